@@ -1,0 +1,142 @@
+"""Jobs of long-lived workers that a driver calls in turn, so that variants are interleaved."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from dpjax._launch.resources import ALLOCATOR
+
+ROOT = Path(__file__).parent.parent
+# Process settings: the usual way, and the two things that `dpjax run` adds to it.
+SETTINGS = {
+    "default": (False, False),
+    "allocator": (True, False),
+    "scheduler": (False, True),
+    "both": (True, True),
+}
+
+
+@dataclasses.dataclass
+class Job:
+    workers: list[Connection]
+
+    def __call__(self, function: str, *args: Any) -> list[Any]:
+        """Calls a function of the workers' module in every worker, and returns each result."""
+        for worker in self.workers:
+            worker.send((function, args))
+        return [worker.recv() for worker in self.workers]
+
+
+@contextlib.contextmanager
+def start(
+    module: str,
+    processes: int,
+    settings: str = "dpjax run",
+    python: str = sys.executable,
+    prefixes: Sequence[Sequence[str]] = (),
+    address: str = "127.0.0.1",
+) -> Iterator[Job]:
+    """Starts workers, each pinned to a core: by `dpjax run`, or by hand with one of `SETTINGS`."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(f"{folder}/driver")
+        server.listen()
+        server.settimeout(120)
+        script = [str(ROOT / "benchmarks" / "worker.py"), module, f"{folder}/driver"]
+        env = {k: v for k, v in os.environ.items() if k not in ALLOCATOR}
+        env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        if settings == "dpjax run":
+            launcher = [python, "-m", "dpjax", "run", "-n", str(processes)]
+            children = [subprocess.Popen([*launcher, *script], env=env)]
+        else:
+            allocator, scheduler = SETTINGS[settings]
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                env["MASTER_PORT"] = str(probe.getsockname()[1])
+            env |= {"MASTER_ADDR": address, "WORLD_SIZE": str(processes)}
+            env |= ALLOCATOR if allocator else {}
+            cores = sorted(os.sched_getaffinity(0))
+            children = []
+            for rank in range(processes):
+                command = [*(prefixes[rank] if prefixes else ())]
+                command += ["taskset", "-c", str(cores[rank % len(cores)])]
+                command += ["chrt", "--batch", "0"] if scheduler else []
+                own = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                command += [python, "-P", *script]
+                children.append(subprocess.Popen(command, env=own, stdout=subprocess.DEVNULL))
+        try:
+            workers = [Connection(server.accept()[0].detach()) for _ in range(processes)]
+            job = Job(sorted(workers, key=lambda worker: worker.recv()))
+            yield job
+            for worker in job.workers:
+                worker.close()
+            for child in children:
+                child.wait(60)
+        finally:
+            for child in children:
+                child.kill()
+
+
+def interleave(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each timer's results over `rounds` rounds, in alternating order."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for number in range(rounds):
+        for name in list(timers)[:: -1 if number % 2 else 1]:
+            times[name].append(timers[name]())
+    return times
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return {"median": round(median, 4), "q1": round(low, 4), "q3": round(high, 4)}
+
+
+def fastest(times: Mapping[str, Sequence[float]], names: Sequence[str]) -> str:
+    return min(names, key=lambda name: statistics.median(times[name]))
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
+    """Of the times within each round, which cancels slow drift of the machine."""
+    return spread([a / b for a, b in zip(ours, theirs, strict=True)])
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="few rounds and small sizes")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for the JSON")
+    parser.add_argument(
+        "--torch",
+        default=sys.executable,
+        metavar="PYTHON",
+        help="the Python that has PyTorch (default: this one), or 'none' to leave PyTorch out",
+    )
+    return parser
+
+
+def report(name: str, out: Path, tables: Mapping[str, Mapping[str, Any]], **notes: Any) -> None:
+    """Prints `tables[title][column][row]` as Markdown, and writes them as JSON."""
+    for title, columns in tables.items():
+        print(f"\n| {title} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
+        for row in dict.fromkeys(row for column in columns.values() for row in column):
+            print(f"| {row} | {' | '.join(_cell(c.get(row)) for c in columns.values())} |")
+    machine = {"cores": len(os.sched_getaffinity(0)), "system": platform.machine()}
+    out.mkdir(parents=True, exist_ok=True)
+    (out / f"{name}.json").write_text(json.dumps({**machine, **notes, **tables}, indent=1) + "\n")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{} ({} to {})".format(*(_cell(value[key]) for key in ("median", "q1", "q3")))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else str(value)

@@ -1,0 +1,69 @@
+"""Exact, fast data-parallel training for JAX."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dpjax import host, linen, nnx, testing
+    from dpjax._collectives.reduce import all_reduce
+    from dpjax._data.batch import Batch
+    from dpjax._data.batches import batches
+    from dpjax._data.loaders import shard_batches
+    from dpjax._data.shard import shard
+    from dpjax._train.custom import value_and_grad
+    from dpjax._train.evaluate import evaluate, predict
+    from dpjax._train.objective import Context, Output
+    from dpjax._train.state import TrainState
+    from dpjax._train.step import make_train_step
+    from dpjax._world.join import World, init
+
+# Names load on first use, so that the launcher starts without JAX.
+_HOMES = {
+    "Batch": "_data.batch",
+    "Context": "_train.objective",
+    "Output": "_train.objective",
+    "TrainState": "_train.state",
+    "World": "_world.join",
+    "all_reduce": "_collectives.reduce",
+    "batches": "_data.batches",
+    "evaluate": "_train.evaluate",
+    "init": "_world.join",
+    "make_train_step": "_train.step",
+    "predict": "_train.evaluate",
+    "shard": "_data.shard",
+    "shard_batches": "_data.loaders",
+    "value_and_grad": "_train.custom",
+}
+
+__all__ = [
+    "Batch",
+    "Context",
+    "Output",
+    "TrainState",
+    "World",
+    "all_reduce",
+    "batches",
+    "evaluate",
+    "host",
+    "init",
+    "linen",
+    "make_train_step",
+    "nnx",
+    "predict",
+    "shard",
+    "shard_batches",
+    "testing",
+    "value_and_grad",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'dpjax' has no attribute {name!r}")
+    module = importlib.import_module(f"dpjax.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from dpjax._launch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,105 @@
+"""The fused all-reduce."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpjax._checks import narrow
+from dpjax._collectives.plan import Bucket, BucketBytes, bucket_limit, plan_buckets, wide
+from dpjax._trees import PyTree, is_inexact, is_key, named_leaves
+
+
+def gather_by_sum(x: jax.Array, axis: Hashable) -> jax.Array:
+    """An all-gather for small values, whose result `check_vma` knows to be replicated."""
+    mine = jnp.arange(lax.axis_size(axis)) == lax.axis_index(axis)
+    return lax.psum(jnp.where(mine.reshape(-1, *[1] * x.ndim), x, 0), axis)
+
+
+def _product(x: jax.Array, axis: Hashable) -> jax.Array:
+    return gather_by_sum(x, axis).prod(0, dtype=x.dtype)
+
+
+_COLLECTIVES: dict[str, Callable[[jax.Array, Hashable], jax.Array]] = {
+    "sum": lax.psum,
+    "mean": lax.psum,
+    "min": lax.pmin,
+    "max": lax.pmax,
+    "prod": _product,
+}
+
+
+def all_reduce(
+    tree: PyTree,
+    axis: Hashable,
+    op: Literal["sum", "mean", "min", "max", "prod"] = "sum",
+    *,
+    bucket_bytes: BucketBytes = "auto",
+) -> PyTree:
+    """Reduces every leaf over the devices of `axis`, with one collective for each bucket.
+
+    Use it inside `shard_map` or `pmap`. Dtypes are kept: half precision is reduced in float32 and
+    rounded once, the mean of integers is rounded down, and the sum of booleans is their "or".
+
+    Args:
+        tree: Arrays or scalars.
+        axis: The mapped axis, or a tuple of them.
+        op: "sum", "mean", "min", "max" or "prod".
+        bucket_bytes: The most bytes in a bucket. A leaf of over half that goes alone, uncopied.
+
+    Example:
+        >>> x = np.arange(jax.device_count())
+        >>> jax.pmap(lambda x: dpjax.all_reduce({"x": x}, "i", "min"), "i")(x)["x"][0].item()
+        0
+    """
+    if op not in _COLLECTIVES:
+        raise ValueError(f"op={op!r} is not valid. Pass one of {', '.join(_COLLECTIVES)}.")
+    leaves = [_checked(name, x, op) for name, x in named_leaves(tree, "tree").items()]
+    devices = lax.axis_size(axis)
+    parts: list[Any] = leaves
+    if op == "mean":
+        # Integers travel as quotient and remainder, so that their sum cannot overflow.
+        parts = [x if is_inexact(x) else jnp.divmod(_at_least_32(x), devices) for x in leaves]
+    flat, structure = jax.tree.flatten(parts)
+    plan = plan_buckets(flat, bucket_limit(bucket_bytes))
+    totals = structure.unflatten(reduce_buckets(flat, plan, lambda x: _COLLECTIVES[op](x, axis)))
+    if op == "mean":
+        totals = [t[0] + t[1] // devices if isinstance(t, tuple) else t / devices for t in totals]
+    results = [total.astype(x.dtype) for total, x in zip(totals, leaves, strict=True)]
+    return jax.tree.structure(tree).unflatten(results)
+
+
+def reduce_buckets(
+    leaves: Sequence[jax.Array],
+    plan: Sequence[Bucket],
+    collective: Callable[[jax.Array], jax.Array],
+) -> list[jax.Array]:
+    """Carries out a plan. The results are in their wide dtypes."""
+    results = [x.astype(wide(x.dtype)) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
+    for number, bucket in enumerate(plan):
+        with jax.named_scope(f"dpjax_bucket_{number}"):
+            parts = [results[i] for i in bucket.leaves]
+            if len(parts) == 1:
+                results[bucket.leaves[0]] = collective(parts[0])
+                continue
+            flat = collective(lax.concatenate([x.ravel() for x in parts], 0))
+            pieces = lax.split(flat, [x.size for x in parts])
+            for i, part, piece in zip(bucket.leaves, parts, pieces, strict=True):
+                results[i] = piece.reshape(part.shape)
+    return results
+
+
+def _at_least_32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+
+
+def _checked(name: str, leaf: Any, op: str) -> jax.Array:
+    if is_key(leaf):
+        raise TypeError(f"{name} is a random key, which has no {op}. Leave it out of the tree.")
+    x = leaf if isinstance(leaf, jax.Array) else jnp.asarray(narrow(name, np.asarray(leaf)))
+    if (op == "mean" and x.dtype == bool) or (op in ("min", "max") and jnp.iscomplexobj(x)):
+        raise TypeError(f"{name} is {x.dtype}, which has no {op}. Convert it to a real float.")
+    return x

@@ -1,0 +1,1 @@
+"""Batches: padding, order, placement and prefetch."""

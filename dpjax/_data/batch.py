@@ -1,0 +1,120 @@
+"""Rows on devices, with the mask that tells real ones from padding."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from dpjax._collectives.reduce import all_reduce, gather_by_sum
+from dpjax._data.rows import repeat_to
+from dpjax._trees import PyTree
+from dpjax._world.join import AXIS
+from dpjax._world.mesh import by_rows
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """A global batch, split by rows over the devices. It is a pytree.
+
+    Attributes:
+        data: The user's pytree, padded so that every device has the same number of rows.
+        mask: True for real rows.
+
+    Example:
+        >>> batch = dpjax.shard({"x": np.arange(3.0)})
+        >>> np.asarray(batch.data["x"])[np.asarray(batch.mask)]
+        array([0., 1., 2.], dtype=float32)
+    """
+
+    data: PyTree
+    mask: jax.Array
+    # Whether every masked row is known to be a copy of a real one, and so safe to compute on.
+    _filled: bool = dataclasses.field(default=False, init=False, repr=False)
+    # Each device's number of real rows, where the host knows them all. It is no part of the
+    # pytree, or a short batch would compile anew.
+    _real: tuple[int, ...] | None = dataclasses.field(default=None, init=False, repr=False)
+
+
+def known_batch(data: PyTree, mask: Any, filled: bool, real: Sequence[int] | None = None) -> Batch:
+    batch = Batch(data, mask)
+    vars(batch).update(_filled=filled, _real=real and tuple(real))
+    return batch
+
+
+_KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("mask")
+jax.tree_util.register_pytree_with_keys(
+    Batch,
+    lambda batch: (tuple(zip(_KEYS, (batch.data, batch.mask), strict=True)), batch._filled),
+    lambda filled, children: known_batch(*children, filled=filled),  # type: ignore[misc]
+    lambda batch: ((batch.data, batch.mask), batch._filled),
+)
+
+
+def prefix_mask(real: Sequence[int], per_device: int) -> np.ndarray:
+    return (np.arange(per_device) < np.array(real)[:, None]).ravel()
+
+
+def split_count(count: int, per_device: int, devices: int) -> list[int]:
+    """How many of `count` rows each device gets, when they are filled in order."""
+    return [min(per_device, max(0, count - i * per_device)) for i in range(devices)]
+
+
+def place(rows: PyTree, mesh: Mesh, per_device: int, real: Sequence[int], known: bool) -> Batch:
+    """Pads this process's `rows` and puts them on its devices.
+
+    `real` is each device's number of real rows. Unless `known`, only this process's are right.
+    """
+    data = jax.tree.map(lambda x: _place_leaf(x, mesh, per_device), rows)
+    return known_batch(data, _mask(mesh, per_device, tuple(real)), known, real if known else None)
+
+
+def _place_leaf(x: Any, mesh: Mesh, per_device: int) -> jax.Array:
+    devices = mesh.local_devices
+    if isinstance(x, jax.Array) and len(x) == per_device * mesh.size and not mesh.is_multi_process:
+        return jax.device_put(x, by_rows(mesh))
+    x = repeat_to(np.asarray(x), per_device * len(devices))
+    parts = jax.device_put(list(x.reshape(len(devices), per_device, *x.shape[1:])), devices)
+    shape = (per_device * mesh.size, *x.shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, by_rows(mesh), parts)
+
+
+@functools.lru_cache(maxsize=16)
+def _mask(mesh: Mesh, per_device: int, real: tuple[int, ...]) -> jax.Array:
+    mask = prefix_mask(real, per_device)
+    return jax.make_array_from_callback(mask.shape, by_rows(mesh), mask.__getitem__)
+
+
+def local_blocks(x: jax.Array) -> dict[int, np.ndarray]:
+    """This process's parts of an array that is split by rows, by their first row."""
+    blocks = {shard.index[0].start or 0: np.asarray(shard.data) for shard in x.addressable_shards}
+    return dict(sorted(blocks.items()))
+
+
+def fill_padding(batch: Batch) -> Batch:
+    """Inside a step, overwrites masked rows with a real one, from another device if need be.
+
+    A mask keeps a NaN out of the loss, but not out of the gradient.
+    """
+    if batch._filled:
+        return batch
+    mine = jax.tree.map(lambda x: x[jnp.argmax(batch.mask)], batch.data)
+    has_rows = gather_by_sum(batch.mask.any(), AXIS) > 0
+    lender = lax.axis_index(AXIS) == jnp.argmax(has_rows)
+
+    def borrow() -> PyTree:
+        return all_reduce(jax.tree.map(lambda x: jnp.where(lender, x, x.dtype.type(0)), mine), AXIS)
+
+    spare = lax.cond(has_rows.all(), lambda: mine, borrow)
+    data = jax.tree.map(lambda x, row: jnp.where(on_rows(batch.mask, x), x, row), batch.data, spare)
+    return known_batch(data, batch.mask, filled=True)
+
+
+def on_rows(mask: Any, x: Any) -> Any:
+    """`mask` with axes added at its end, so that it broadcasts against `x`."""
+    return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))

@@ -1,0 +1,149 @@
+"""Global batches from a dataset that every process can read."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from dpjax._checks import check_count, narrow
+from dpjax._data.batch import Batch, place, split_count
+from dpjax._data.prefetch import prefetched
+from dpjax._data.rows import as_arrays, count_rows
+from dpjax._host.exchange import agree
+from dpjax._trees import PyTree, map_named
+from dpjax._world.join import init
+from dpjax._world.mesh import data_mesh, owners
+
+
+class Batches:
+    """A known number of batches. Each loop starts afresh, unless `next` has taken some."""
+
+    def __init__(self, start: Callable[[], Iterator[Batch]], length: int) -> None:
+        self._start, self._length = start, length
+        self._begun: Iterator[Batch] | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._begun or self._start()
+
+    def __next__(self) -> Batch:
+        self._begun = iter(self)
+        return next(self._begun)
+
+
+def batches(
+    data: Any,
+    batch_size: int,
+    *,
+    epochs: int = 1,
+    shuffle: bool = False,
+    seed: int = 0,
+    drop_remainder: bool = False,
+    start: int = 0,
+    mesh: Mesh | None = None,
+) -> Batches:
+    """Batches of `batch_size` rows over all devices, read ahead in a thread.
+
+    The order is the same for every number of devices, and each process reads only its own rows.
+    An epoch's short last batch is padded to the shape of the others.
+
+    Args:
+        data: The whole dataset, the same on every process: a pytree of arrays, or a source with
+            `len(data)` and `data[i]`, such as a list of dicts or a Grain or PyTorch dataset.
+        batch_size: The global number of rows in a batch.
+        epochs: The number of passes over the data.
+        shuffle: Whether each epoch has a random order, drawn from `seed`.
+        seed: The same on every process.
+        drop_remainder: Whether to leave out each epoch's short last batch.
+        start: The number of batches already used. They are skipped without being read.
+        mesh: The devices to use, if not all of the job's.
+
+    Example:
+        >>> [int(batch.mask.sum()) for batch in dpjax.batches({"x": np.ones(10)}, 4)]
+        [4, 4, 2]
+    """
+    mesh = data_mesh(mesh)
+    batch_size, epochs = check_count("batch_size", batch_size), check_count("epochs", epochs, 0)
+    seed, start = check_count("seed", seed, 0), check_count("start", start, 0)
+    length, read = _open(data)
+    if length == 0:
+        raise ValueError("the dataset is empty. Pass data with at least one row.")
+    per_epoch = length // batch_size if drop_remainder else -(-length // batch_size)
+    if per_epoch == 0:
+        raise ValueError(
+            f"the dataset's {length} rows do not fill one batch of {batch_size}. "
+            "Lower batch_size, or set drop_remainder=False."
+        )
+    settings = {"rows": length, "batch_size": batch_size, "epochs": epochs, "start": start}
+    settings |= {"shuffle": shuffle, "seed": seed * shuffle, "drop_remainder": drop_remainder}
+    agree(
+        {"call": "batches"} | {name: str(value) for name, value in settings.items()},
+        "Give batches the whole dataset and the same arguments on every process. For data that "
+        "each process loads for itself, use shard_batches.",
+    )
+    per_device = -(-batch_size // mesh.size)
+    mine = np.flatnonzero(np.repeat(owners(mesh), per_device) == init().rank)
+
+    @functools.lru_cache(maxsize=1)
+    def order(epoch: int) -> np.ndarray:
+        # RandomState's stream is frozen across NumPy versions, so that a resumed run repeats it.
+        return np.random.RandomState([*divmod(seed, 2**32), epoch]).permutation(length)
+
+    def load(number: int) -> Batch:
+        epoch, index = divmod(number, per_epoch)
+        ids = np.arange(index * batch_size, min(length, (index + 1) * batch_size))
+        ids = order(epoch)[ids] if shuffle else ids
+        own = ids[mine[mine < len(ids)]]
+        rows = map_named(narrow, read(own if len(own) else ids[:1]), "data")
+        return place(rows, mesh, per_device, split_count(len(ids), per_device, mesh.size), True)
+
+    numbers = range(start, epochs * per_epoch)
+    return Batches(lambda: prefetched(map(load, numbers)), len(numbers))
+
+
+def _open(data: Any) -> tuple[int, Callable[[np.ndarray], PyTree]]:
+    """The number of rows, and a function that reads some."""
+    if _is_source(data):
+        return len(data), functools.partial(_read_source, data)
+    if isinstance(data, Iterator) or (hasattr(data, "__iter__") and not _has_rows(data)):
+        raise TypeError(
+            f"data is a {type(data).__name__}, whose rows cannot be read by index. "
+            "Pass a loader or a generator to dpjax.shard_batches."
+        )
+    arrays = jax.tree.map(np.asarray, as_arrays(_plain(data), "data"))
+    return count_rows(arrays, "data"), lambda ids: jax.tree.map(lambda x: x[ids], arrays)
+
+
+def _has_rows(data: Any) -> bool:
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__")
+
+
+def _is_source(data: Any) -> bool:
+    if isinstance(data, list):  # A list of arrays is a pytree, as everywhere in JAX.
+        return not data or np.ndim(data[0] if hasattr(data[0], "shape") else 0) == 0
+    is_array = hasattr(data, "__array__") or isinstance(data, Mapping)
+    return _has_rows(data) and not is_array and jax.tree_util.all_leaves([data])
+
+
+def _plain(data: Any) -> Any:
+    """A mapping that JAX does not know, such as an open .npz file, as a dict."""
+    return dict(data) if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]) else data
+
+
+def _read_source(source: Any, ids: np.ndarray) -> PyTree:
+    def stack(name: str, *rows: np.ndarray) -> np.ndarray:
+        for i, row in zip(ids, rows, strict=True):
+            if row.shape != rows[0].shape:
+                raise ValueError(
+                    f"{name} has shape {rows[0].shape} in example {ids[0]} and {row.shape} in "
+                    f"example {i}. Pad the examples to one shape."
+                )
+        return np.stack(rows)
+
+    first, *rest = (as_arrays(_plain(source[i]), f"data[{i}]") for i in ids.tolist())
+    return map_named(stack, first, "data[i]", *rest)

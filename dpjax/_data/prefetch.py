@@ -1,0 +1,22 @@
+"""Reading ahead while the step runs."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_DEPTH = 2
+_END: Any = object()
+
+
+def prefetched(items: Iterator[_T]) -> Iterator[_T]:
+    """`items`, advanced in a thread. They must start no collective, whose order would vary."""
+    reader = ThreadPoolExecutor(1, "dpjax-prefetch")
+    try:
+        ahead = deque(reader.submit(next, items, _END) for _ in range(_DEPTH))
+        while (item := ahead.popleft().result()) is not _END:
+            ahead.append(reader.submit(next, items, _END))
+            yield item
+    finally:
+        reader.shutdown(wait=False, cancel_futures=True)

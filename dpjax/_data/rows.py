@@ -1,0 +1,85 @@
+"""Users' data as pytrees of arrays with a common first axis."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpjax._checks import narrow
+from dpjax._trees import PyTree, is_key, listing, map_named, named_leaves
+
+
+def _is_column(node: Any) -> bool:
+    """Whether `node` is a list, perhaps of lists, of plain values, and so stands for an array."""
+    if not isinstance(node, list):
+        return False
+    return not node or isinstance(node[0], numbers.Number | np.generic | str) or _is_column(node[0])
+
+
+def as_arrays(tree: PyTree, root: str) -> PyTree:
+    """`tree` with lists, tensors and series as NumPy arrays. Nothing is copied that need not be."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+            return leaf
+        try:
+            return np.asarray(leaf)
+        except ValueError as error:
+            name = root + jax.tree_util.keystr(path)
+            raise ValueError(
+                f"{name} is not an array: {error} Pad its rows to one shape."
+            ) from None
+
+    return jax.tree.map_with_path(convert, tree, is_leaf=_is_column)
+
+
+def count_rows(tree: PyTree, root: str) -> int:
+    leaves = jax.tree.leaves(tree)
+    if not leaves:
+        raise ValueError(
+            f"the {root} holds no arrays. Pass a pytree of arrays, one row an example."
+        )
+    if leaves[0].shape and all(x.shape[:1] == leaves[0].shape[:1] for x in leaves):
+        return leaves[0].shape[0]
+    named = named_leaves(tree, root)
+    counts = [f"{name}: {x.shape[0] if x.shape else 'a scalar'}" for name, x in named.items()]
+    raise ValueError(
+        f"the {root}'s leaves disagree on the number of rows:{listing(counts)}"
+        "Every leaf needs the same first axis. Pass values that have no rows through model_state."
+    )
+
+
+def own_rows(batch: PyTree) -> PyTree:
+    """The checked rows of `batch`, copied so that a loader may reuse its buffers."""
+
+    def own(name: str, x: Any) -> Any:
+        if is_key(x):
+            raise TypeError(f"{name} is a random key. Use ctx.key, or pass jax.random.key_data(x).")
+        if isinstance(x, jax.Array):
+            return x
+        small = narrow(name, x)
+        return x.copy() if small is x else small
+
+    rows = as_arrays(batch, "batch")
+    count_rows(rows, "batch")
+    return map_named(own, rows, "batch")
+
+
+def row_count(rows: PyTree) -> int:
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def row_types(rows: PyTree) -> dict[str, str]:
+    """What one row of each leaf is, by name."""
+    named = named_leaves(rows, "batch")
+    return {name: f"rows of {x.dtype}{list(x.shape[1:])}" for name, x in named.items()}
+
+
+def repeat_to(x: Any, size: int) -> Any:
+    """`x` padded with its own rows. Zeros would be NaN in a model that normalises its input."""
+    if len(x) == size:
+        return x
+    if len(x) == 0:
+        return np.zeros((size, *x.shape[1:]), x.dtype)
+    return x[np.arange(size) % len(x)]

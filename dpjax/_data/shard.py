@@ -1,0 +1,159 @@
+"""From each process's own rows to one global batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from dpjax import host
+from dpjax._checks import check_count
+from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
+from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
+from dpjax._host.agreement import require_same
+from dpjax._host.exchange import exchange
+from dpjax._host.objects import decode, encode
+from dpjax._trees import PyTree
+from dpjax._world.compat import is_tracing
+from dpjax._world.join import init
+from dpjax._world.mesh import by_rows, data_mesh, owners
+
+Sizes = dict[Any, set[int]]
+"""The rows per device that have been used so far, for each type of row."""
+
+
+def shard(batch: PyTree, *, size: int | None = None, mesh: Mesh | None = None) -> Batch:
+    """Pads this process's rows and places them on its devices. Every process calls it.
+
+    Args:
+        batch: A pytree of arrays with the same first axis: any number of rows, zero too.
+        size: The most rows that any process passes. It fixes the shape, and saves the exchange of
+            counts between processes.
+        mesh: The devices to use, if not all of the job's.
+
+    Example:
+        >>> int(dpjax.shard({"x": np.ones((5, 2))}, size=16).mask.sum())
+        5
+    """
+    size = None if size is None else check_count("size", size)
+    return to_batch(batch, data_mesh(mesh), size=size)
+
+
+def to_batch(
+    batch: PyTree, mesh: Mesh, *, size: int | None = None, sizes: Sizes | None = None
+) -> Batch:
+    """Whatever a step accepts, as a `Batch` on `mesh`."""
+    if isinstance(batch, Batch):
+        if _lies_on(batch.mask, mesh):
+            return batch
+        batch = _real_rows(batch)
+    if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
+        return _from_global(batch, mesh)
+    if size is None or init().size == 1:
+        return shard_together(lambda: own_rows(batch), mesh, size, sizes)  # type: ignore[return-value]
+    rows = _at_most(own_rows(batch), size)
+    counts = [size] * init().size
+    per_device = _rows_per_device(counts, mesh)
+    counts[init().rank] = row_count(rows)
+    return place(rows, mesh, per_device, _real(counts, per_device, mesh), known=False)
+
+
+def shard_together(
+    fetch: Callable[[], PyTree | None], mesh: Mesh, size: int | None, sizes: Sizes | None
+) -> Batch | None:
+    """Exchanges counts, then places the rows that `fetch` returns. None if no process has any.
+
+    A short batch is padded to one of `sizes`, so that it needs no program of its own.
+    """
+    rows = None
+
+    def offer() -> tuple[int, dict[str, str]] | None:
+        nonlocal rows
+        rows = fetch()
+        return None if rows is None else (row_count(_at_most(rows, size)), row_types(rows))
+
+    if init().size == 1:
+        offers = [offer()]
+    else:
+        terms = {"call": "shard", "size": str(size)}
+        offers = [decode(p) for p in exchange(lambda: (terms, encode(offer())))]
+    if not any(offers):
+        return None
+    counts = [offer[0] if offer else 0 for offer in offers]
+    types = {r: o[1] for r, o in enumerate(offers) if o and (o[0] or not any(counts))}
+    require_same(types, "Rows must have the same dtypes and shapes on every process.")
+    if len(types) < len(offers):
+        lent = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=min(types))
+        rows = rows if init().rank in types else lent
+    per_device = _rows_per_device(counts if size is None else [size] * len(counts), mesh)
+    if sizes is not None:
+        used = sizes.setdefault(tuple(types[min(types)].items()), set())
+        per_device = min((n for n in used if n >= per_device), default=per_device)
+        used.add(per_device)
+    return place(rows, mesh, per_device, _real(counts, per_device, mesh), known=True)
+
+
+def _at_most(rows: PyTree, size: int | None) -> PyTree:
+    if size is not None and row_count(rows) > size:
+        raise ValueError(
+            f"the batch has {row_count(rows)} rows, more than size={size}. "
+            "Set size to the most rows that one process passes."
+        )
+    return rows
+
+
+def _rows_per_device(counts: list[int], mesh: Mesh) -> int:
+    return max(1, int(np.ceil(np.array(counts) / np.bincount(owners(mesh))).max()))
+
+
+def _real(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
+    devices = np.bincount(owners(mesh))
+    shares = [iter(split_count(c, per_device, d)) for c, d in zip(counts, devices, strict=True)]
+    return [next(shares[rank]) for rank in owners(mesh)]
+
+
+def _lies_on(mask: Any, mesh: Mesh) -> bool:
+    if isinstance(mask, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return True
+    return isinstance(mask, jax.Array) and mask.sharding.is_equivalent_to(by_rows(mesh), 1)
+
+
+def _is_global(x: Any) -> bool:
+    if isinstance(x, jax.Array):
+        return not x.is_fully_addressable
+    return isinstance(x, jax.ShapeDtypeStruct)
+
+
+def _real_rows(batch: Batch) -> PyTree:
+    """This process's real rows of a batch that was built by hand, or for another mesh."""
+    parts = as_arrays({"data": batch.data, "mask": batch.mask}, "batch")
+    count_rows(parts, "batch")
+    if _is_global(batch.mask):
+        parts = jax.device_put(parts, by_rows(data_mesh(batch.mask.sharding.mesh)))  # type: ignore[attr-defined]
+        parts = jax.tree.map(lambda x: np.concatenate(list(local_blocks(x).values())), parts)
+    return jax.tree.map(lambda x: np.asarray(x)[np.asarray(parts["mask"], bool)], parts["data"])
+
+
+def _from_global(batch: PyTree, mesh: Mesh) -> Batch:
+    """A batch from arrays that already hold every process's rows, traced or abstract ones too."""
+    rows = as_arrays(batch, "batch")
+    count = count_rows(rows, "batch")
+    local = is_tracing() or not all(map(_is_global, jax.tree.leaves(rows)))
+    if init().size > 1 and local:
+        raise ValueError(
+            "dpjax cannot tell whether these arrays hold one process's rows or those of all. "
+            "Call dpjax.shard on this process's own rows, outside jit, and pass the Batch in."
+        )
+    per_device = max(1, -(-count // mesh.size))
+    real = split_count(count, per_device, mesh.size)
+
+    def pad(rows: PyTree) -> tuple[PyTree, Any]:
+        padded = jax.tree.map(lambda x: repeat_to(x, per_device * mesh.size), rows)
+        return padded, prefix_mask(real, per_device)
+
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(rows)):
+        data, mask = jax.eval_shape(pad, rows)
+    else:
+        data, mask = pad(rows) if is_tracing() else jax.device_put(pad(rows), by_rows(mesh))
+    return known_batch(data, mask, filled=True, real=real)

@@ -1,0 +1,1 @@
+"""The byte exchange between processes, and values carried on it."""

@@ -1,0 +1,114 @@
+"""The one byte exchange between processes, which starts by checking that they agree."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from dpjax._host.agreement import require_same, shared_failure
+from dpjax._host.plan import CHUNK, plan_rounds
+from dpjax._host.wire import aligned, move
+from dpjax._world.join import init
+
+Segments = Sequence[np.ndarray]
+"""A payload in parts, each a flat uint8 array, so that large arrays need not be joined first."""
+
+# Every exchange opens with the same program, whatever was called, so a mismatch cannot hang.
+# Its slot holds a digest of the call, the payload's size, and the payload itself if it fits.
+_HEADER = struct.Struct("<16sq")
+_SLOT = 2048
+_INLINE = _SLOT - _HEADER.size
+_FAILED = -1
+
+
+def exchange(
+    prepare: Callable[[], tuple[Mapping[str, str], Segments]],
+    *,
+    target: int | None = None,
+    advice: str = "Every process must make the same calls, in the same order.",
+) -> list[np.ndarray]:
+    """Every process's payload, on `target` or on all. Other processes get an empty list.
+
+    `prepare` returns the terms that all processes must share, and this process's payload. If it
+    raises anywhere, or the terms differ, every process raises the same error, and the next
+    exchange works.
+    """
+    world = init()
+    if world.size == 1:
+        segments = prepare()[1]
+        return [_read(segments, 0, aligned(sum(s.size for s in segments)))]
+    failure = None
+    try:
+        terms, segments = prepare()
+    except Exception as error:
+        failure, terms, segments = error, {}, []
+    digest = hashlib.blake2b(json.dumps(terms, sort_keys=True).encode(), digest_size=16).digest()
+    size = sum(segment.size for segment in segments)
+    slot = aligned(_SLOT)
+    _HEADER.pack_into(slot.data, 0, digest, _FAILED if failure else size)
+    _read(segments if size <= _INLINE else [], 0, slot[_HEADER.size :])
+    slots = move(slot, None, None).reshape(world.size, _SLOT)
+    digests, sizes = zip(*(_HEADER.unpack_from(row.data) for row in slots), strict=True)
+    if _FAILED in sizes or len(set(digests)) > 1:
+        _raise_everywhere(terms, failure, advice)
+
+    receiving = target in (None, world.rank)
+    payloads = [aligned(n) for n in sizes] if receiving else []
+    for rank, payload in enumerate(payloads):
+        if rank == world.rank:
+            _read(segments, 0, payload)
+        elif payload.size <= _INLINE:
+            payload[:] = slots[rank, _HEADER.size :][: payload.size]
+    bulk = [n if n > _INLINE and rank != target else 0 for rank, n in enumerate(sizes)]
+    if any(bulk):
+        _send_bulk(segments, bulk, target, payloads)
+    return payloads
+
+
+def agree(terms: Mapping[str, str], advice: str) -> None:
+    """Raises the same error on every process unless all have the same `terms`."""
+    exchange(lambda: (terms, []), advice=advice)
+
+
+def _send_bulk(
+    segments: Segments, sizes: Sequence[int], target: int | None, payloads: Sequence[np.ndarray]
+) -> None:
+    rank = init().rank
+    staging = aligned(CHUNK)
+    for source, start, size in plan_rounds(sizes, to_all=target is None):
+        piece = staging[:size]
+        if source in (None, rank):
+            _read(segments, start, piece)
+        received = move(piece, source, target).reshape(-1, size)
+        senders = range(len(sizes)) if source is None else [source]
+        for sender, row in zip(senders, received, strict=True):
+            if payloads and sender != rank:
+                window = payloads[sender][start : start + size]
+                window[:] = row[: window.size]
+
+
+def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:
+    """Fills `out` with the payload's bytes from `start`, and zeros after its end."""
+    filled = 0
+    for segment in segments:
+        if start < segment.size:
+            part = segment[start : start + out.size - filled]
+            out[filled : filled + part.size] = part
+            filled += part.size
+            if filled == out.size:
+                break
+        start = max(0, start - segment.size)
+    out[filled:] = 0
+    return out
+
+
+def _raise_everywhere(terms: Mapping[str, str], failure: Exception | None, advice: str) -> None:
+    mine = json.dumps([terms, failure and [type(failure).__name__, str(failure)], advice])
+    payloads = exchange(lambda: ({}, [np.frombuffer(mine.encode(), np.uint8)]))
+    reports = [json.loads(payload.tobytes()) for payload in payloads]
+    failures = {rank: report[1] for rank, report in enumerate(reports) if report[1]}
+    if failures:
+        raise shared_failure(failures) from failure
+    require_same({rank: report[0] for rank, report in enumerate(reports)}, reports[0][2])

@@ -1,0 +1,1 @@
+"""The step builder and its stages."""

@@ -1,0 +1,58 @@
+"""Global gradients for loops of the user's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from dpjax._checks import check_count
+from dpjax._collectives.plan import BucketBytes, bucket_limit
+from dpjax._data.batch import Batch
+from dpjax._train.gradients import Options, global_gradients
+from dpjax._train.objective import Output
+from dpjax._train.program import Program, Report
+from dpjax._train.state import check_trainable, on_mesh
+from dpjax._trees import PyTree, is_key
+from dpjax._world.mesh import data_mesh
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    mesh: Mesh | None = None,
+    accumulate: int = 1,
+    bucket_bytes: BucketBytes = "auto",
+) -> Callable[..., tuple[Output, PyTree]]:
+    """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
+
+    Returns:
+        `(params, batch, *, model_state=None, key=None) -> (Output, grads)`. The `Output` holds the
+        global loss, total weight, metrics and model state. The arguments other than `batch` must
+        be the same on every process. Without a `key`, every call draws the same random numbers.
+
+    Example:
+        >>> output, grad = dpjax.value_and_grad(lambda w, x: w * x)(2.0, np.array([1.0, 2.0, 3.0]))
+        >>> float(output.loss), float(grad)
+        (4.0, 2.0)
+    """
+    mesh = data_mesh(mesh)
+    options = Options(check_count("accumulate", accumulate), bucket_limit(bucket_bytes))
+
+    def body(given: dict[str, PyTree], batch: Batch) -> tuple[PyTree, Report]:
+        check_trainable(given["params"])
+        key = jax.random.key(0) if given["key"] is None else given["key"]
+        key = key if is_key(key) else jax.random.wrap_key_data(key)
+        output, grads, report = global_gradients(
+            loss_fn, options, given["params"], given["model_state"], key, batch
+        )
+        return (output, grads), report
+
+    program = Program(body, mesh, accumulate=options.accumulate)
+
+    def apply(
+        params: PyTree, batch: PyTree, *, model_state: PyTree = None, key: jax.Array | None = None
+    ) -> tuple[Output, PyTree]:
+        return program(on_mesh(mesh, params=params, model_state=model_state, key=key), batch)
+
+    return apply

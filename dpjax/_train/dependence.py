@@ -1,0 +1,83 @@
+"""What each result of a traced function depends on."""
+
+import enum
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from dpjax._trees import PyTree
+from dpjax._world.compat import scan_layout
+
+
+class On(enum.Flag):
+    NOTHING = 0
+    DATA = enum.auto()
+    MASK = enum.auto()
+    DEVICE = enum.auto()
+    """It may differ between devices."""
+    OTHER_DEVICES = enum.auto()
+    """It depends on a sum or a gather of their data."""
+
+
+def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def label(tree: PyTree, on: On) -> PyTree:
+    return jax.tree.map(lambda _: on, tree)
+
+
+def trace_dependence(jaxpr: Any, inputs: Sequence[On]) -> list[On]:
+    """Carries the inputs' labels to the outputs. Where unsure, it says "depends"."""
+    jaxpr = open_jaxpr(jaxpr)
+    labels = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: Iterable[Any]) -> list[On]:
+        return [labels.get(v, On.NOTHING) if isinstance(v, core.Var) else On.NOTHING for v in atoms]
+
+    for eqn in jaxpr.eqns:
+        labels.update(zip(eqn.outvars, _through(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def settle(carry: list[On], advance: Callable[[list[On]], list[On]]) -> list[On]:
+    """The labels of a loop's carry after any number of rounds."""
+    while carry != (after := [a | b for a, b in zip(carry, advance(carry), strict=True)]):
+        carry = after
+    return carry
+
+
+def _union(labels: Iterable[On]) -> On:
+    return functools.reduce(operator.or_, labels, On.NOTHING)
+
+
+def _through(eqn: core.JaxprEqn, inputs: list[On]) -> list[On]:
+    name = eqn.primitive.name
+    inner = list(core.jaxprs_in_params(eqn.params))
+    if name == "scan":
+        consts, carried = scan_layout(eqn)
+
+        def body(carry: list[On]) -> list[On]:
+            return trace_dependence(inner[0], inputs[:consts] + carry + inputs[consts + carried :])
+
+        carry = settle(inputs[consts : consts + carried], lambda carry: body(carry)[:carried])
+        return carry + body(carry)[carried:]
+    if name == "cond":
+        branches = [trace_dependence(branch, inputs[1:]) for branch in inner]
+        return [_union(outputs) | inputs[0] for outputs in zip(*branches, strict=True)]
+    if len(inner) == 1 and name in ("jit", "remat2", "custom_jvp_call", "custom_vjp_call"):
+        return trace_dependence(inner[0], inputs)
+    on = _union(inputs)
+    if name == "axis_index":
+        on = On.DEVICE
+    elif name in ("psum", "all_gather", "pmax", "pmin"):
+        # Padding repeats real rows, which changes no maximum or minimum.
+        if On.DATA in on and name in ("psum", "all_gather"):
+            on |= On.OTHER_DEVICES
+        if eqn.params.get("axis_index_groups") is None:
+            on &= ~On.DEVICE
+    return [on] * len(eqn.outvars)

@@ -1,0 +1,80 @@
+"""Keeping the model state equal on all devices."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from dpjax._collectives.plan import wide
+from dpjax._trees import (
+    PyTree,
+    describe,
+    differences,
+    is_inexact,
+    is_key,
+    listing,
+    map_named,
+)
+from dpjax._world.join import AXIS
+
+
+def checked_state(new: PyTree, old: PyTree) -> PyTree:
+    """The model state that a loss returned, in the structure and dtypes of the one it was given."""
+    if new is None:
+        return old
+    new = jax.tree.map(jnp.asarray, new)
+    before, after = describe(old, "model_state"), describe(new, "model_state")
+    if list(before) == list(after):
+        leaves = map(_like, jax.tree.leaves(new), jax.tree.leaves(old))
+        new = jax.tree.structure(old).unflatten(leaves)
+        after = describe(new, "model_state")
+    if list(before.items()) != list(after.items()):
+        lines = [f"{name}: was {a}, is {b}" for name, a, b in differences(before, after)]
+        raise ValueError(
+            f"the loss returned a model_state unlike the one it was given:{listing(lines)}"
+            "Pass the first one as model_state=..., and keep its structure, shapes and dtypes."
+        )
+    return new
+
+
+def _like(new: jax.Array, old: jax.Array) -> jax.Array:
+    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (new, old))
+    return new.astype(old.dtype) if floats and new.dtype != old.dtype else new
+
+
+def contribution(state: PyTree, changes: PyTree, varies: PyTree, rows: jax.Array) -> PyTree:
+    """This device's term in the sum from which `merged` makes the next state."""
+
+    def one(name: str, x: jax.Array, changes: bool, varies: bool) -> Any:
+        if is_inexact(x):
+            return jnp.where(rows > 0, x.astype(wide(x.dtype)) * rows, 0) if changes else None
+        if not (changes and varies):
+            return None
+        if not is_key(x):
+            warnings.warn(
+                f"{name} is {x.dtype}, which cannot be averaged, and may differ between devices: "
+                "all take the first device's value. To count over all devices, add "
+                "jax.lax.psum(count, ctx.axis) to it.",
+                stacklevel=2,
+            )
+        x = jax.random.key_data(x) if is_key(x) else x
+        return jnp.where(lax.axis_index(AXIS) == 0, x, x.dtype.type(0))
+
+    return map_named(one, state, "model_state", changes, varies)
+
+
+def merged(old: PyTree, own: PyTree, total: PyTree, rows: jax.Array) -> PyTree:
+    """The next state: floats averaged over real rows. A batch without any changes nothing."""
+
+    def one(old: jax.Array, own: jax.Array, total: jax.Array | None) -> jax.Array:
+        if total is None:
+            return old if is_inexact(old) else jnp.where(rows > 0, own, old)
+        if is_key(old):
+            total = jax.random.wrap_key_data(total, impl=jax.random.key_impl(old))
+        else:
+            total = (total / rows if is_inexact(old) else total).astype(old.dtype)
+        return jnp.where(rows > 0, total, old)
+
+    return jax.tree.map(one, old, own, total)

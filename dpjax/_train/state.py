@@ -1,0 +1,115 @@
+"""The training state, and how its replicas come to be equal."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from dpjax import host
+from dpjax._checks import narrow
+from dpjax._host.exchange import agree
+from dpjax._host.objects import to_host
+from dpjax._trees import PyTree, is_inexact, is_key, listing, map_named, named_leaves
+from dpjax._world.compat import is_tracing
+from dpjax._world.join import init
+from dpjax._world.mesh import replicated
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Everything that a run carries from step to step. Change it with `dataclasses.replace`.
+
+    Attributes:
+        params: The model's parameters.
+        opt_state: The optimizer's state.
+        model_state: What the loss carries that is not trained, such as batch statistics.
+        step: The number of batches used, skipped ones too.
+        key: The data of the random key from which every `ctx.key` derives.
+
+    Example:
+        >>> init, _ = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1))
+        >>> int(init(jnp.ones(())).step)
+        0
+    """
+
+    params: PyTree
+    opt_state: PyTree
+    model_state: PyTree
+    step: jax.Array
+    key: jax.Array
+
+
+def as_array(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return leaf
+    if not isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        raise TypeError(
+            f"{name} is a {type(leaf).__name__}, not an array. Split the model first: "
+            "dpjax.nnx.split for NNX, or equinox.partition(model, equinox.is_inexact_array)."
+        )
+    return narrow(name, np.asarray(leaf))
+
+
+def check_trainable(params: PyTree) -> None:
+    named = named_leaves(params, "params")
+    if not named:
+        raise ValueError("params holds no arrays. Pass the parameters to train.")
+    if wrong := [f"{name}: {x.dtype}" for name, x in named.items() if not is_inexact(x)]:
+        raise TypeError(
+            f"these parameters are not floating-point, so they have no gradient:{listing(wrong)}"
+            "Convert them to floats, or pass them through model_state."
+        )
+
+
+def digest(x: Any) -> str:
+    return hashlib.blake2b(to_host(x).tobytes(), digest_size=6).hexdigest()
+
+
+def replicate(x: Any, mesh: Mesh) -> jax.Array:
+    """A fresh copy of this process's `x` on each of its devices. All processes hold the same."""
+    if is_key(x):
+        data = replicate(to_host(x), mesh)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    value = np.asarray(x)
+    # One copy each: on the CPU a device may keep the host's buffer, which donation would overwrite.
+    copies = [jax.device_put(value.copy(), device) for device in mesh.local_devices]
+    return jax.make_array_from_single_device_arrays(value.shape, replicated(mesh), copies)
+
+
+def from_main(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Process 0's values on every device, sent a few leaves at a time to bound host memory."""
+    leaves, structure = jax.tree.flatten(tree)
+    groups = np.cumsum([x.nbytes for x in leaves]) >> 26
+    placed = []
+    for group in np.unique(groups):
+        own = [leaves[i] for i in np.flatnonzero(groups == group)]
+        values = host.broadcast_object(own) if init().size > 1 else own
+        for x, value in zip(own, values, strict=True):
+            if is_key(x) and not is_key(value):
+                value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(x))
+            placed.append(replicate(value, mesh))
+    return structure.unflatten(placed)
+
+
+def on_mesh(mesh: Mesh, **trees: PyTree) -> dict[str, PyTree]:
+    """`trees`, replicated. Values that each process made for itself must be the same on all."""
+    sharding = replicated(mesh)
+    digests = {}
+
+    def one(name: str, leaf: Any) -> Any:
+        x = as_array(name, leaf)
+        if is_tracing() or getattr(x, "sharding", None) == sharding:
+            return x
+        if init().size == 1 or not getattr(x, "is_fully_addressable", True):
+            return jax.device_put(x, sharding)
+        digests[name] = f"values with checksum {digest(x)}"
+        return replicate(x, mesh)
+
+    placed = {root: map_named(one, tree, root) for root, tree in trees.items()}
+    if digests:
+        agree(digests, "Use the same seed on every process, or dpjax.host.broadcast_object.")
+    return placed

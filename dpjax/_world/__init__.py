@@ -1,0 +1,1 @@
+"""Joining a job, the mesh, and what differs by back end and JAX version."""

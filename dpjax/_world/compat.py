@@ -1,0 +1,44 @@
+"""Every use of JAX's private API, and everything that differs between JAX versions."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.extend import backend, core
+
+
+def distributed_client() -> Any:
+    """The client of the coordinator, which holds its key-value store."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def backends_started() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def bind_gloo(address: str) -> None:
+    """Makes Gloo listen on `address`. Left alone, it takes whatever the hostname resolves to."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        gloo = _jax.make_gloo_tcp_collectives(distributed_client(), hostname=address)
+        factory = functools.partial(xla_bridge.make_cpu_client, gloo)
+        backend.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `scan` or another transformation."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
+def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(list(consts)), len(list(carry))

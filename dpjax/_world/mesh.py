@@ -1,0 +1,52 @@
+"""The mesh that a step runs on."""
+
+import contextlib
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from dpjax._world.compat import is_tracing
+from dpjax._world.join import AXIS, init
+
+
+def data_mesh(mesh: Mesh | None) -> Mesh:
+    """The devices of `mesh` along one Auto axis, "data". Explicit axes break ordinary indexing."""
+    world = init()
+    if mesh is None:
+        return world.mesh
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}. Pass a jax.sharding.Mesh, or None.")
+    if len(mesh.shape) > 1 and mesh.shape.get(AXIS) != mesh.size:
+        raise ValueError(
+            f"mesh has the axes {dict(mesh.shape)}, and dpjax splits only the batch. Pass a mesh "
+            f"with one axis: jax.sharding.Mesh(mesh.devices.flatten(), ({AXIS!r},))."
+        )
+    ranks = {device.process_index for device in mesh.devices.flat}
+    if len(ranks) < world.size:
+        raise ValueError(
+            f"mesh holds devices of only {len(ranks)} of the job's {world.size} processes. "
+            "Give it at least one device of each."
+        )
+    return Mesh(mesh.devices.flatten(), (AXIS,))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(AXIS))
+
+
+def owners(mesh: Mesh) -> list[int]:
+    """The rank that holds each device, in the mesh's order."""
+    return [device.process_index for device in mesh.devices.flat]
+
+
+def using(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """Puts `mesh` in place of any that the user has set."""
+    if is_tracing():
+        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    return jax.set_mesh(mesh)

@@ -1,0 +1,20 @@
+"""What XLA must be told for buckets to stay apart."""
+
+import os
+import re
+from typing import Any
+
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    """The options for one compiled step. Whatever the user set in XLA_FLAGS wins."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if platform == "cpu":
+        theirs = re.findall(r"--xla_disable_hlo_passes=['\"]?([\w,.-]+)", flags)
+        return {"xla_disable_hlo_passes": ",".join([*theirs[-1:], "cpu-all-reduce-combiner"])}
+    if platform not in ("gpu", "cuda"):
+        return {}
+    ours = {
+        "xla_gpu_all_reduce_combine_threshold_bytes": 0,
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+    }
+    return {name: value for name, value in ours.items() if f"--{name}" not in flags}

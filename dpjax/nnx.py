@@ -1,0 +1,106 @@
+"""Flax NNX models in a step, and cross-device layers for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from dpjax._collectives import moments
+from dpjax._train.objective import Context, Output, call
+from dpjax._train.program import refuse_donated
+from dpjax._train.state import TrainState
+from dpjax._trees import PyTree, is_key
+
+__all__ = ["BatchNorm", "split", "update"]
+
+
+def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any], PyTree, PyTree]:
+    """Turns `fn(model, batch[, ctx])` into `(loss_fn, params, model_state)`.
+
+    The model's `nnx.Param`s are the parameters. Its random streams are drawn from `ctx.key`, and
+    its other variables, such as batch statistics, are the model state. Whether it is in training
+    or evaluation mode is fixed here.
+
+    Example:
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> loss_fn, params, model_state = dpjax.nnx.split(model, lambda m, x: m(x) ** 2)
+        >>> init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1))
+        >>> state, _ = step(init(params, model_state=model_state), np.ones((4, 2)))
+    """
+    graph, params, streams, model_state = nnx.split(model, nnx.Param, nnx.RngState, ...)
+    params, streams, model_state = jax.tree.map(lambda x: x, (params, streams, model_state))
+    carried = {path for path, _ in nnx.to_flat_state(model_state)}
+
+    def loss_fn(params: PyTree, batch: PyTree, ctx: Context) -> Output:
+        if carried and ctx.model_state is None:
+            raise ValueError(
+                "the model has variables besides its parameters. Pass the third result of "
+                "dpjax.nnx.split too: init(params, model_state=model_state)."
+            )
+        model_key, own_key = jax.random.split(ctx.key)
+        rest = [ctx.model_state] if carried else []
+        model = nnx.merge(graph, params, _reseeded(streams, model_key), *rest, copy=True)
+        result = call(fn, model, batch, Context(own_key, ctx.model_state, ctx.mask))
+        out = result if isinstance(result, Output) else Output(result)
+        if out.model_state is not None:
+            raise ValueError("Output.model_state is set. Keep state in the model's own variables.")
+        if not carried:
+            return out
+        return out._replace(model_state=nnx.state(model, lambda path, _: path in carried))
+
+    return loss_fn, params, model_state
+
+
+def _reseeded(streams: PyTree, key: jax.Array) -> PyTree:
+    """Streams of the same shapes. No value is kept: one that differed by process would hang."""
+    leaves, structure = jax.tree.flatten(streams)
+    return structure.unflatten(
+        jax.random.split(own, x.shape) if is_key(x) else jnp.zeros(x.shape, x.dtype)
+        for x, own in zip(leaves, jax.random.split(key, len(leaves)), strict=True)
+    )
+
+
+def update(model: nnx.Module, state: TrainState) -> None:
+    """Writes the trained values into `model`, as copies that later steps leave alone.
+
+    Example:
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> loss_fn, params, _ = dpjax.nnx.split(model, lambda m, x: m(x) ** 2)
+        >>> init, _ = dpjax.make_train_step(loss_fn, optax.sgd(0.1))
+        >>> dpjax.nnx.update(model, init(params))
+    """
+    refuse_donated(state)
+    for values in (state.params, state.model_state):
+        if values is not None:
+            nnx.update(model, jax.tree.map(jnp.array, jax.device_get(values)))
+
+
+class BatchNorm(nnx.BatchNorm):
+    """Flax's `BatchNorm`, with statistics over the real rows of all devices.
+
+    It has Flax's arguments and variables. Call it with `mask=ctx.mask`. Outside a step it is
+    ordinary BatchNorm.
+
+    Example:
+        >>> dpjax.nnx.BatchNorm(3, rngs=nnx.Rngs(0))(jnp.ones((4, 3))).shape
+        (4, 3)
+    """
+
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if frozen or frozen is None:  # For None, Flax explains how to choose.
+            return super().__call__(x, use_running_average)
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        values = (x, self.mean[...], scale, bias)
+        x, _, scale, bias = self.promote_dtype(values, dtype=self.dtype)
+        batch = moments.normalise(self, x, moments.aligned_mask(mask, x))
+        self.mean[...], self.var[...] = batch.running(self.mean[...], self.var[...], self.momentum)
+        return batch.affine(scale, bias).astype(x.dtype)
