@@ -61,7 +61,6 @@ def build(name: str, variant: str) -> list[np.ndarray]:
             bucket_cap_mb=int(variant.split()[1]),
             gradient_as_bucket_view=True,
             static_graph=True,
-            broadcast_buffers=False,
         )
     optimizer = torch.optim.SGD(model.parameters(), models.RATE, models.MOMENTUM, fused=True)
     x, y = (torch.from_numpy(a).to(DEVICE) for a in models.rows(name, dist.get_rank()))

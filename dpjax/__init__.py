@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dpjax import host, linen, nnx, testing
+    from dpjax._collectives.ragged import Ragged, all_gather_ragged
     from dpjax._collectives.reduce import all_reduce
     from dpjax._data.batch import Batch
     from dpjax._data.batches import batches
@@ -22,8 +23,10 @@ _HOMES = {
     "Batch": "_data.batch",
     "Context": "_train.objective",
     "Output": "_train.objective",
+    "Ragged": "_collectives.ragged",
     "TrainState": "_train.state",
     "World": "_world.join",
+    "all_gather_ragged": "_collectives.ragged",
     "all_reduce": "_collectives.reduce",
     "batches": "_data.batches",
     "evaluate": "_train.evaluate",
@@ -39,8 +42,10 @@ __all__ = [
     "Batch",
     "Context",
     "Output",
+    "Ragged",
     "TrainState",
     "World",
+    "all_gather_ragged",
     "all_reduce",
     "batches",
     "evaluate",

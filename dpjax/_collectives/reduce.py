@@ -1,5 +1,6 @@
 """The fused all-reduce."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
@@ -23,11 +24,26 @@ def _product(x: jax.Array, axis: Hashable) -> jax.Array:
     return gather_by_sum(x, axis).prod(0, dtype=x.dtype)
 
 
+def _extreme(largest: bool, x: jax.Array, axis: Hashable) -> jax.Array:
+    collective = lax.pmax if largest else lax.pmin
+    if not is_inexact(x):
+        return collective(x, axis)
+    # Back ends drop NaN on some devices and not on others. As integers in the same order, with NaN
+    # at the winning end, floats compare alike everywhere.
+    kind = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
+
+    def mirror(bits: jax.Array) -> jax.Array:
+        return jnp.where(bits < 0, bits ^ kind.max, bits)
+
+    keys = jnp.where(jnp.isnan(x), kind.max if largest else kind.min, mirror(x.view(kind.dtype)))
+    return mirror(collective(keys, axis)).view(x.dtype)
+
+
 _COLLECTIVES: dict[str, Callable[[jax.Array, Hashable], jax.Array]] = {
     "sum": lax.psum,
     "mean": lax.psum,
-    "min": lax.pmin,
-    "max": lax.pmax,
+    "min": functools.partial(_extreme, False),
+    "max": functools.partial(_extreme, True),
     "prod": _product,
 }
 

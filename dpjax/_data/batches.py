@@ -12,10 +12,15 @@ from dpjax._checks import check_count, narrow
 from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import as_arrays, count_rows
-from dpjax._host.exchange import agree
+from dpjax._host.exchange import exchange
 from dpjax._trees import PyTree, map_named
 from dpjax._world.join import init
 from dpjax._world.mesh import data_mesh, owners
+
+_SAME_DATA = (
+    "Give batches the whole dataset and the same arguments on every process. For data that each "
+    "process loads for itself, use shard_batches."
+)
 
 
 class Batches:
@@ -68,31 +73,35 @@ def batches(
         [4, 4, 2]
     """
     mesh = data_mesh(mesh)
-    batch_size, epochs = check_count("batch_size", batch_size), check_count("epochs", epochs, 0)
-    seed, start = check_count("seed", seed, 0), check_count("start", start, 0)
-    length, read = _open(data)
-    if length == 0:
-        raise ValueError("the dataset is empty. Pass data with at least one row.")
+    length = 0
+    read: Callable[[np.ndarray], PyTree]
+
+    def prepare() -> tuple[dict[str, str], list[Any]]:
+        nonlocal length, read
+        check_count("batch_size", batch_size)
+        counts = {"epochs": epochs, "start": start, "seed": seed if shuffle else 0}
+        counts = {name: check_count(name, value, 0) for name, value in counts.items()}
+        length, read = _open(data)
+        if length == 0:
+            raise ValueError("the dataset is empty. Pass data with at least one row.")
+        if drop_remainder and length < batch_size:
+            raise ValueError(
+                f"the dataset's {length} rows do not fill one batch of {batch_size}. "
+                "Lower batch_size, or set drop_remainder=False."
+            )
+        terms = {"call": "batches", "rows": length, "batch_size": batch_size, **counts}
+        terms |= {"shuffle": shuffle, "drop_remainder": drop_remainder}
+        return {name: str(value) for name, value in terms.items()}, []
+
+    exchange(prepare, advice=_SAME_DATA)
     per_epoch = length // batch_size if drop_remainder else -(-length // batch_size)
-    if per_epoch == 0:
-        raise ValueError(
-            f"the dataset's {length} rows do not fill one batch of {batch_size}. "
-            "Lower batch_size, or set drop_remainder=False."
-        )
-    settings = {"rows": length, "batch_size": batch_size, "epochs": epochs, "start": start}
-    settings |= {"shuffle": shuffle, "seed": seed * shuffle, "drop_remainder": drop_remainder}
-    agree(
-        {"call": "batches"} | {name: str(value) for name, value in settings.items()},
-        "Give batches the whole dataset and the same arguments on every process. For data that "
-        "each process loads for itself, use shard_batches.",
-    )
     per_device = -(-batch_size // mesh.size)
     mine = np.flatnonzero(np.repeat(owners(mesh), per_device) == init().rank)
 
     @functools.lru_cache(maxsize=1)
     def order(epoch: int) -> np.ndarray:
         # RandomState's stream is frozen across NumPy versions, so that a resumed run repeats it.
-        return np.random.RandomState([*divmod(seed, 2**32), epoch]).permutation(length)
+        return np.random.RandomState([*divmod(int(seed) % 2**64, 2**32), epoch]).permutation(length)
 
     def load(number: int) -> Batch:
         epoch, index = divmod(number, per_epoch)

@@ -8,11 +8,12 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 # XLA frees its temporaries after every step. By default glibc returns large blocks to the kernel,
-# and the next step faults each page in again. These keep one heap that is never trimmed.
+# and the next step faults each page in again. These keep one heap, in huge pages, untrimmed.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 

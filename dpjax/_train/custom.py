@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from dpjax._checks import check_count
-from dpjax._collectives.plan import BucketBytes, bucket_limit
+from dpjax._collectives.plan import BucketBytes
 from dpjax._data.batch import Batch
-from dpjax._train.gradients import Options, global_gradients
+from dpjax._train.gradients import global_gradients, make_options
 from dpjax._train.objective import Output
 from dpjax._train.program import Program, Report
 from dpjax._train.state import check_trainable, on_mesh
@@ -37,7 +37,7 @@ def value_and_grad(
         (4.0, 2.0)
     """
     mesh = data_mesh(mesh)
-    options = Options(check_count("accumulate", accumulate), bucket_limit(bucket_bytes))
+    options = make_options(mesh, accumulate, bucket_bytes)
 
     def body(given: dict[str, PyTree], batch: Batch) -> tuple[PyTree, Report]:
         check_trainable(given["params"])
@@ -46,6 +46,7 @@ def value_and_grad(
         output, grads, report = global_gradients(
             loss_fn, options, given["params"], given["model_state"], key, batch
         )
+        grads = jax.tree.map(lambda g: jnp.where(output.weight != 0, g, 0), grads)
         return (output, grads), report
 
     program = Program(body, mesh, accumulate=options.accumulate)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from dpjax._train.jaxprs import interpret, open_jaxpr
 from dpjax._trees import PyTree
 from dpjax._world.compat import scan_layout
 
@@ -23,25 +24,13 @@ class On(enum.Flag):
     """It depends on a sum or a gather of their data."""
 
 
-def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
 def label(tree: PyTree, on: On) -> PyTree:
     return jax.tree.map(lambda _: on, tree)
 
 
 def trace_dependence(jaxpr: Any, inputs: Sequence[On]) -> list[On]:
     """Carries the inputs' labels to the outputs. Where unsure, it says "depends"."""
-    jaxpr = open_jaxpr(jaxpr)
-    labels = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atoms: Iterable[Any]) -> list[On]:
-        return [labels.get(v, On.NOTHING) if isinstance(v, core.Var) else On.NOTHING for v in atoms]
-
-    for eqn in jaxpr.eqns:
-        labels.update(zip(eqn.outvars, _through(eqn, read(eqn.invars)), strict=True))
-    return read(jaxpr.outvars)
+    return interpret(jaxpr, inputs, _through, lambda _: On.NOTHING)
 
 
 def settle(carry: list[On], advance: Callable[[list[On]], list[On]]) -> list[On]:
@@ -72,6 +61,8 @@ def _through(eqn: core.JaxprEqn, inputs: list[On]) -> list[On]:
     if len(inner) == 1 and name in ("jit", "remat2", "custom_jvp_call", "custom_vjp_call"):
         return trace_dependence(inner[0], inputs)
     on = _union(inputs)
+    for jaxpr in inner:
+        on |= _union(trace_dependence(jaxpr, [on] * len(open_jaxpr(jaxpr).invars)))
     if name == "axis_index":
         on = On.DEVICE
     elif name in ("psum", "all_gather", "pmax", "pmin"):

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
-from dpjax._collectives.plan import plan_buckets
+from dpjax._checks import check_count
+from dpjax._collectives.plan import BucketBytes, bucket_limit, plan_buckets
 from dpjax._collectives.reduce import reduce_buckets
 from dpjax._data.batch import Batch
 from dpjax._train import model_state as states
@@ -18,11 +19,27 @@ from dpjax._train.program import Report
 from dpjax._trees import PyTree, named_leaves
 from dpjax._world.join import AXIS
 
+_SWAP_BYTES = 512 << 10
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     accumulate: int
     bucket_bytes: int
+    swap: bool
+    """Whether two CPU processes exchange large buckets. Gloo's all-reduce copies them twice more."""
+
+
+def make_options(mesh: Mesh, accumulate: int, bucket_bytes: BucketBytes) -> Options:
+    pair = mesh.size == 2 and mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
+    accumulate = check_count("accumulate", accumulate)
+    return Options(accumulate, bucket_limit(bucket_bytes), swap=pair and bucket_bytes == "auto")
+
+
+def _sum(x: jax.Array, swap: bool) -> jax.Array:
+    if swap and x.nbytes >= _SWAP_BYTES:
+        return x + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
+    return lax.psum(x, AXIS)
 
 
 def global_gradients(
@@ -33,7 +50,7 @@ def global_gradients(
     key: jax.Array,
     batch: Batch,
 ) -> tuple[Output, PyTree, Report]:
-    """Runs on each device, and gives all of them the same results."""
+    """Runs on each device, and gives all the same results. At zero weight, the gradient is NaN."""
     sums, own_state, scale, loss = local_sums(
         loss_fn, params, model_state, key, batch, options.accumulate
     )
@@ -42,14 +59,11 @@ def global_gradients(
     leaves, structure = jax.tree.flatten((sums, state))
     # A single device has nothing to send, so packing would be all cost.
     plan = plan_buckets(leaves, options.bucket_bytes) if lax.axis_size(AXIS) > 1 else ()
-    sums, state = structure.unflatten(reduce_buckets(leaves, plan, lambda x: lax.psum(x, AXIS)))
+    sums, state = structure.unflatten(reduce_buckets(leaves, plan, lambda x: _sum(x, options.swap)))
 
     weight = sums.loss.weight
-    grads = jax.tree.map(
-        lambda g, p: jnp.where(weight != 0, g * (scale / weight), 0).astype(p.dtype),
-        sums.grads,
-        params,
-    )
+    factor = scale / weight
+    grads = jax.tree.map(lambda g, p: (g * factor).astype(p.dtype), sums.grads, params)
     output = Output(
         sums.loss.value(),
         weight,

@@ -55,10 +55,13 @@ class Program:
         )
         self.mesh, self._accumulate = mesh, accumulate
         self.compiler_options = compiler_options(mesh.devices.flat[0].platform)
-        self._nested = jax.jit(mapped)  # Only the outermost jit may have options.
+        shardings = replicated(mesh), by_rows(mesh)
+        # Only the outermost jit may have options. Inside the user's, values may be typed with a
+        # mesh whose axes are Explicit.
+        self._nested = jax.jit(lambda *args: mapped(*jax.device_put(args, shardings)))
         self._outermost = jax.jit(
             mapped,
-            in_shardings=(replicated(mesh), by_rows(mesh)),
+            in_shardings=shardings,
             out_shardings=NamedSharding(mesh, results),
             donate_argnums=(0,) if donate else (),
             compiler_options=self.compiler_options,

@@ -9,11 +9,10 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from dpjax._checks import check_count
-from dpjax._collectives.plan import BucketBytes, bucket_limit
+from dpjax._collectives.plan import BucketBytes
 from dpjax._data.batch import Batch
 from dpjax._train.explain import Explanation, explain
-from dpjax._train.gradients import Options, global_gradients
+from dpjax._train.gradients import global_gradients, make_options
 from dpjax._train.program import Program, Report
 from dpjax._train.start import first_state
 from dpjax._train.state import TrainState
@@ -84,7 +83,7 @@ def make_train_step(
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
     mesh = data_mesh(mesh)
-    options = Options(check_count("accumulate", accumulate), bucket_limit(bucket_bytes))
+    options = make_options(mesh, accumulate, bucket_bytes)
 
     def body(state: TrainState, batch: Batch) -> tuple[PyTree, Report]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 
+from dpjax._train.jaxprs import bind, interpret
 from dpjax._train.objective import Output
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_inexact
@@ -15,6 +18,7 @@ from dpjax._trees import PyTree, is_inexact
 def is_finite(output: Output, grads: PyTree, model_state: PyTree) -> jax.Array:
     """Whether a step made nothing non-finite. A running minimum may start at infinity."""
     checks = [jnp.isfinite(x).all() for x in jax.tree.leaves((output.loss, grads))]
+    checks = [jnp.stack(checks).all() | (output.weight == 0)]
     for old, new in zip(*map(jax.tree.leaves, (model_state, output.model_state)), strict=True):
         if is_inexact(old):
             checks.append((jnp.isfinite(new) | ~jnp.isfinite(old)).all())
@@ -46,10 +50,42 @@ def updated(
         slopes = jax.tree.map(lambda g, t: (g * t).real.sum(dtype=value.dtype), grads, *tangents)
         return value, sum(jax.tree.leaves(slopes), jnp.zeros_like(value))
 
-    with jax.named_scope("dpjax_optimizer"):
+    def update(params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            grads, state.opt_state, state.params, value=output.loss, grad=grads, value_fn=value_fn
+            grads, opt_state, params, value=output.loss, grad=grads, value_fn=value_fn
         )
-        params = optax.apply_updates(state.params, updates)
-        params, opt_state = select(accept, (params, opt_state), (state.params, state.opt_state))
+        return optax.apply_updates(params, updates), opt_state
+
+    with jax.named_scope("dpjax_optimizer"):
+        params, opt_state = apply_if(accept, update, state.params, state.opt_state)
     return dataclasses.replace(state, params=params, opt_state=opt_state)
+
+
+def apply_if(condition: jax.Array, fn: Callable[..., PyTree], *old: PyTree) -> PyTree:
+    """`select(condition, fn(*old), old)`, with each result selected as soon as it exists.
+
+    Selecting afterwards makes new parameters read the old momentum, which XLA must then copy before
+    overwriting it. A `cond` would keep unpacking and division from fusing with the update.
+    """
+    jaxpr = jax.make_jaxpr(fn)(*old)
+    leaves, structure = jax.tree.flatten(old)
+    results = jaxpr.jaxpr.outvars
+    early = {
+        id(var): x
+        for var, x in zip(results, leaves, strict=True)
+        if (var.aval.shape, var.aval.dtype) == (x.shape, x.dtype)
+    }
+    kept = {}
+
+    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        values = bind(eqn, args)
+        for i, var in enumerate(eqn.outvars):
+            if id(var) in early:
+                kept[id(var)] = early[id(var)]
+                values[i] = jnp.where(condition, values[i], early[id(var)])
+        return values
+
+    return structure.unflatten(
+        new if kept.get(id(var)) is x else select(condition, new, x)
+        for var, new, x in zip(results, interpret(jaxpr, leaves, rule), leaves, strict=True)
+    )

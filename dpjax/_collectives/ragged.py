@@ -1,0 +1,202 @@
+"""The all-gather of a different, traced number of rows from each device."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpjax._checks import check_count
+from dpjax._collectives.guard import raise_if
+from dpjax._collectives.reduce import all_reduce, gather_by_sum
+from dpjax._collectives.rounds import Rows, from_device, in_pieces, read, tiers, write
+from dpjax._collectives.words import from_words, to_words
+from dpjax._trees import PyTree, is_inexact, listing, named_leaves
+
+# Padding up to this many bytes over all devices costs less than the rounds that would avoid it.
+_SMALL_BYTES = 256 << 10
+# A program holds one broadcast for each possible source. Above this, that compiles too slowly.
+_MOST_SOURCES = 8
+
+
+class Ragged(NamedTuple):
+    """The result of `all_gather_ragged`, the same on every device.
+
+    Attributes:
+        values: The rows, packed in device order, with zeros after them.
+        sizes: Each device's number of rows.
+        offsets: Where each device's rows start.
+        total: The number of rows.
+
+    Example:
+        >>> def count(x):
+        ...     gathered: dpjax.Ragged = dpjax.all_gather_ragged(x, 1, "i")
+        ...     return gathered.total
+        >>> jax.pmap(count, "i")(np.ones((2, 5))).tolist()
+        [2, 2]
+    """
+
+    values: PyTree
+    sizes: jax.Array
+    offsets: jax.Array
+    total: jax.Array
+
+
+def all_gather_ragged(
+    x: PyTree,
+    count: Any,
+    axis: Hashable,
+    *,
+    capacity: int | None = None,
+    method: Literal["auto", "padded"] = "auto",
+) -> Ragged:
+    """The first `count` rows of every device's `x`, on every device. Differentiable.
+
+    Use it inside `shard_map`, `pmap` or a loss function. New counts never recompile.
+
+    Args:
+        x: A pytree of arrays with the same first axis.
+        count: This device's number of rows, which may be traced. A traced count outside the range
+            from 0 to that axis's length is clipped to it.
+        axis: The mapped axis.
+        capacity: The length of the result, by default the worst case. If the total is larger, the
+            program fails.
+        method: With "auto", traffic follows the counts. "padded" is one all-gather of the whole
+            buffers, with no loop for a GPU to wait on.
+
+    Example:
+        >>> gather = jax.pmap(lambda x, n: dpjax.all_gather_ragged(x, n, "i").values, "i")
+        >>> gather(np.array([[1, 9], [2, 3]]), np.array([1, 2]))[0].tolist()
+        [1, 2, 3, 0]
+    """
+    if method not in ("auto", "padded"):
+        raise ValueError(f"method={method!r} is not valid. Pass 'auto' or 'padded'.")
+    x = jax.tree.map(jnp.asarray, x)
+    rows = _buffer_rows(x)
+    worst = rows * lax.axis_size(axis)
+    capacity = worst if capacity is None else check_count("capacity", capacity, 0)
+    sizes = gather_by_sum(_checked_count(count, rows), axis)
+    total = sizes.sum(dtype=sizes.dtype)
+    if capacity < worst:
+        message = f"all_gather_ragged got {{}} rows, more than capacity={capacity}. Raise capacity."
+        raise_if(total > capacity, message, total)
+    leaves, structure = jax.tree.flatten(x)
+    values = _gather([_varying(leaf, axis) for leaf in leaves], sizes, axis, capacity, method)
+    return Ragged(structure.unflatten(values), sizes, _offsets(sizes), total)
+
+
+def _buffer_rows(x: PyTree) -> int:
+    shapes = {name: leaf.shape for name, leaf in named_leaves(x, "x").items()}
+    if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
+        lines = listing(f"{name}: {shape}" for name, shape in shapes.items())
+        raise ValueError(f"the leaves of x have these shapes:{lines}Give them one first axis.")
+    return next(iter(shapes.values()))[0]
+
+
+def _checked_count(count: Any, rows: int) -> jax.Array:
+    if jnp.ndim(count) or not jnp.issubdtype(jnp.result_type(count), jnp.integer):
+        raise TypeError(f"count is {jax.typeof(count)}. Pass one integer, such as mask.sum().")
+    if isinstance(count, int | np.integer) and not 0 <= count <= rows:
+        raise ValueError(f"count={count}, but x has {rows} rows. Pass a count from 0 to {rows}.")
+    return jnp.clip(jnp.asarray(count).astype(jnp.int32), 0, rows)
+
+
+def _varying(x: jax.Array, axis: Hashable) -> jax.Array:
+    """Under `check_vma`, a loop's carry must start with the type that it ends with."""
+    names = axis if isinstance(axis, tuple) else (axis,)
+    missing = tuple(n for n in names if n not in jax.typeof(x).manual_axis_type.varying)
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _offsets(sizes: jax.Array) -> jax.Array:
+    return jnp.cumsum(sizes, dtype=sizes.dtype) - sizes
+
+
+def _row_bytes(leaves: Rows) -> int:
+    return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in leaves)
+
+
+def _zeros(leaves: Rows, rows: int) -> Rows:
+    return [jnp.zeros_like(x, shape=(rows, *x.shape[1:])) for x in leaves]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, method: str) -> Rows:
+    devices, rows, row_bytes = len(sizes), len(leaves[0]), _row_bytes(leaves)
+    offsets, me = _offsets(sizes), lax.axis_index(axis)
+    out = _zeros(leaves, capacity)
+    if not rows * row_bytes * capacity:
+        return out
+
+    def from_all(out: Rows, _: Any, at: jax.Array, pieces: Rows | None = None) -> Rows:
+        words = to_words(pieces or read(leaves, at))
+        pieces = from_words([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
+        return write(out, (offsets[:, None] + at).ravel(), (at < sizes[:, None]).ravel(), pieces)
+
+    def from_one(out: Rows, source: jax.Array, at: jax.Array) -> Rows:
+        pieces = from_words(from_device(to_words(read(leaves, at)), source, axis), leaves)
+        return write(out, offsets[source] + at, at < sizes[source], pieces)
+
+    def by_sum(out: Rows, _: Any, at: jax.Array) -> Rows:
+        own = at - offsets[me]
+        words = to_words(read(leaves, own, (own >= 0) & (own < sizes[me])))
+        return write(out, at, at < sizes.sum(), from_words(lax.psum(words, axis), leaves))
+
+    if method == "padded" or devices == 1 or devices * rows * row_bytes <= _SMALL_BYTES:
+        return from_all(out, None, jnp.arange(rows), leaves)
+    common = _common_rows(sizes, _SMALL_BYTES // 2 // row_bytes)
+    zero = jnp.zeros(1, sizes.dtype)
+    share = tiers(min(rows, -(-capacity // devices)), row_bytes)
+    # Whole pieces may run past `common`, and what they bring need not be sent again.
+    out, done = in_pieces(
+        zero,
+        common[None],
+        share,
+        lambda c, i, at: (from_all(c[0], i, at), at[-1:] + 1),
+        (out, zero),
+    )
+    if devices <= _MOST_SOURCES:
+        starts = jnp.broadcast_to(done, sizes.shape)
+        return in_pieces(starts, sizes, tiers(min(rows, capacity), row_bytes), from_one, out)
+    stop = jnp.where(done < sizes.max(), sizes.sum(), 0)
+    return in_pieces(zero, stop, tiers(capacity, row_bytes), by_sum, out)
+
+
+def _common_rows(sizes: jax.Array, free_rows: int) -> jax.Array:
+    """How many rows of every device go by all-gather, padding the devices that have fewer."""
+    if len(sizes) > _MOST_SOURCES:  # The alternative, a psum, sends every row twice.
+        return jnp.where(sizes.max() <= sizes.sum() // len(sizes) * 2, sizes.max(), 0)
+    padding = jnp.maximum(sizes[:, None] - sizes, 0).sum(1)
+    return jnp.where(padding <= jnp.maximum(sizes.sum() // 10, free_rows), sizes, 0).max()
+
+
+def _forward(leaves: Rows, sizes: jax.Array, *static: Any) -> tuple[Rows, Any]:
+    # An empty array carries the buffer's length to the backward pass.
+    return _gather(leaves, sizes, *static), (sizes, jnp.zeros((len(leaves[0]), 0)))
+
+
+def _backward(axis: Hashable, capacity: int, method: str, saved: Any, cotangents: Rows) -> Any:
+    """Each device's rows get the sum of what every device's result asks of them."""
+    sizes, buffer = saved
+    me = lax.axis_index(axis)
+    floats = [x for x in cotangents if is_inexact(x)]
+
+    def add_up(grads: Rows, _: Any, at: jax.Array) -> Rows:
+        own = at - _offsets(sizes)[me]
+        return write(grads, own, (own >= 0) & (own < sizes[me]), all_reduce(read(floats, at), axis))
+
+    grads, row_bytes = _zeros(floats, len(buffer)), _row_bytes(floats)
+    if capacity * row_bytes > _SMALL_BYTES and method == "auto":
+        zero = jnp.zeros(1, sizes.dtype)
+        grads = in_pieces(zero, sizes.sum()[None], tiers(capacity, row_bytes), add_up, grads)
+    elif capacity * row_bytes * len(buffer):
+        grads = add_up(grads, None, jnp.arange(capacity))
+    results = iter(grads)
+    return [next(results) if is_inexact(x) else None for x in cotangents], None
+
+
+_gather.defvjp(_forward, _backward)

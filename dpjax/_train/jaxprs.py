@@ -1,0 +1,41 @@
+"""Evaluating a traced function one equation at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+
+def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """The equation's results, under the user's own names and source lines."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def interpret(
+    jaxpr: Any,
+    args: Sequence[Any],
+    rule: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Runs `jaxpr` with `rule` in place of each equation, and `constant` around each constant."""
+    inner = open_jaxpr(jaxpr)
+    values = dict(zip(inner.invars, args, strict=True))
+    consts = getattr(jaxpr, "consts", [None] * len(inner.constvars))
+    values.update(zip(inner.constvars, map(constant, consts), strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [constant(v.val) if isinstance(v, core.Literal) else values[v] for v in atoms]
+
+    for eqn in inner.eqns:
+        values.update(zip(eqn.outvars, rule(eqn, read(eqn.invars)), strict=True))
+    return read(inner.outvars)

@@ -1,0 +1,169 @@
+import collections
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dpjax
+from dpjax import host
+from dpjax._host import plan, wire
+from tests.oracle import Compilations
+
+everywhere, several = pytest.mark.everywhere, pytest.mark.several
+RANK, SIZE = dpjax.init().rank, dpjax.init().size
+
+
+def noise(seed, size):
+    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
+
+
+@everywhere
+def test_lists_of_any_length():
+    lists = [[], [1, 2], [3]]
+    gathered = host.all_gather(lists[RANK])
+    assert [x.tolist() for x in gathered] == lists[:SIZE]
+    assert SIZE == 1 or np.concatenate(gathered).dtype == np.int64
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.array([2**40 + 5]),
+        np.array([2**32 - 1], np.uint32),
+        np.array([1 + 2**-50]),
+        np.array([[True, False]]),
+        np.array([1.5, 3], jnp.bfloat16),
+        np.array(["é", "word"]),
+        np.array(["2026-01-01"], "datetime64[D]"),
+        np.arange(12).reshape(3, 4).T[::2],
+        np.zeros((0, 3), np.int8),
+        np.array(7),
+    ],
+)
+def test_value_and_dtype_are_kept(value):
+    gathered = host.all_gather(value)
+    assert len(gathered) == SIZE
+    for x in gathered:
+        np.testing.assert_array_equal(x, value, strict=True)
+        assert x.flags.writeable and not np.shares_memory(x, value)
+
+
+@everywhere
+@given(st.integers(0, 2**32 - 1))
+def test_any_sizes(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([0, 1900, 2100, 70_000, 5_000_000], SIZE) + rng.integers(0, 5000, SIZE) * (
+        seed % 2
+    )
+    root, own = seed % SIZE, noise(RANK, sizes[RANK])
+    expected = [noise(rank, size).tobytes() for rank, size in enumerate(sizes)]
+    assert [x.tobytes() for x in host.all_gather(own)] == expected
+    assert host.gather_object(own.tobytes(), root) == (expected if root == RANK else None)
+    assert host.broadcast_object([own, own[:99]], root)[0].tobytes() == expected[root]
+
+
+@given(st.lists(st.integers(0, 10**4) | st.integers(0, 10**9), min_size=2, max_size=9))
+def test_the_plan_sends_every_byte_once_and_little_more(sizes):
+    rounds = plan.plan_rounds(sizes, to_all=True)
+    sent = 0
+    for rank, size in enumerate(sizes):
+        end = 0
+        for piece in (r for r in rounds if r.source in (None, rank)):
+            assert piece.start == end and piece.size.bit_count() == 1 and piece.size <= plan.CHUNK
+            end += piece.size
+        assert end >= size
+        sent += end
+    assert sent <= 1.09 * sum(sizes) + 2 * len(sizes) * plan.SMALLEST
+
+
+@everywhere
+def test_device_arrays_arrive_as_host_arrays():
+    obj = collections.OrderedDict(
+        a=[jnp.full(5000, RANK)], key=jax.random.key(3), h=jnp.bfloat16(2)
+    )
+    for rank, got in enumerate(host.all_gather_object(obj)):
+        assert type(got["a"][0]) is np.ndarray and got["a"][0].flags.writeable
+        assert (got["a"][0] == rank).all() and got["key"].tolist() == [0, 3]
+        assert got["h"].dtype == jnp.bfloat16
+
+
+@everywhere
+def test_reduce_dict_matches_by_key():
+    values = [{"a": 1, "b": 10}, {"b": 30, "a": 3}, {"b": 20, "a": 2}][RANK]
+    assert host.reduce_dict(values) == ({"a": 2, "b": 20} if SIZE > 1 else values)
+    values = {0: 2**60 + RANK, "n": {"x": jnp.full(2, 256 if RANK else 1, jnp.bfloat16)}}
+    total = host.reduce_dict(values, "sum")
+    assert total[0] == SIZE * 2**60 + sum(range(SIZE))
+    assert total["n"]["x"].tolist() == [256 * (SIZE - 1) + 1] * 2
+    assert host.reduce_dict({"r": RANK}, "max") == {"r": SIZE - 1}
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: host.all_gather([{}]), "all_gather_object"),
+        (lambda: host.gather_object(1, root=SIZE), f"root={SIZE} is not a rank"),
+        (lambda: host.broadcast_object(1, root=-1), "root=-1"),
+        (lambda: host.reduce_dict({"a": "text"}), r"values\['a'\] is 'text'"),
+        (lambda: host.reduce_dict({}, "median"), "op='median'"),
+        (lambda: host.all_gather_object(lambda: 0), "cannot be pickled"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+@everywhere
+@several
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda odd: host.barrier() if odd else host.all_gather(1),
+            "call: all_gather on .*; barrier",
+        ),
+        (lambda odd: host.all_gather(np.ones(9999, "f4" if odd else "i4")), "dtype: .*; float32"),
+        (lambda odd: host.all_gather(np.ones((2, 3 + odd))), r"trailing shape: .*; \(4,\)"),
+        (lambda odd: host.reduce_dict({"b" if odd else "a": 1}), r"(?s)\['a'\]: .*absent.*\['b'\]"),
+        (lambda odd: host.reduce_dict({}, "sum" if odd else "max"), "op: max on .*; sum"),
+        (lambda odd: host.broadcast_object(0, root=int(odd)), "root: 0 on .*; 1"),
+        (lambda odd: host.gather_object((x for x in "a") if odd else 0), "cannot be pickled"),
+    ],
+)
+def test_disagreement_is_the_same_error_everywhere(call, message):
+    with pytest.raises((TypeError, ValueError), match=message) as error:
+        call(RANK == 1)
+    assert "on rank 1" in str(error.value)
+    assert len(set(host.all_gather_object(repr(error.value)))) == 1
+
+
+@everywhere
+@several
+def test_memory_and_programs_are_bounded():
+    big = noise(0, 40_000_000 if RANK == 0 else 10)
+    tracemalloc.start()
+    host.gather_object(big, root=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * plan.CHUNK + 40_000_000 * (RANK == 1)
+    wire._program.cache_clear()
+    with Compilations() as compilations:
+        for size in range(0, 300_000, 3001):
+            host.all_gather(big[:size])
+    assert 0 < compilations.count <= 9
+
+
+@everywhere
+def test_host_collectives_between_running_steps():
+    fn = dpjax.value_and_grad(lambda w, x: jnp.tanh(x @ w).sum(1))
+    w, batch = fn(np.eye(200), dpjax.shard(np.ones((64, 200))))[1], dpjax.shard(np.ones((64, 200)))
+    for i in range(30):
+        w = fn(w, batch)[1]
+        assert host.all_gather_object((i, RANK)) == [(i, rank) for rank in range(SIZE)]

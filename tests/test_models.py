@@ -1,0 +1,186 @@
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import dpjax
+from tests.oracle import assert_close, by_hand, mesh_of, mine, normal, train, train_plainly
+
+everywhere = pytest.mark.everywhere
+SGD = optax.sgd(0.1)
+
+
+def images(*counts):
+    return [
+        {"x": normal(i, n, 2, 3) + 1, "y": normal(9 + i, n, 2, 4)} for i, n in enumerate(counts)
+    ]
+
+
+class Net(nn.Module):
+    norm: object
+
+    @nn.compact
+    def __call__(self, x, mask=None):
+        x = self.norm(use_running_average=False, momentum=0.5)(nn.Dense(5)(x), mask=mask)
+        return nn.Dense(4)(jnp.tanh(x))
+
+
+def linen_loss(model, masked=True):
+    def loss_fn(params, batch, ctx):
+        variables = {"params": params, **ctx.model_state}
+        mask = ctx.mask if masked else None
+        y, state = model.apply(variables, batch["x"], mask, mutable=["batch_stats"])
+        return dpjax.Output((y - batch["y"]) ** 2, model_state=state)
+
+    return loss_fn
+
+
+@everywhere
+@pytest.mark.parametrize("options", [{}, {"use_fast_variance": False, "axis": (1, 2)}])
+def test_linen_with_padded_rows_and_empty_devices(options):
+    batches = images(13, 3, 8, 2)
+    plain = Net(functools.partial(nn.BatchNorm, **options))
+    model = Net(functools.partial(dpjax.linen.BatchNorm, **options))
+    stats = plain.init(jax.random.key(0), batches[0]["x"])
+    assert_close(model.init(jax.random.key(0), batches[0]["x"]), stats, 0)
+    params = stats.pop("params")
+    state, _ = train(linen_loss(model), SGD, params, batches, stats)
+
+    def objective(params, stats, batch):
+        y, stats = plain.apply({"params": params, **stats}, batch["x"], mutable=["batch_stats"])
+        return ((y - batch["y"]) ** 2).mean(), stats
+
+    for batch in batches:
+        grads, stats = jax.jit(jax.grad(objective, has_aux=True))(params, stats, batch)
+        params = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+    assert_close((state.params, state.model_state), (params, stats))
+
+
+@everywhere
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_batch_statistics_count_rows_not_devices(accumulate):
+    layer = dpjax.linen.BatchNorm(False, momentum=0.0)
+
+    def loss_fn(params, x, ctx):
+        variables = {"params": params, **ctx.model_state}
+        y, state = layer.apply(variables, x, mask=ctx.mask, mutable=["batch_stats"])
+        return dpjax.Output(y, model_state=state)
+
+    # With two micro-batches, the second is empty everywhere and must leave the statistics alone.
+    x, mask = np.full((4, 3 * accumulate, 1), 99, np.float32), np.zeros((4, 3 * accumulate))
+    x[0, 0], x[3, :3], mask[0, 0], mask[3, :3] = 0, 4, 1, 1
+    variables = layer.init(jax.random.key(0), x[0])
+    fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(4), accumulate=accumulate)
+    batch = by_hand(x.reshape(-1, 1), mask.ravel(), mesh_of(4))
+    out, _ = fn(variables.pop("params"), batch, model_state=variables)
+    for leaf in jax.tree.leaves(out.model_state):
+        assert {shard.data.item() for shard in leaf.addressable_shards} == {3}
+
+
+def test_batch_norm_without_the_mask_refuses_padding():
+    model = Net(dpjax.linen.BatchNorm)
+    stats = model.init(jax.random.key(0), images(2)[0]["x"])
+    with pytest.raises(ValueError, match=r"mask=ctx\.mask"):
+        train(linen_loss(model, masked=False), SGD, stats.pop("params"), images(13), stats)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_outside_a_step_batch_norm_is_flaxs(frozen, dtype):
+    x, tolerance = normal(0, 6, 2, 3), 1e-5 if dtype is None else 2e-2
+    mask = (np.arange(6) < 4)[:, None, None]
+    plain = nn.BatchNorm(frozen, dtype=dtype)
+    variables = plain.init(jax.random.key(0), x)
+    ours = dpjax.linen.BatchNorm(frozen, dtype=dtype, axis_name="batch")
+    results = [m.apply(variables, x, mask=mask, mutable=["batch_stats"]) for m in (ours, plain)]
+    assert_close(*results, tolerance)
+    assert results[0][0].dtype == results[1][0].dtype
+    layers = [c(3, dtype=dtype, rngs=nnx.Rngs(0)) for c in (dpjax.nnx.BatchNorm, nnx.BatchNorm)]
+    results = [(m(x, frozen, mask=mask), m.mean[...], m.var[...]) for m in layers]
+    assert_close(*results, tolerance)
+    assert results[0][0].dtype == results[1][0].dtype
+
+
+class Block(nnx.Module):
+    def __init__(self, norm):
+        self.linear = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+        self.norm = norm(4, momentum=0.5, rngs=nnx.Rngs(0))
+
+    def __call__(self, batch, mask=None):
+        return (jnp.tanh(self.norm(self.linear(batch["x"]), mask=mask)) - batch["y"]) ** 2
+
+
+@everywhere
+def test_nnx_trains_and_writes_back():
+    batches = images(13, 3, 8)
+    model, plain = Block(dpjax.nnx.BatchNorm), Block(nnx.BatchNorm)
+    loss_fn, params, stats = dpjax.nnx.split(model, lambda m, batch, ctx: m(batch, ctx.mask))
+    init, step = dpjax.make_train_step(loss_fn, SGD)
+    state = init(params, model_state=stats)
+    optimizer = nnx.Optimizer(plain, SGD, wrt=nnx.Param)
+    for batch in batches:
+        state, _ = step(state, mine(batch))
+        optimizer.update(plain, nnx.grad(lambda m, b: m(b).mean())(plain, batch))
+    dpjax.nnx.update(model, state)
+    step(state, mine(batches[0]))  # Donates the state; the model keeps its own arrays.
+    assert_close(nnx.state(model), nnx.state(plain))
+    with pytest.raises(ValueError, match="model_state=model_state"):
+        step(init(params), mine(batches[0]))
+
+
+@everywhere
+def test_nnx_dropout_differs_by_device_and_step():
+    class Noisy(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.zeros((4, 64)))
+            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(dpjax.init().rank))
+
+    loss_fn, params, rest = dpjax.nnx.split(Noisy(), lambda m, row: m.dropout(m.w[row]))
+    init, step = dpjax.make_train_step(loss_fn, SGD, mesh=mesh_of(4), donate=False)
+    states = [init(params, model_state=rest)]
+    for _ in range(2):
+        states.append(step(states[-1], by_hand(np.arange(4), [1] * 4, mesh_of(4)))[0])
+    moved = np.diff([np.asarray(jax.tree.leaves(s.params)[0]) for s in states], axis=0) != 0
+    assert len({row.tobytes() for row in moved.reshape(8, 64)}) == 8
+
+
+@everywhere
+def test_equinox():
+    params, static = eqx.partition(eqx.nn.MLP(3, 4, 8, 2, key=jax.random.key(0)), eqx.is_array)
+
+    def losses(params, batch):
+        return (jax.vmap(eqx.combine(params, static))(batch["x"][:, 0]) - batch["y"][:, 0]) ** 2
+
+    state, _ = train(losses, SGD, params, images(13, 5))
+    expected, _ = train_plainly(lambda p, b: losses(p, b).mean(), SGD, params, images(13, 5))
+    assert_close(state.params, expected)
+
+
+@everywhere
+def test_other_model_state_is_averaged_over_real_rows():
+    def loss_fn(w, x, ctx):
+        state = ctx.model_state
+        state["mean"] = 0.5 * state["mean"] + 0.5 * x.mean(where=ctx.mask)
+        state["steps"] += 1
+        state["rows"] += jax.lax.psum(ctx.mask.sum(), ctx.axis)
+        return dpjax.Output(w * x, model_state=state)
+
+    start = {"mean": 0.0, "steps": 0, "rows": 2**24, "frozen": np.float32([0.1, np.inf])}
+    state, _ = train(loss_fn, SGD, 1.0, [np.arange(11.0), np.float32([3])], start)
+    assert_close(state.model_state, start | {"mean": 2.75, "steps": 2, "rows": 2**24 + 12}, 1e-6)
+
+
+@everywhere
+def test_integer_state_that_differs_by_device_warns_and_does_not_drift():
+    def loss_fn(w, x, ctx):
+        return dpjax.Output(w * x, model_state={"first": x[0].astype(int)})
+
+    with pytest.warns(UserWarning, match=r"model_state\['first'\].*first device"):
+        state, _ = train(loss_fn, SGD, 1.0, [np.arange(5.0, 21.0)], {"first": 0})
+    assert {int(s.data) for s in state.model_state["first"].addressable_shards} == {5}

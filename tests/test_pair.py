@@ -1,0 +1,24 @@
+"""What two processes with one device each do differently."""
+
+import jax.numpy as jnp
+import optax
+import pytest
+
+import dpjax
+from tests.oracle import assert_close, mine, normal, train, train_plainly
+
+pytestmark = [pytest.mark.everywhere, pytest.mark.several]
+
+
+@pytest.mark.parametrize("bucket_bytes", ["auto", 1 << 20])
+def test_large_buckets_are_swapped_unless_the_user_chose_a_size(bucket_bytes):
+    def losses(w, x):
+        return jnp.tanh(x @ w) ** 2
+
+    w, batches, sgd = normal(0, 1024, 1024) / 32, [normal(i, 7, 1024) for i in (1, 2)], optax.sgd(9)
+    state, _ = train(losses, sgd, w, batches, bucket_bytes=bucket_bytes)
+    assert_close(state.params, train_plainly(lambda w, x: losses(w, x).mean(), sgd, w, batches)[0])
+    assert len({x.tobytes() for x in dpjax.host.all_gather(state.params)}) == 1
+    _, step = dpjax.make_train_step(losses, sgd, bucket_bytes=bucket_bytes)
+    table = str(step.explain(state, mine(batches[0])))
+    assert ("collective-permute" in table) == (bucket_bytes == "auto")
