@@ -38,6 +38,10 @@ class Job:
             worker.send((function, args))
         return [worker.recv() for worker in self.workers]
 
+    def timer(self, variant: str, count: int) -> Callable[[], float]:
+        """A function that returns the slowest worker's milliseconds for each repetition."""
+        return lambda: max(result["ms"] for result in self("time", variant, count))
+
 
 @contextlib.contextmanager
 def start(
@@ -47,6 +51,7 @@ def start(
     python: str = sys.executable,
     prefixes: Sequence[Sequence[str]] = (),
     address: str = "127.0.0.1",
+    **environment: str,
 ) -> Iterator[Job]:
     """Starts workers, each pinned to a core: by `dpjax run`, or by hand with one of `SETTINGS`."""
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
@@ -55,7 +60,7 @@ def start(
         server.settimeout(120)
         script = [str(ROOT / "benchmarks" / "worker.py"), module, f"{folder}/driver"]
         env = {k: v for k, v in os.environ.items() if k not in ALLOCATOR}
-        env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
         if settings == "dpjax run":
             launcher = [python, "-m", "dpjax", "run", "-n", str(processes)]
             children = [subprocess.Popen([*launcher, *script], env=env)]
@@ -140,3 +145,25 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return "" if value is None else str(value)
+
+
+def isolate() -> None:
+    """Starts this benchmark again in a network namespace of its own, where all traffic is ours."""
+    if "DPJAX_BENCHMARK_ISOLATED" not in os.environ:
+        script = 'ip link set lo up && DPJAX_BENCHMARK_ISOLATED=1 GLOO_SOCKET_IFNAME=lo exec "$@"'
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execvp(
+            "unshare", ["unshare", "--map-root-user", "--net", "sh", "-c", script, "-", *command]
+        )
+
+
+def wire_megabytes(run: Callable[[], object], count: int = 1) -> float:
+    """What the loopback carries, TCP's headers included, for each of the `count` things `run` does."""
+
+    def sent() -> int:
+        lines = Path("/proc/net/dev").read_text().splitlines()
+        return next(int(line.split()[9]) for line in lines if line.split()[0] == "lo:")
+
+    before = sent()
+    run()
+    return (sent() - before) / count / 1e6

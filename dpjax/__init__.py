@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from dpjax import host, linen, nnx, testing
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
     from dpjax._collectives.reduce import all_reduce
+    from dpjax._collectives.sparse import SparseRows, sparse_all_reduce
     from dpjax._data.batch import Batch
     from dpjax._data.batches import batches
     from dpjax._data.loaders import shard_batches
@@ -24,6 +25,7 @@ _HOMES = {
     "Context": "_train.objective",
     "Output": "_train.objective",
     "Ragged": "_collectives.ragged",
+    "SparseRows": "_collectives.sparse",
     "TrainState": "_train.state",
     "World": "_world.join",
     "all_gather_ragged": "_collectives.ragged",
@@ -35,6 +37,7 @@ _HOMES = {
     "predict": "_train.evaluate",
     "shard": "_data.shard",
     "shard_batches": "_data.loaders",
+    "sparse_all_reduce": "_collectives.sparse",
     "value_and_grad": "_train.custom",
 }
 
@@ -43,6 +46,7 @@ __all__ = [
     "Context",
     "Output",
     "Ragged",
+    "SparseRows",
     "TrainState",
     "World",
     "all_gather_ragged",
@@ -57,6 +61,7 @@ __all__ = [
     "predict",
     "shard",
     "shard_batches",
+    "sparse_all_reduce",
     "testing",
     "value_and_grad",
 ]

@@ -29,8 +29,8 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
         >>> init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1))
         >>> state, _ = step(init(params, model_state=model_state), np.ones((4, 2)))
     """
-    graph, params, streams, model_state = nnx.split(model, nnx.Param, nnx.RngState, ...)
-    params, streams, model_state = jax.tree.map(lambda x: x, (params, streams, model_state))
+    graph, *variables = nnx.split(model, nnx.Param, nnx.RngState, ...)
+    params, streams, model_state = jax.tree.map(lambda x: x, variables)  # Apart from the model's.
     carried = {path for path, _ in nnx.to_flat_state(model_state)}
 
     def loss_fn(params: PyTree, batch: PyTree, ctx: Context) -> Output:

@@ -11,12 +11,14 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax import host
-from dpjax._data.batch import Batch, local_blocks
+from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
 from dpjax._host.objects import to_host
+from dpjax._train.lazy import touched
 from dpjax._train.objective import Context, Output, call
 from dpjax._train.state import digest
 from dpjax._train.step import make_train_step
+from dpjax._train.tables import find_tables
 from dpjax._trees import PyTree, is_inexact, listing, named_leaves
 from dpjax._world.join import AXIS
 from dpjax._world.mesh import data_mesh
@@ -119,6 +121,11 @@ def assert_matches_single_device(
         return optax.apply_updates(params, updates)
 
     moved = _alone(apply, mesh)(params, actual["grads"], actual["loss"])
+    leaves, structure = jax.tree.flatten(moved)
+    for n in find_tables(params, step_options.get("sparse", ())):  # Idle rows may be left alone.
+        grad, own = (jax.tree.leaves(actual[name])[n] for name in ("grads", "params"))
+        leaves[n] = jnp.where(on_rows(touched(grad), own), leaves[n], own)
+    moved = structure.unflatten(leaves)
     if lines := _mismatches(actual["params"], moved, "params", rtol):
         _fail(lines, _OPTIMIZER)
 

@@ -32,7 +32,8 @@ def test_arguments_output_and_settings(tmp_path):
     source = """
         import json, os, sys, neighbour
         settings = [os.environ["MALLOC_ARENA_MAX"], os.environ["MALLOC_MMAP_MAX_"]]
-        print(json.dumps([sys.argv[1:], settings, os.sched_getscheduler(0), [*os.sched_getaffinity(0)]]))
+        cores = [*os.sched_getaffinity(0)]
+        print(json.dumps([sys.argv[1:], settings, os.sched_getscheduler(0), cores]))
         sys.stderr.write("no newline")
     """
     args = ["-n", "5", "a b; $x", "--", "--help"]
@@ -130,9 +131,9 @@ def test_a_users_own_jax_distributed_is_adopted(tmp_path):
         import dpjax, jax, sys
         from dpjax._launch.job import claim_job
         job = claim_job()
-        address = {"coordinator_address": job.coordinator, "coordinator_bind_address": job.coordinator}
         jax.distributed.initialize(
-            num_processes=2, process_id=1 - job.rank, cluster_detection_method="deactivate", **address
+            job.coordinator, 2, 1 - job.rank, None, "deactivate",
+            coordinator_bind_address=job.coordinator,
         )
         print(dpjax.host.all_gather_object(job.rank))
     """

@@ -108,7 +108,7 @@ def _rows_per_device(counts: list[int], mesh: Mesh) -> int:
 
 
 def _real(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
-    devices = np.bincount(owners(mesh))
+    devices = np.bincount(owners(mesh)).tolist()
     shares = [iter(split_count(c, per_device, d)) for c, d in zip(counts, devices, strict=True)]
     return [next(shares[rank]) for rank in owners(mesh)]
 

@@ -1,6 +1,6 @@
 """Global gradients for loops of the user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from dpjax._collectives.plan import BucketBytes
+from dpjax._collectives.sparse import from_dense, is_sparse, map_values
 from dpjax._data.batch import Batch
 from dpjax._train.gradients import global_gradients, make_options
+from dpjax._train.lazy import touched
 from dpjax._train.objective import Output
 from dpjax._train.program import Program, Report
 from dpjax._train.state import check_trainable, on_mesh
@@ -23,6 +25,7 @@ def value_and_grad(
     mesh: Mesh | None = None,
     accumulate: int = 1,
     bucket_bytes: BucketBytes = "auto",
+    sparse: Sequence[str] = (),
 ) -> Callable[..., tuple[Output, PyTree]]:
     """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
 
@@ -30,6 +33,7 @@ def value_and_grad(
         `(params, batch, *, model_state=None, key=None) -> (Output, grads)`. The `Output` holds the
         global loss, total weight, metrics and model state. The arguments other than `batch` must
         be the same on every process. Without a `key`, every call draws the same random numbers.
+        The gradient of a `sparse` table is a `SparseRows`.
 
     Example:
         >>> output, grad = dpjax.value_and_grad(lambda w, x: w * x)(2.0, np.array([1.0, 2.0, 3.0]))
@@ -37,17 +41,22 @@ def value_and_grad(
         (4.0, 2.0)
     """
     mesh = data_mesh(mesh)
-    options = make_options(mesh, accumulate, bucket_bytes)
+    options = make_options(mesh, accumulate, bucket_bytes, sparse)
 
     def body(given: dict[str, PyTree], batch: Batch) -> tuple[PyTree, Report]:
         check_trainable(given["params"])
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
-        output, grads, report = global_gradients(
+        output, grads, tables, report = global_gradients(
             loss_fn, options, given["params"], given["model_state"], key, batch
         )
-        grads = jax.tree.map(lambda g: jnp.where(output.weight != 0, g, 0), grads)
-        return (output, grads), report
+        leaves, structure = jax.tree.flatten(grads, is_sparse)
+        for n, grad in enumerate(leaves):
+            grad = map_values(lambda g: jnp.where(output.weight != 0, g, 0), grad)
+            leaves[n] = (
+                from_dense(grad, touched(grad)) if n in tables and not is_sparse(grad) else grad
+            )
+        return (output, structure.unflatten(leaves)), report
 
     program = Program(body, mesh, accumulate=options.accumulate)
 

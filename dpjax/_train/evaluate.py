@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax import host
@@ -159,8 +159,8 @@ def _run(
     refuse_donated(state)
     if not isinstance(state, TrainState):
         state = TrainState(state, None, None, None, None)  # type: ignore[arg-type]
-    sharding = getattr(state.step, "sharding", None)
-    mesh = data_mesh(sharding.mesh if isinstance(sharding, NamedSharding) else None)
+    sharding: Any = getattr(state.step, "sharding", None)
+    mesh = data_mesh(getattr(sharding, "mesh", None))
     given = on_mesh(mesh, params=state.params, model_state=state.model_state, key=state.key)
     program = _program(finish, fn, mesh)
     started: deque[tuple[jax.Array, PyTree]] = deque()

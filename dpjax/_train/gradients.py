@@ -1,16 +1,18 @@
 """The global gradient: local sums, one fused reduction, one division."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
 from dpjax._checks import check_count
 from dpjax._collectives.plan import BucketBytes, bucket_limit, plan_buckets
 from dpjax._collectives.reduce import reduce_buckets
+from dpjax._collectives.sparse import is_sparse, map_values, sparse_all_reduce
 from dpjax._data.batch import Batch
 from dpjax._train import model_state as states
 from dpjax._train.local import local_sums
@@ -26,14 +28,32 @@ _SWAP_BYTES = 512 << 10
 class Options:
     accumulate: int
     bucket_bytes: int
+    sparse: tuple[str, ...]
     swap: bool
-    """Whether two CPU processes exchange large buckets. Gloo's all-reduce copies them twice more."""
+    """Whether two CPU processes swap large buckets, which spares Gloo's all-reduce its copies."""
 
 
-def make_options(mesh: Mesh, accumulate: int, bucket_bytes: BucketBytes) -> Options:
+class Gradients(NamedTuple):
+    output: Output
+    grads: PyTree
+    """NaN when the total weight is zero. Large sparse tables have `SparseRows`."""
+    tables: dict[int, str]
+    report: Report
+
+
+def make_options(
+    mesh: Mesh, accumulate: int, bucket_bytes: BucketBytes, sparse: Sequence[str]
+) -> Options:
+    paths = (sparse,) if isinstance(sparse, str) else sparse
+    if not isinstance(paths, Collection) or not all(isinstance(path, str) for path in paths):
+        raise TypeError(f"sparse={sparse!r} is not valid. Pass paths such as ['embed/embedding'].")
     pair = mesh.size == 2 and mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
-    accumulate = check_count("accumulate", accumulate)
-    return Options(accumulate, bucket_limit(bucket_bytes), swap=pair and bucket_bytes == "auto")
+    return Options(
+        check_count("accumulate", accumulate),
+        bucket_limit(bucket_bytes),
+        tuple(sorted(paths)),
+        swap=pair and bucket_bytes == "auto",
+    )
 
 
 def _sum(x: jax.Array, swap: bool) -> jax.Array:
@@ -49,25 +69,34 @@ def global_gradients(
     model_state: PyTree,
     key: jax.Array,
     batch: Batch,
-) -> tuple[Output, PyTree, Report]:
-    """Runs on each device, and gives all the same results. At zero weight, the gradient is NaN."""
-    sums, own_state, scale, loss = local_sums(
-        loss_fn, params, model_state, key, batch, options.accumulate
+) -> Gradients:
+    """Runs on each device, and gives all of them the same results."""
+    sums, own_state, scale, loss, tables = local_sums(
+        loss_fn, params, model_state, key, batch, options.accumulate, options.sparse
     )
     state = states.contribution(own_state, loss.state_changes, loss.state_varies, sums.rows)
-    named = named_leaves(sums, "") | named_leaves(state, ".model_state")
-    leaves, structure = jax.tree.flatten((sums, state))
+    named = named_leaves(sums, "", is_sparse) | named_leaves(state, ".model_state")
+    parts, structure = jax.tree.flatten((sums, state), is_sparse)
+    dense = [jnp.zeros(0) if is_sparse(x) else x for x in parts]  # Empty leaves are in no bucket.
     # A single device has nothing to send, so packing would be all cost.
-    plan = plan_buckets(leaves, options.bucket_bytes) if lax.axis_size(AXIS) > 1 else ()
-    sums, state = structure.unflatten(reduce_buckets(leaves, plan, lambda x: _sum(x, options.swap)))
+    plan = plan_buckets(dense, options.bucket_bytes) if lax.axis_size(AXIS) > 1 else ()
+    totals = reduce_buckets(dense, plan, lambda x: _sum(x, options.swap))
+    with jax.named_scope("dpjax_sparse"):
+        sums, state = structure.unflatten(
+            sparse_all_reduce(x, AXIS) if is_sparse(x) else total
+            for x, total in zip(parts, totals, strict=True)
+        )
 
     weight = sums.loss.weight
     factor = scale / weight
-    grads = jax.tree.map(lambda g, p: (g * factor).astype(p.dtype), sums.grads, params)
+    grads = jax.tree.map(
+        lambda p, g: map_values(lambda x: (x * factor).astype(p.dtype), g), params, sums.grads
+    )
     output = Output(
         sums.loss.value(),
         weight,
         jax.tree.map(Mean.value, sums.metrics, is_leaf=is_mean),
         states.merged(model_state, own_state, state, sums.rows),
     )
-    return output, grads, Report(loss.blind, plan, tuple(name[1:] for name in named))
+    report = Report(loss.blind, plan, tuple(name[1:] for name in named), tables.warnings)
+    return Gradients(output, grads, tables.paths, report)

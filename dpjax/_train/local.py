@@ -1,6 +1,6 @@
 """One device's sums over its micro-batches. Nothing here communicates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from dpjax._collectives.plan import wide
+from dpjax._collectives.sparse import is_sparse
 from dpjax._data.batch import Batch
 from dpjax._data.rows import repeat_to
 from dpjax._train.loss import Results, TracedLoss, trace_loss
 from dpjax._train.objective import Context, Mean
+from dpjax._train.tables import Tables, differentiate, follow_tables
 from dpjax._trees import PyTree
 from dpjax._world.join import AXIS
 
@@ -30,6 +32,7 @@ class Local(NamedTuple):
     model_state: PyTree
     scale: float
     loss: TracedLoss
+    tables: Tables
 
 
 def local_sums(
@@ -39,6 +42,7 @@ def local_sums(
     key: jax.Array,
     batch: Batch,
     accumulate: int,
+    sparse: Sequence[str],
 ) -> Local:
     rows = -(-len(batch.mask) // accumulate)
     data = jax.tree.map(lambda x: _split(x, accumulate, rows), batch.data)
@@ -47,7 +51,9 @@ def local_sums(
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(accumulate))
     micro = (data, masks, keys)
     first = jax.tree.map(lambda x: x[0], micro)
-    loss = trace_loss(loss_fn, params, first[0], Context(first[2], model_state, first[1]))
+    args = params, first[0], Context(first[2], model_state, first[1])
+    loss = trace_loss(loss_fn, *args)
+    tables = follow_tables(loss, sparse, args, accumulate)
     # A power of two near the total weight keeps half-precision gradients at their one-device size,
     # where those of the plain sum would overflow. It changes no bit otherwise.
     terms = max(rows, loss.shapes.raw_loss.size) * accumulate * lax.axis_size(AXIS)
@@ -55,7 +61,7 @@ def local_sums(
 
     def one(state: PyTree, micro: tuple[PyTree, jax.Array, jax.Array]) -> tuple[Sums, PyTree]:
         data, mask, key = micro
-        grads, results = _gradient(loss, scale, params, data, Context(key, state, mask))
+        grads, results = _gradient(loss, tables, scale, params, data, Context(key, state, mask))
         # What only this device's rows decide must not move when it has none.
         state = jax.tree.map(
             lambda new, old, varies: jnp.where(mask.any(), new, old) if varies else new,
@@ -65,16 +71,27 @@ def local_sums(
         )
         return Sums(grads, results.loss, results.metrics, mask.sum(dtype=jnp.float32)), state
 
-    if accumulate == 1:
-        return Local(*one(model_state, first), scale, loss)
+    sums, state = one(model_state, first) if accumulate == 1 else _scan(one, model_state, micro)
+    return Local(sums, state, scale, loss, tables)
 
-    def add(carry: tuple[Sums, PyTree], micro: Any) -> tuple[tuple[Sums, PyTree], None]:
+
+def _scan(
+    one: Callable[[PyTree, Any], tuple[Sums, PyTree]], state: PyTree, micro: Any
+) -> tuple[Sums, PyTree]:
+    """Adds up `one` over the micro-batches. Sparse rows are put end to end instead."""
+    one = jax.jit(one, inline=True)  # Traced once, for its shapes and for the loop.
+    shapes = jax.eval_shape(one, state, jax.tree.map(lambda x: x[0], micro))[0]
+    parts, structure = jax.tree.flatten(shapes, is_sparse)
+
+    def add(carry: tuple[dict[int, Any], PyTree], micro: Any) -> tuple[Any, dict[int, Any]]:
         sums, state = one(carry[1], micro)
-        return (jax.tree.map(jnp.add, carry[0], sums), state), None
+        own = dict(enumerate(jax.tree.leaves(sums, is_sparse)))
+        return ({i: total + own.pop(i) for i, total in carry[0].items()}, state), own
 
-    like = Sums(params, loss.shapes.loss, loss.shapes.metrics, jnp.float32(0))
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide(x.dtype)), like)
-    return Local(*lax.scan(add, (zeros, model_state), micro)[0], scale, loss)
+    zeros = {i: jnp.zeros(x.shape, x.dtype) for i, x in enumerate(parts) if not is_sparse(x)}
+    (totals, state), rows = lax.scan(add, (zeros, state), micro)
+    totals |= jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows)
+    return structure.unflatten(totals[i] for i in range(len(parts))), state
 
 
 def _split(x: jax.Array, accumulate: int, rows: int) -> jax.Array:
@@ -82,13 +99,9 @@ def _split(x: jax.Array, accumulate: int, rows: int) -> jax.Array:
 
 
 def _gradient(
-    loss: TracedLoss, scale: float, params: PyTree, data: PyTree, ctx: Context
+    loss: TracedLoss, tables: Tables, scale: float, *args: PyTree
 ) -> tuple[PyTree, Results]:
-    def objective(params: PyTree) -> tuple[jax.Array, Results]:
-        results = loss(params, data, ctx)
-        return results.loss.total / scale, results
-
-    grads, results = jax.grad(objective, has_aux=True)(params)
+    grads, results = differentiate(loss, tables, lambda results: results.loss.total / scale, *args)
     if loss.shapes.raw_loss.ndim == 0:
         # The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero.
         counts = results.loss.weight != 0

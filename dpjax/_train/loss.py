@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from dpjax._train.dependence import On, label, settle, trace_dependence
 from dpjax._train.model_state import checked_state
@@ -36,7 +35,7 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TracedLoss:
-    """A function of (params, data, ctx) that returns `Results`."""
+    """A jaxpr from the leaves of (params, data, ctx) to those of `Results`."""
 
     jaxpr: Any
     shapes: Results
@@ -45,9 +44,6 @@ class TracedLoss:
     """For each leaf of the model state, whether the loss may change it."""
     state_varies: PyTree
     """For each leaf of the model state, whether its new value may differ between devices."""
-
-    def __call__(self, params: PyTree, data: PyTree, ctx: Context) -> Results:
-        return self.unflatten(core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves((params, data, ctx))))
 
     def unflatten(self, leaves: list[Any]) -> Results:
         return jax.tree.structure(self.shapes).unflatten(leaves)

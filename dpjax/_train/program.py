@@ -1,6 +1,7 @@
 """A per-device function, compiled over a mesh and callable on any form of batch."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -29,9 +30,7 @@ class Report:
     buckets: tuple[Bucket, ...] = ()
     names: tuple[str, ...] = ()
     """The names of the leaves that `buckets` counts."""
-
-    def __hash__(self) -> int:
-        return hash((self.blind, self.buckets))
+    warnings: tuple[str, ...] = ()
 
 
 class Program:
@@ -94,7 +93,12 @@ class Program:
         signature = (structure, *((x.shape, x.dtype) for x in leaves))
         if signature not in self._reports:
             count_rows(batch, "batch")
-            self._reports[signature] = report = jitted.trace(state, batch).out_info[1]
+            report = jitted.trace(state, batch).out_info[1]
+            given = {text for earlier in self._reports.values() for text in earlier.warnings}
+            self._reports[signature] = report
+            for text in report.warnings:
+                if text not in given:
+                    warnings.warn(text, stacklevel=4)
             if report.blind:  # A short batch may divide evenly, and then must not be padded.
                 self._sizes = None
         return self._reports[signature]

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from dpjax._checks import check_count
 from dpjax._host.exchange import exchange
 from dpjax._train.state import TrainState, as_array, check_trainable, from_main
+from dpjax._train.tables import find_tables
 from dpjax._trees import PyTree, describe, map_named
 from dpjax._world.compat import is_tracing
 from dpjax._world.mesh import replicated, using
@@ -19,6 +20,7 @@ from dpjax._world.mesh import replicated, using
 def first_state(
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
+    sparse: tuple[str, ...],
     params: PyTree,
     *,
     model_state: PyTree = None,
@@ -31,6 +33,7 @@ def first_state(
         params = map_named(as_array, params, "params")
         model_state = map_named(as_array, model_state, "model_state")
         check_trainable(params)
+        find_tables(params, sparse)
         seed = check_count("seed", seed, 0)
         shapes = describe(params, "params") | describe(model_state, "model_state")
         return {"call": "init", **shapes}, []

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,6 +54,7 @@ def make_train_step(
     mesh: Mesh | None = None,
     accumulate: int = 1,
     bucket_bytes: BucketBytes = "auto",
+    sparse: Sequence[str] = (),
     skip_nonfinite: bool = False,
     donate: bool = True,
 ) -> tuple[Callable[..., TrainState], Step]:
@@ -66,6 +67,8 @@ def make_train_step(
         mesh: The devices to use, if not all of the job's.
         accumulate: The number of micro-batches that each device splits its rows into.
         bucket_bytes: The most bytes of gradient that share a collective.
+        sparse: Paths of embedding tables in the parameters, such as `["embed/embedding"]`. Their
+            gradients travel as rows, and only rows with a gradient are updated.
         skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
             state as it was. `metrics["skipped"]` tells when.
         donate: Whether a step reuses the memory of the state that it is given.
@@ -83,7 +86,7 @@ def make_train_step(
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
     mesh = data_mesh(mesh)
-    options = make_options(mesh, accumulate, bucket_bytes)
+    options = make_options(mesh, accumulate, bucket_bytes, sparse)
 
     def body(state: TrainState, batch: Batch) -> tuple[PyTree, Report]:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
@@ -92,22 +95,23 @@ def make_train_step(
         )
 
         def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-            output, grads, _ = gradients(params)
+            output, grads, *_ = gradients(params)
             return output.loss, grads
 
-        output, grads, report = gradients(state.params)
+        result = gradients(state.params)
+        output = result.output
         metrics = {"loss": output.loss, **output.metrics}
         accept, model_state = output.weight != 0, output.model_state
         if skip_nonfinite:
             if "skipped" in metrics:
                 raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
             # Reduced values are the same everywhere, so all devices decide alike.
-            finite = is_finite(output, grads, state.model_state)
+            finite = is_finite(output, result.grads, state.model_state)
             accept, model_state = accept & finite, select(finite, model_state, state.model_state)
             metrics["skipped"] = ~finite
-        state = updated(optimizer, state, output, grads, objective, accept)
+        state = updated(optimizer, state, result, objective, accept)
         state = dataclasses.replace(state, model_state=model_state, step=state.step + 1)
-        return (state, metrics), report
+        return (state, metrics), result.report
 
     program = Program(body, mesh, accumulate=options.accumulate, donate=donate)
-    return functools.partial(first_state, optimizer, mesh), Step(program)
+    return functools.partial(first_state, optimizer, mesh, options.sparse), Step(program)

@@ -1,6 +1,7 @@
 """From the global gradient to the next state."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
+from dpjax._train.gradients import Gradients
 from dpjax._train.jaxprs import bind, interpret
+from dpjax._train.lazy import lazily
 from dpjax._train.objective import Output
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_inexact
@@ -33,8 +36,7 @@ def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
 def updated(
     optimizer: optax.GradientTransformation,
     state: TrainState,
-    output: Output,
-    grads: PyTree,
+    gradients: Gradients,
     objective: Callable[[PyTree], tuple[jax.Array, PyTree]],
     accept: jax.Array,
 ) -> TrainState:
@@ -50,14 +52,20 @@ def updated(
         slopes = jax.tree.map(lambda g, t: (g * t).real.sum(dtype=value.dtype), grads, *tangents)
         return value, sum(jax.tree.leaves(slopes), jnp.zeros_like(value))
 
-    def update(params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+    def plain(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+        extra = {"value": gradients.output.loss, "grad": grads}
+        extra |= {} if gradients.tables else {"value_fn": value_fn}
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            grads, opt_state, params, value=output.loss, grad=grads, value_fn=value_fn
+            grads, opt_state, params, **extra
         )
         return optax.apply_updates(params, updates), opt_state
 
+    def guarded(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+        return apply_if(accept, functools.partial(plain, grads), params, opt_state)
+
+    update = lazily(guarded, plain, optimizer, gradients.tables) if gradients.tables else guarded
     with jax.named_scope("dpjax_optimizer"):
-        params, opt_state = apply_if(accept, update, state.params, state.opt_state)
+        params, opt_state = update(gradients.grads, state.params, state.opt_state)
     return dataclasses.replace(state, params=params, opt_state=opt_state)
 
 
@@ -71,9 +79,7 @@ def apply_if(condition: jax.Array, fn: Callable[..., PyTree], *old: PyTree) -> P
     leaves, structure = jax.tree.flatten(old)
     results = jaxpr.jaxpr.outvars
     early = {
-        id(var): x
-        for var, x in zip(results, leaves, strict=True)
-        if (var.aval.shape, var.aval.dtype) == (x.shape, x.dtype)
+        id(var): x for var, x in zip(results, leaves, strict=True) if var.aval == jax.typeof(x)
     }
     kept = {}
 

@@ -1,0 +1,18 @@
+"""What the gather benchmark sends, the same for JAX and PyTorch."""
+
+from typing import Any
+
+import numpy as np
+
+WIDTH = 64
+
+
+def rows(count: int, rank: int) -> np.ndarray:
+    return np.random.default_rng(rank).random((count, WIDTH), np.float32)
+
+
+def detections(nbytes: int, rank: int) -> Any:
+    """Results as an evaluation has them: a list of dicts of arrays, of up to 100 kB each."""
+    each = min(nbytes, 100_000)
+    boxes = np.random.default_rng(rank).random(each // 4, np.float32)
+    return [{"image": i, "boxes": boxes + i} for i in range(nbytes // each)]
