@@ -35,7 +35,7 @@ def compiled(method: str, rows: int, capacity: int | None) -> Any:
     world = dpjax.init()
     specs = {"in_specs": P("data"), "out_specs": P(), "check_vma": False}
     args = (
-        dpjax.shard((np.zeros((rows, payloads.WIDTH), "f4"))).data,
+        dpjax.shard(np.zeros((rows, payloads.WIDTH), "f4")).data,
         dpjax.shard(np.zeros(1, "i4")).data,
     )
     return jax.jit(jax.shard_map(gather, mesh=world.mesh, **specs)).lower(*args).compile()

@@ -158,7 +158,7 @@ def isolate() -> None:
 
 
 def wire_megabytes(run: Callable[[], object], count: int = 1) -> float:
-    """What the loopback carries, TCP's headers included, for each of the `count` things `run` does."""
+    """What the loopback carries, with TCP's headers, for each of `run`'s `count` repetitions."""
 
     def sent() -> int:
         lines = Path("/proc/net/dev").read_text().splitlines()

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from dpjax._host.agreement import require_same, shared_failure
-from dpjax._host.plan import CHUNK, plan_rounds
-from dpjax._host.wire import aligned, move
+from dpjax._host.plan import plan_rounds
+from dpjax._host.wire import aligned, move, outbox
 from dpjax._world.join import init
 
 Segments = Sequence[np.ndarray]
@@ -17,7 +17,7 @@ Segments = Sequence[np.ndarray]
 
 # Every exchange opens with the same program, whatever was called, so a mismatch cannot hang.
 # Its slot holds a digest of the call, the payload's size, and the payload itself if it fits.
-_HEADER = struct.Struct("<16sq")
+_HEADER = struct.Struct("<16sq40x")
 _SLOT = 2048
 _INLINE = _SLOT - _HEADER.size
 _FAILED = -1
@@ -46,25 +46,21 @@ def exchange(
         failure, terms, segments = error, {}, []
     digest = hashlib.blake2b(json.dumps(terms, sort_keys=True).encode(), digest_size=16).digest()
     size = sum(segment.size for segment in segments)
-    slot = aligned(_SLOT)
+    slot = outbox()[:_SLOT]
     _HEADER.pack_into(slot.data, 0, digest, _FAILED if failure else size)
     _read(segments if size <= _INLINE else [], 0, slot[_HEADER.size :])
-    slots = move(slot, None, None).reshape(world.size, _SLOT)
+    slots = move(_SLOT, None, None)
     digests, sizes = zip(*(_HEADER.unpack_from(row.data) for row in slots), strict=True)
     if _FAILED in sizes or len(set(digests)) > 1:
         _raise_everywhere(terms, failure, advice)
 
-    receiving = target in (None, world.rank)
-    payloads = [aligned(n) for n in sizes] if receiving else []
-    for rank, payload in enumerate(payloads):
-        if rank == world.rank:
-            _read(segments, 0, payload)
-        elif payload.size <= _INLINE:
-            payload[:] = slots[rank, _HEADER.size :][: payload.size]
+    payloads = {r: slots[r, _HEADER.size :][:n] for r, n in enumerate(sizes) if n <= _INLINE}
+    if target == world.rank:
+        payloads[target] = _read(segments, 0, aligned(size))
     bulk = [n if n > _INLINE and rank != target else 0 for rank, n in enumerate(sizes)]
     if any(bulk):
-        _send_bulk(segments, bulk, target, payloads)
-    return payloads
+        payloads |= _send_bulk(segments, bulk, target)
+    return [payloads[rank] for rank in range(world.size)] if target in (None, world.rank) else []
 
 
 def agree(terms: Mapping[str, str], advice: str) -> None:
@@ -72,21 +68,25 @@ def agree(terms: Mapping[str, str], advice: str) -> None:
     exchange(lambda: (terms, []), advice=advice)
 
 
-def _send_bulk(
-    segments: Segments, sizes: Sequence[int], target: int | None, payloads: Sequence[np.ndarray]
-) -> None:
-    rank = init().rank
-    staging = aligned(CHUNK)
+def _send_bulk(segments: Segments, sizes: list[int], target: int | None) -> dict[int, np.ndarray]:
+    rank, payloads = init().rank, {}
     for source, start, size in plan_rounds(sizes, to_all=target is None):
-        piece = staging[:size]
         if source in (None, rank):
-            _read(segments, start, piece)
-        received = move(piece, source, target).reshape(-1, size)
+            _read(segments, start, outbox()[:size])
+        received = move(size, source, target)
         senders = range(len(sizes)) if source is None else [source]
         for sender, row in zip(senders, received, strict=True):
-            if payloads and sender != rank:
-                window = payloads[sender][start : start + size]
-                window[:] = row[: window.size]
+            left = sizes[sender] - start
+            if target not in (None, rank) or left <= 0:
+                continue
+            if start == 0 and size // 2 <= left <= size:  # It has come whole, in its own memory.
+                payloads[sender] = row[:left]
+                continue
+            if start == 0:
+                payloads[sender] = aligned(left)
+            payloads[sender][start : start + size] = row[:left]
+        del received, row  # So that the next piece can have its memory.
+    return payloads
 
 
 def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:

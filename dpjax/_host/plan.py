@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-# Pieces are powers of two between these, which bounds the number of compiled programs.
+# Pieces have one of 39 sizes between these, which bounds the number of compiled programs.
 SMALLEST = 1 << 12
 CHUNK = 1 << 22
-_SLACK = 0.04  # The share of padding that is worth a saved round.
+_FINE = 1 << 18  # Up to here sizes are powers of two; above, there are eight to each doubling.
+# The padding that is worth a saved round: a share of the payload, or this many bytes.
+_SLACK = 0.04
+_FREE = 1 << 16
 
 
 class Round(NamedTuple):
@@ -30,7 +33,7 @@ def plan_rounds(sizes: Sequence[int], to_all: bool) -> list[Round]:
 
 def _common_length(sizes: Sequence[int]) -> int:
     """The longest payload up to which padding the shorter ones wastes little."""
-    allowed = _SLACK * sum(sizes)
+    allowed = max(_SLACK * sum(sizes), _FREE * len(sizes))
     common = below = 0
     for shorter, size in enumerate(sorted(sizes)):
         if size * shorter - below > allowed:
@@ -40,10 +43,13 @@ def _common_length(sizes: Sequence[int]) -> int:
 
 
 def _pieces(start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-    slack = _SLACK * (stop - start)
+    slack = max(_SLACK * (stop - start), _FREE)
     while (left := stop - start) > 0:
-        size = min(most, max(SMALLEST, 1 << (left - 1).bit_length()))
-        if size > SMALLEST and size - left > slack:
-            size //= 2
+        power = max(SMALLEST, 1 << (left - 1).bit_length())
+        grain = power // 16 if power > _FINE else power
+        size = -(-left // grain) * grain
+        if size - left > slack and power > _FINE:
+            size -= grain
+        size = min(size, most)
         yield start, size
         start += size

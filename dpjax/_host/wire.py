@@ -1,15 +1,18 @@
 """The compiled programs that move one fixed-size piece between processes, on the CPU back end."""
 
+import ctypes
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.broadcast import broadcast
+from dpjax._host.plan import CHUNK, SMALLEST
 from dpjax._world.join import AXIS, init
 from dpjax._world.mesh import by_rows
 
@@ -21,18 +24,40 @@ def aligned(size: int) -> np.ndarray:
     return raw[start : start + size]
 
 
-def move(piece: np.ndarray, source: int | None, target: int | None) -> np.ndarray:
-    """Sends `piece` from `source` to `target`, where None is every process.
+@functools.cache
+def outbox() -> np.ndarray:
+    """Where the piece to send is put."""
+    return aligned(CHUNK)
 
-    Every process calls it. The result is read-only, and holds the senders' pieces end to end.
+
+def move(size: int, source: int | None, target: int | None) -> np.ndarray:
+    """Sends the outbox's first `size` bytes from `source` to `target`. None is every process.
+
+    Every process calls it. The result has a row for each sender, and is the caller's to keep.
     """
-    sharding = by_rows(_mesh())
     with jax.core.eval_context():  # The caller may be tracing.
-        program = _program(piece.size, source, target)
-        local = jax.device_put(piece, _mesh().local_devices[0], may_alias=True)
-        shape = (init().size * piece.size,)
-        whole = jax.make_array_from_single_device_arrays(shape, sharding, [local])
-        return np.asarray(program(whole).addressable_data(0))
+        result = _program(size, source, target)(
+            _wrapped(size) if (shared := _shared(size)) is None else shared
+        )
+        # Nobody else holds this buffer, so it may be written to, which spares a copy.
+        memory = (ctypes.c_uint8 * result.size).from_address(np.asarray(result).ctypes.data)
+    memory.owner = result  # type: ignore[attr-defined]
+    return np.frombuffer(memory, np.uint8).reshape(-1, size)
+
+
+def _wrapped(size: int) -> jax.Array:
+    local = jax.device_put(outbox()[:size], _mesh().local_devices[0], may_alias=True)
+    return jax.make_array_from_single_device_arrays(
+        (_mesh().size * size,), by_rows(_mesh()), [local]
+    )
+
+
+@functools.cache
+def _shared(size: int) -> jax.Array | None:
+    """The outbox as an array, if JAX has not copied it. Wrapping anew takes as long as sending."""
+    array = _wrapped(size)
+    same = array.addressable_data(0).unsafe_buffer_pointer() == outbox().ctypes.data
+    return array if same else None
 
 
 @functools.cache
@@ -44,6 +69,10 @@ def _mesh() -> Mesh:
 @functools.cache
 def _program(size: int, source: int | None, target: int | None) -> Any:
     def send(piece: jax.Array) -> jax.Array:
+        if (
+            source is None and size <= SMALLEST
+        ):  # In one hop, where an all-gather goes round a ring.
+            return lax.all_to_all(jnp.tile(piece, mesh.size), AXIS, 0, 0, tiled=True)
         if source is None:
             return lax.all_gather(piece, AXIS, tiled=True)
         if target is None:
@@ -51,7 +80,7 @@ def _program(size: int, source: int | None, target: int | None) -> Any:
         return lax.ppermute(piece, AXIS, [(source, target)])
 
     mesh = _mesh()
-    mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
+    mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
     pieces = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
     with jax.set_mesh(mesh):
         return jax.jit(mapped).lower(pieces).compile()

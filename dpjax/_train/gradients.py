@@ -21,7 +21,7 @@ from dpjax._train.program import Report
 from dpjax._trees import PyTree, named_leaves
 from dpjax._world.join import AXIS
 
-_SWAP_BYTES = 512 << 10
+_SWAP_BYTES = 128 << 10
 
 
 @dataclasses.dataclass(frozen=True)

@@ -116,7 +116,7 @@ def _refuse(path: str, name: str, reason: str) -> NoReturn:
 
 def _transformation(eqn: core.JaxprEqn) -> str:
     """The name of the Optax transformation that made `eqn`."""
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
     names = (re.match(r"(\w+)\.(<locals>\.)?_?update(_fn)?\b", f.function_name) for f in frames)
     return next((name[1] for name in names if name and name[1] != "chain"), "the optimizer")
 
@@ -168,7 +168,7 @@ def _through(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
         if not tables:
             return _Kind(None, _idle(eqn, args), all(even))
         fits = all(flat or arg.table is not None for arg, flat in zip(args, even, strict=True))
-        return _Kind(*tables, _idle(eqn, args)) if fits and len(tables) == 1 else None
+        return _Kind(tables.pop(), _idle(eqn, args)) if fits and len(tables) == 1 else None
     if name == "broadcast_in_dim":
         in_place = 0 in params["broadcast_dimensions"]
         if not tables:

@@ -23,10 +23,10 @@ def find_tables(params: PyTree, paths: Sequence[str]) -> dict[int, str]:
     paths = [paths] if isinstance(paths, str) else paths
     known: dict[str, int] = {}
     leaves = jax.tree.leaves_with_path(params) if paths else []
-    for number, (keys, _) in enumerate(leaves):
+    for position, (keys, _) in enumerate(leaves):
         boxed = keys and str(keys[-1]) in (".value", "[.value]", "['.value']")  # By Flax.
         known[jax.tree_util.keystr(keys[:-1] if boxed else keys, simple=True, separator="/")] = (
-            number
+            position
         )
     tables = {}
     for path in paths:
