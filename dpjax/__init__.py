@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dpjax import host, linen, nnx, testing
+    from dpjax._checkpoints.manager import Checkpoints
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
     from dpjax._collectives.reduce import all_reduce
     from dpjax._collectives.sparse import SparseRows, sparse_all_reduce
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that the launcher starts without JAX.
 _HOMES = {
     "Batch": "_data.batch",
+    "Checkpoints": "_checkpoints.manager",
     "Context": "_train.objective",
     "Output": "_train.objective",
     "Ragged": "_collectives.ragged",
@@ -43,6 +45,7 @@ _HOMES = {
 
 __all__ = [
     "Batch",
+    "Checkpoints",
     "Context",
     "Output",
     "Ragged",

@@ -1,3 +1,3 @@
-from dpjax._launch.cli import main
+from dpjax._cli import main
 
 raise SystemExit(main())

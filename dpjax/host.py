@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from dpjax._agreement import require_same
 from dpjax._checks import check_count
-from dpjax._host.agreement import require_same
 from dpjax._host.exchange import Segments, exchange
 from dpjax._host.objects import decode, encode, to_host
 from dpjax._trees import is_inexact, is_numeric

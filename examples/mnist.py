@@ -6,6 +6,7 @@ The digits are from the MNIST database by LeCun, Cortes and Burges.
 """
 
 import argparse
+import contextlib
 from typing import Any
 
 import flax.linen as nn
@@ -66,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a CNN on MNIST digits.")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--checkpoint-dir", help="save after each epoch, and resume from there")
     args = parser.parse_args()
 
     world = dpjax.init()
@@ -76,14 +78,23 @@ def main() -> None:
     variables = CNN().init(jax.random.key(0), train["image"][:1], train=False)
     state = init(variables.pop("params"), model_state=variables)
 
-    batches = dpjax.batches(train, args.batch_size, epochs=args.epochs, shuffle=True)
-    for number, batch in enumerate(batches, 1):
-        state, metrics = step(state, batch)
-        if number % per_epoch == 0:
-            accuracy = dpjax.evaluate(score, state, dpjax.batches(test, 250))["accuracy"]
-            if world.is_main:
-                epoch, loss = number // per_epoch, metrics["loss"]
-                print(f"epoch {epoch}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}")
+    with contextlib.ExitStack() as stack:
+        if args.checkpoint_dir:
+            checkpoints = stack.enter_context(dpjax.Checkpoints(args.checkpoint_dir))
+            state = checkpoints.restore(state)
+        start = int(state.step)
+        batches = dpjax.batches(
+            train, args.batch_size, epochs=args.epochs, shuffle=True, start=start
+        )
+        for number, batch in enumerate(batches, start + 1):
+            state, metrics = step(state, batch)
+            if number % per_epoch == 0:
+                accuracy = dpjax.evaluate(score, state, dpjax.batches(test, 250))["accuracy"]
+                if world.is_main:
+                    epoch, loss = number // per_epoch, metrics["loss"]
+                    print(f"epoch {epoch}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}")
+                if args.checkpoint_dir:
+                    checkpoints.save(state)
 
 
 if __name__ == "__main__":

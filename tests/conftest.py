@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
@@ -13,3 +14,15 @@ def pytest_collection_modifyitems(config, items):
     """Tests that need several processes run only inside the jobs of test_processes.py."""
     if config.option.markexpr != "everywhere":
         items[:] = [item for item in items if not item.get_closest_marker("several")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("system") and item.config.getoption("--all"):
+        report.outcome = "failed"
+    return report

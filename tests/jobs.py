@@ -7,6 +7,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 DPJAX = [sys.executable, "-m", "dpjax"]
 
@@ -59,6 +61,13 @@ def read_until(process, text, times=1):
         lines.append(process.stdout.readline())
         assert lines[-1], f"the job ended before printing {text!r}:\n{''.join(lines)}"
     return "".join(lines)
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def eventually(condition, seconds=20):

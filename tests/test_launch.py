@@ -9,14 +9,25 @@ import psutil
 import pytest
 
 from dpjax._launch import resources
-from tests.jobs import DPJAX, ROOT, eventually, finish, read_until, run, start, succeed, write
+from tests.jobs import (
+    DPJAX,
+    ROOT,
+    alive,
+    eventually,
+    finish,
+    read_until,
+    run,
+    start,
+    succeed,
+    write,
+)
 
 JOINED = "import dpjax, os, sys, time\nworld = dpjax.init()\n"
 
 
 def test_import_starts_nothing():
     code = """if True:
-        import sys, dpjax, dpjax._launch.cli, os
+        import sys, dpjax, dpjax._cli, os
         assert "jax" not in sys.modules
         import jax
         before = dict(jax.config.values), dict(os.environ)
@@ -44,20 +55,6 @@ def test_arguments_output_and_settings(tmp_path):
     assert len(os.sched_getaffinity(0)) < 2 or not {*first[3]} & {*second[3]}
 
 
-@pytest.mark.parametrize(
-    ("fault", "status", "message"),
-    [
-        ("sys.exit(3)", 3, "exited with status 3"),
-        ("raise KeyError('boom')", 1, "KeyError: 'boom'"),
-        ("os.kill(os.getpid(), 9)", 137, "SIGKILL"),
-    ],
-)
-def test_one_failure_ends_the_job(tmp_path, fault, status, message):
-    script = write(tmp_path, f"{JOINED}if world.rank == 1: {fault}\ndpjax.host.barrier()")
-    result, output = run("-n", 2, script)
-    assert result == status and message in output and "dpjax: rank 1" in output, output
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_launcher(tmp_path, number):
     source = """
@@ -73,13 +70,6 @@ def test_no_process_outlives_the_launcher(tmp_path, number):
     launcher.send_signal(number)
     assert finish(launcher)[0] in (128 + number, -signal.SIGKILL) and len(family) >= 4
     eventually(lambda: not any(map(alive, family)))
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_two_jobs_at_once_keep_to_themselves_on_loopback(tmp_path):
@@ -141,7 +131,14 @@ def test_a_users_own_jax_distributed_is_adopted(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("args", "message"), [(["-n", "0", "x.py"], "at least 1"), (["nope.py"], "no file 'nope.py'")]
+    ("args", "message"),
+    [
+        (["-n", "0", "x.py"], "at least 1"),
+        (["nope.py"], "no file 'nope.py'"),
+        (["--nodes", 2, __file__], "needs --node-rank"),
+        (["--timeout", "0", __file__], "number of seconds"),
+        (["--coordinator", "host", __file__], "not HOST:PORT"),
+    ],
 )
 def test_bad_command_lines(args, message):
     status, output = run(*args)
@@ -175,6 +172,38 @@ def test_gpus_are_shared_out_without_cpu_settings(four_gpus, monkeypatch):
     assert resources.usable_gpus(os.environ) == 0
 
 
-def test_the_mnist_example_learns():
-    output = succeed("-n", 2, "examples/mnist.py", "--epochs", 2, cwd=ROOT)
-    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) > 90
+def test_the_mnist_example_learns_and_resumes(tmp_path):
+    command = ["examples/mnist.py", "--checkpoint-dir", tmp_path, "--epochs"]
+    assert "epoch 1" in succeed("-n", 2, *command, 1, cwd=ROOT)
+    output = succeed(*command, 2, cwd=ROOT)
+    assert "epoch 1" not in output and float(re.findall(r"accuracy ([\d.]+)%", output)[0]) > 90
+
+
+def test_doctor():
+    output = succeed("-n", 2, "-m", "dpjax", "doctor", http_proxy="http://127.0.0.1:9")
+    assert output.count(": ok") == 12 and "Gloo" in output and "GB/s" in output
+    assert "http_proxy is set" in output
+    status, output = finish(start(*DPJAX, "doctor", NCCL_SOCKET_IFNAME="nowhere7"))
+    assert status == 1 and "nowhere7 is no interface" in output and output.count(": ok") == 12
+
+
+def test_doctor_notices_a_gpu_without_cuda(four_gpus, monkeypatch):
+    from dpjax._doctor import traps
+
+    assert not list(traps({}))
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [])
+    assert [fault for fault, text in traps({}) if "CPU-only" in text] == [True]
+
+
+def test_other_launchers_processes_share_the_gpus_that_they_see(four_gpus):
+    from dpjax._world.roll_call import Entry, own_gpus
+
+    def shares(views, env):
+        entries = [Entry("", {}, (), view) for view in views]
+        return [own_gpus(entries, rank, env) for rank in range(len(views))]
+
+    assert shares("ab", {}) == [[0, 1, 2, 3]] * 2  # One task for each node uses them all.
+    assert shares("abab", {}) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert shares("aa", {"CUDA_VISIBLE_DEVICES": "3,1"}) == [[0], [1]]
+    with pytest.raises(RuntimeError, match="2 processes .* share 1 GPUs"):
+        shares("aa", {"CUDA_VISIBLE_DEVICES": "3"})

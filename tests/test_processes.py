@@ -7,7 +7,7 @@ import pytest
 from tests.jobs import ROOT, succeed
 
 TWO_BY_TWO = ["all_reduce", "step", "models", "data", "testing", "host", "evaluate", "ragged"]
-TWO_BY_TWO += ["sparse"]
+TWO_BY_TWO += ["sparse", "checkpoints"]
 THREE = ["data", "host", "evaluate"]
 
 

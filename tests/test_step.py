@@ -285,7 +285,9 @@ def test_buckets_stay_apart_when_compiled():
 def test_lower_takes_shapes():
     init, step = dpjax.make_train_step(mlp_loss, SGD)
     state, batch = jax.eval_shape(init, mlp_params()), jax.eval_shape(lambda: mlp_batch(0, 13))
-    assert "all_reduce" in step.lower(state, batch).as_text()
+    compiled = step.lower(state, batch).compile()
+    state, metrics = compiled(init(mlp_params()), dpjax.shard(mlp_batch(0, 13)))
+    assert_close(metrics["loss"], mlp_objective(mlp_params(), mlp_batch(0, 13)))
 
 
 @everywhere
@@ -417,6 +419,19 @@ def test_bad_arguments(params, options, message):
 def test_a_mesh_with_a_model_axis_is_refused():
     with pytest.raises(ValueError, match="'model': 2.*one axis"):
         dpjax.make_train_step(linear, SGD, mesh=jax.make_mesh((4, 2), ("data", "model")))
+
+
+@everywhere
+@pytest.mark.several
+@pytest.mark.parametrize("what", ["accumulate", "program"])
+def test_steps_that_differ_are_named_before_compiling(what):
+    odd = dpjax.init().rank == 1
+    rate, accumulate = 1 + (odd and what == "program"), 1 + (odd and what == "accumulate")
+    init, step = dpjax.make_train_step(linear, optax.sgd(rate), accumulate=accumulate)
+    state = init(0.0)
+    with pytest.raises(ValueError, match=rf"(?s){what}: \w+ on rank 0; \w+ on rank 1.*constant"):
+        step(state, np.ones(4))
+    assert state.step == 0
 
 
 @everywhere

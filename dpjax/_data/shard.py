@@ -8,10 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dpjax import host
+from dpjax._agreement import require_same
 from dpjax._checks import check_count
 from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
-from dpjax._host.agreement import require_same
 from dpjax._host.exchange import exchange
 from dpjax._host.objects import decode, encode
 from dpjax._trees import PyTree

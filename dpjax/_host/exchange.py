@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from dpjax._host.agreement import require_same, shared_failure
+from dpjax._agreement import require_same, shared_failure
 from dpjax._host.plan import plan_rounds
 from dpjax._host.wire import aligned, move, outbox
+from dpjax._world import activity
 from dpjax._world.join import init
 
 Segments = Sequence[np.ndarray]
@@ -44,6 +45,19 @@ def exchange(
         terms, segments = prepare()
     except Exception as error:
         failure, terms, segments = error, {}, []
+    activity.enter("host collective")
+    with activity.working():
+        return _exchange(terms, segments, failure, target, advice)
+
+
+def _exchange(
+    terms: Mapping[str, str],
+    segments: Segments,
+    failure: Exception | None,
+    target: int | None,
+    advice: str,
+) -> list[np.ndarray]:
+    world = init()
     digest = hashlib.blake2b(json.dumps(terms, sort_keys=True).encode(), digest_size=16).digest()
     size = sum(segment.size for segment in segments)
     slot = outbox()[:_SLOT]

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.broadcast import broadcast
 from dpjax._host.plan import CHUNK, SMALLEST
-from dpjax._world.join import AXIS, init
+from dpjax._world.join import AXIS, host_mesh
 from dpjax._world.mesh import by_rows
 
 
@@ -46,9 +45,9 @@ def move(size: int, source: int | None, target: int | None) -> np.ndarray:
 
 
 def _wrapped(size: int) -> jax.Array:
-    local = jax.device_put(outbox()[:size], _mesh().local_devices[0], may_alias=True)
+    local = jax.device_put(outbox()[:size], host_mesh().local_devices[0], may_alias=True)
     return jax.make_array_from_single_device_arrays(
-        (_mesh().size * size,), by_rows(_mesh()), [local]
+        (host_mesh().size * size,), by_rows(host_mesh()), [local]
     )
 
 
@@ -58,12 +57,6 @@ def _shared(size: int) -> jax.Array | None:
     array = _wrapped(size)
     same = array.addressable_data(0).unsafe_buffer_pointer() == outbox().ctypes.data
     return array if same else None
-
-
-@functools.cache
-def _mesh() -> Mesh:
-    first = {device.process_index: device for device in reversed(jax.devices("cpu"))}
-    return Mesh([first[rank] for rank in range(init().size)], (AXIS,))
 
 
 @functools.cache
@@ -79,7 +72,7 @@ def _program(size: int, source: int | None, target: int | None) -> Any:
             return broadcast(piece, source, AXIS)
         return lax.ppermute(piece, AXIS, [(source, target)])
 
-    mesh = _mesh()
+    mesh = host_mesh()
     mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
     pieces = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
     with jax.set_mesh(mesh):

@@ -1,108 +1,104 @@
-"""Starts a host's workers, relays their output, and ends them together."""
+"""Runs a node's workers until the job succeeds, or has no restarts left."""
 
-import contextlib
-import json
-import os
+import itertools
 import queue
 import signal
 import socket
-import subprocess
 import sys
-import threading
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import IO
+from collections.abc import Sequence
 
+from dpjax._launch import hub, network
+from dpjax._launch.faults import PREEMPTED, Fault
+from dpjax._launch.hub import Cluster, Message
 from dpjax._launch.job import Job
 from dpjax._launch.resources import Share
+from dpjax._launch.workers import Workers, explain_exit, started
 
 _GRACE_SECONDS = 1.0
-_printing = threading.Lock()
+_REPLY_SECONDS = 10.0
 
 
-def run(command: Sequence[str], shares: Sequence[Share]) -> int:
-    """Runs one worker for each share, and returns the job's exit status."""
-    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
+def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> int:
+    """Returns the job's exit status."""
+    link = hub.connect(cluster, len(shares))
+    events: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    hub.spawn(hub.read, link, events.put)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda number, _: events.put((None, -number)))
-    coordinator = f"127.0.0.1:{_free_port()}"
-    workers, threads = [], []
-    with _process_group() as group:
-        for rank, share in enumerate(shares):
-            worker = _start(command, Job(rank, len(shares), coordinator), share, group)
-            workers.append(worker)
-            threads += [
-                _spawn(_relay, worker.stdout, sys.stdout.buffer, rank),
-                _spawn(_relay, worker.stderr, sys.stderr.buffer, rank),
-                _spawn(lambda r, w: events.put((r, w.wait())), rank, worker),
-            ]
-        for _ in workers:
-            culprit, status = events.get()
-            if status:
-                _stop(workers, signalled=culprit is None)
-                break
-    for thread in threads:
-        thread.join(_GRACE_SECONDS)
-    if status:
-        who = "the job" if culprit is None else f"rank {culprit}"
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"was ended by {signal.Signals(-status).name}"
-        print(f"dpjax: {who} {how}", file=sys.stderr)
-    return status if status >= 0 else 128 - status
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda n, _: events.put({"kind": "signal", "number": n}))
+    for attempt in itertools.count(1):
+        while (event := events.get())["kind"] == "exit":  # Of the last attempt's workers.
+            pass
+        if event["kind"] != "start":
+            fault, again, stacks = *_ending(event), ""
+        else:
+            with tempfile.TemporaryDirectory(prefix="dpjax-") as notes:
+                address = network.join_address(cluster.host, event["port"])
+                shared = event["size"], address, event["token"], cluster.timeout, notes
+                jobs = {Job(rank, *shared): s for rank, s in enumerate(shares, event["first"])}
+
+                def on_exit(job: Job, status: int) -> None:
+                    events.put({"kind": "exit", "fault": explain_exit(job, status)})
+
+                with started(command, jobs, on_exit) as workers:
+                    fault, again = _attend(workers, len(jobs), events, link, cluster.timeout)
+                    stacks = workers.stacks(fault.unseen)
+                    workers.wait(_GRACE_SECONDS)  # Peers that fail alike get to say so.
+        if fault.status:
+            print(f"{stacks}dpjax: {fault.text}", file=sys.stderr)
+        if not again:
+            break
+        print(f"dpjax: restart {attempt} of {cluster.max_restarts}", file=sys.stderr)
+        hub.send(link, "ready")
+    return fault.status
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def _ending(event: Message) -> tuple[Fault, bool]:
+    """Why an event ends the attempt, and whether another follows."""
+    if event["kind"] == "end":
+        return Fault(*event["fault"]), event["again"]
+    if event["kind"] == "signal":
+        name = signal.Signals(event["number"]).name
+        return Fault(128 + event["number"], f"the job got {name} on {socket.gethostname()}"), False
+    lost = "the launcher of node 0 is gone, or something else listens at --coordinator"
+    return Fault(1, event.get("text", lost)), False
 
 
-@contextlib.contextmanager
-def _process_group() -> Iterator[int]:
-    """A process group that is killed when the block ends, or the launcher does, even by SIGKILL."""
-    reaper = ["sh", "-c", "read line; kill -s KILL 0"]
-    with subprocess.Popen(reaper, stdin=subprocess.PIPE, process_group=0) as leader:
-        yield leader.pid
-
-
-def _start(command: Sequence[str], job: Job, share: Share, group: int) -> subprocess.Popen[bytes]:
-    settings = json.dumps([list(share.cores), share.batch_policy])
-    return subprocess.Popen(
-        [sys.executable, "-u", "-P", "-m", "dpjax._launch.worker", settings, *command],
-        env={**os.environ, **share.environment, **job.environment()},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        process_group=group,
-    )
-
-
-def _spawn(target: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, daemon=True)
-    thread.start()
-    return thread
-
-
-def _relay(source: IO[bytes], sink: IO[bytes], rank: int) -> None:
-    for line in source:
-        if line.startswith(b"[Gloo] Rank"):
-            continue
-        # A closed sink, as behind `| head`, must not block the worker on a full pipe.
-        with _printing, contextlib.suppress(OSError):
-            sink.write(b"[%d] %s\n" % (rank, line.removesuffix(b"\n")))
-            sink.flush()
-
-
-def _stop(workers: Sequence[subprocess.Popen[bytes]], signalled: bool) -> None:
-    if not signalled:
-        _wait(workers)  # Peers that fail for the same reason get to say so.
-    for worker in workers:
-        worker.terminate()
-    _wait(workers)
-
-
-def _wait(workers: Sequence[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while time.monotonic() < deadline and any(w.returncode is None for w in workers):
-        time.sleep(0.01)
+def _attend(
+    workers: Workers,
+    count: int,
+    events: queue.SimpleQueue[Message],
+    link: socket.socket,
+    timeout: float,
+) -> tuple[Fault, bool]:
+    """Tells the hub how this node's workers ended, and returns how the job did."""
+    exits: list[Fault] = []
+    terminated = result = deadline = None
+    while True:
+        try:
+            event = events.get(timeout=deadline and max(0, deadline - time.monotonic()))
+        except queue.Empty:
+            fault = result or terminated
+            assert fault
+            hub.send(link, "result", fault=fault, final=True)
+            return fault, False
+        if event["kind"] == "exit":
+            exits.append(event["fault"])
+            failed = exits[-1].status not in (0, PREEMPTED)
+            if result is None and (failed or len(exits) == count):
+                result = exits[-1] if failed else max(exits)
+                hub.send(link, "result", fault=result, final=bool(terminated))
+                deadline = time.monotonic() + _REPLY_SECONDS if failed else None
+        elif event.get("number") == signal.SIGTERM and not terminated:
+            terminated = _ending(event)[0]
+            workers.send(signal.SIGTERM)
+            deadline = time.monotonic() + (max(timeout, 600) if workers.can_save() else 3)
+        else:
+            fault, again = _ending(event)
+            if event["kind"] == "signal":
+                workers.send(event["number"])
+                if result is None:
+                    hub.send(link, "result", fault=fault, final=True)
+            return fault, again and not terminated

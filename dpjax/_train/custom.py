@@ -58,7 +58,7 @@ def value_and_grad(
             )
         return (output, structure.unflatten(leaves)), report
 
-    program = Program(body, mesh, accumulate=options.accumulate)
+    program = Program(body, mesh, options=vars(options), loss=lambda results: results[0].loss)
 
     def apply(
         params: PyTree, batch: PyTree, *, model_state: PyTree = None, key: jax.Array | None = None

@@ -28,10 +28,9 @@ from dpjax._train.objective import (
 )
 from dpjax._train.padding import find_blind
 from dpjax._train.program import Program, Report, refuse_donated
-from dpjax._train.state import TrainState, on_mesh
+from dpjax._train.state import TrainState, mesh_of, on_mesh
 from dpjax._trees import PyTree, map_named
 from dpjax._world.join import AXIS
-from dpjax._world.mesh import data_mesh
 
 # How many batches the devices may be ahead of the host, which reads only results that old.
 _SUMS_AHEAD = 256
@@ -140,7 +139,7 @@ def _program(finish: Callable[..., Any], fn: Callable[..., Any], mesh: Mesh) -> 
         outputs = unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))[0]
         return outputs, Report(find_blind(scalars, raw))
 
-    return Program(body, mesh, results=P(AXIS))
+    return Program(body, mesh, options={}, results=P(AXIS))
 
 
 def _run(
@@ -159,8 +158,7 @@ def _run(
     refuse_donated(state)
     if not isinstance(state, TrainState):
         state = TrainState(state, None, None, None, None)  # type: ignore[arg-type]
-    sharding: Any = getattr(state.step, "sharding", None)
-    mesh = data_mesh(getattr(sharding, "mesh", None))
+    mesh = mesh_of(state)
     given = on_mesh(mesh, params=state.params, model_state=state.model_state, key=state.key)
     program = _program(finish, fn, mesh)
     started: deque[tuple[jax.Array, PyTree]] = deque()

@@ -37,10 +37,10 @@ class Explanation:
         return first if len(leaves) == 1 else f"{first} ... {last}"
 
 
-def explain(traced: jax.stages.Traced, mesh: Mesh) -> Explanation:
+def explain(traced: jax.stages.Traced, report: Report, mesh: Mesh) -> Explanation:
     text = traced.lower().compile().as_text() or ""
     devices = f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
-    return Explanation(devices, traced.out_info[1], compiled_collectives(text))
+    return Explanation(devices, report, compiled_collectives(text))
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

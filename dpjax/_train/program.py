@@ -1,8 +1,9 @@
 """A per-device function, compiled over a mesh and callable on any form of batch."""
 
 import dataclasses
+import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,12 +14,20 @@ from dpjax._collectives.plan import Bucket
 from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import Sizes, to_batch
+from dpjax._host.exchange import exchange
 from dpjax._train.padding import Blind, refuse_padding
-from dpjax._trees import PyTree, named_leaves
+from dpjax._trees import PyTree, describe, named_leaves
+from dpjax._world import activity
 from dpjax._world.compat import is_tracing
 from dpjax._world.join import AXIS
 from dpjax._world.mesh import by_rows, replicated, using
 from dpjax._world.options import compiler_options
+
+_SAME_PROGRAM = (
+    "Every process must run the same step. If only the program differs, the loss or the optimizer "
+    "holds a constant that depends on the rank, such as a seed, a learning rate or an array made "
+    "from this process's data. Pass such values in the batch, or use ctx.key."
+)
 
 
 @jax.tree_util.register_static
@@ -41,67 +50,107 @@ class Program:
         body: Callable[[PyTree, Batch], tuple[PyTree, Report]],
         mesh: Mesh,
         *,
-        accumulate: int = 1,
-        donate: bool = False,
+        options: Mapping[str, Any],
+        loss: Callable[[PyTree], jax.Array] | None = None,
         results: P = P(),  # noqa: B008
     ) -> None:
-        def dpjax_step(state: PyTree, batch: Batch) -> tuple[PyTree, Report]:
+        """`options` must be the same on all processes. `loss` picks a small result to watch."""
+
+        def mapped(state: PyTree, batch: Batch) -> tuple[PyTree, Report]:
             return body(state, fill_padding(batch))
 
-        # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
-        mapped = jax.shard_map(
-            dpjax_step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=results, check_vma=False
-        )
-        self.mesh, self._accumulate = mesh, accumulate
+        def dpjax_step(state: PyTree, batch: Batch) -> PyTree:
+            count_rows(batch, "batch")
+            # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
+            specs: Any = {"in_specs": (P(), P(AXIS)), "out_specs": results, "check_vma": False}
+            out, report = jax.shard_map(mapped, mesh=mesh, **specs)(state, batch)
+            self._record(_signature(batch), report)
+            return out
+
+        self.mesh, self._options, self._loss = mesh, options, loss
         self.compiler_options = compiler_options(mesh.devices.flat[0].platform)
         shardings = replicated(mesh), by_rows(mesh)
         # Only the outermost jit may have options. Inside the user's, values may be typed with a
         # mesh whose axes are Explicit.
-        self._nested = jax.jit(lambda *args: mapped(*jax.device_put(args, shardings)))
+        self._nested = jax.jit(lambda *args: dpjax_step(*jax.device_put(args, shardings)))
         self._outermost = jax.jit(
-            mapped,
+            dpjax_step,
             in_shardings=shardings,
             out_shardings=NamedSharding(mesh, results),
-            donate_argnums=(0,) if donate else (),
+            donate_argnums=(0,) if options.get("donate") else (),
             compiler_options=self.compiler_options,
         )
         self._reports: dict[Any, Report] = {}
+        self._names: dict[Any, str] = {}
         self._sizes: Sizes | None = {}
 
     def __call__(self, state: PyTree, batch: PyTree) -> PyTree:
-        jitted = self._nested if is_tracing() else self._outermost
         batch = self.place(batch)
+        signature = _signature(batch)
         with using(self.mesh):
-            if blind := self._report(jitted, state, batch).blind:
-                refuse_padding(blind, batch, self.mesh, self._accumulate)
+            if is_tracing():
+                results = self._nested(state, batch)
+                self._refuse_padding(signature, batch)
+                return results
+            if signature not in self._names:
+                self._names[signature] = self._agree(state, batch)
+            self._refuse_padding(signature, batch)
             try:
-                return jitted(state, batch)[0]
+                if self._loss:
+                    activity.enter(self._names[signature])
+                results = self._outermost(state, batch)
             except (RuntimeError, ValueError):
                 refuse_donated(state)
                 raise
+        if self._loss:
+            activity.running(self._loss(results))
+        return results
 
     def place(self, batch: PyTree) -> Batch:
         return to_batch(batch, self.mesh, sizes=self._sizes)
 
-    def trace(self, state: PyTree, batch: PyTree) -> jax.stages.Traced:
+    def trace(self, state: PyTree, batch: PyTree) -> tuple[jax.stages.Traced, Report]:
         batch = self.place(batch)
         with using(self.mesh):
-            return self._outermost.trace(state, batch)
+            return self._outermost.trace(state, batch), self._reports[_signature(batch)]
 
-    def _report(self, jitted: Any, state: PyTree, batch: Batch) -> Report:
-        leaves, structure = jax.tree.flatten(batch)
-        signature = (structure, *((x.shape, x.dtype) for x in leaves))
-        if signature not in self._reports:
-            count_rows(batch, "batch")
-            report = jitted.trace(state, batch).out_info[1]
-            given = {text for earlier in self._reports.values() for text in earlier.warnings}
-            self._reports[signature] = report
-            for text in report.warnings:
-                if text not in given:
-                    warnings.warn(text, stacklevel=4)
-            if report.blind:  # A short batch may divide evenly, and then must not be padded.
-                self._sizes = None
-        return self._reports[signature]
+    def _record(self, signature: Any, report: Report) -> None:
+        given = {text for earlier in self._reports.values() for text in earlier.warnings}
+        self._reports[signature] = report
+        for text in report.warnings:
+            if text not in given:
+                warnings.warn(text, stacklevel=2)
+        if report.blind:  # A short batch may divide evenly, and then must not be padded.
+            self._sizes = None
+
+    def _refuse_padding(self, signature: Any, batch: Batch) -> None:
+        if blind := self._reports[signature].blind:
+            refuse_padding(blind, batch, self.mesh, self._options.get("accumulate", 1))
+
+    def _agree(self, state: PyTree, batch: Batch) -> str:
+        """Checks that all processes are about to run one program, and returns a name for it."""
+        terms = {"call": "step"} | {name: repr(value) for name, value in self._options.items()}
+
+        def prepare() -> tuple[dict[str, str], list[Any]]:
+            traced, report = self.trace(state, batch)
+            if self.mesh.is_multi_process:
+                terms.update(describe(traced.args_info[0][0], "state") | describe(batch, "batch"))
+                terms["compiler options"] = repr(self.compiler_options)
+                terms["bucket plan"] = _checksum(repr(report.buckets))
+                terms["program"] = _checksum(traced.lower().as_text())
+            return terms, []
+
+        exchange(prepare, advice=_SAME_PROGRAM)
+        return f"step #{terms.get('program')}"
+
+
+def _signature(batch: Batch) -> Any:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, *((x.shape, x.dtype) for x in leaves)
+
+
+def _checksum(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 
 def refuse_donated(state: PyTree) -> None:

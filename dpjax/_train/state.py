@@ -15,7 +15,7 @@ from dpjax._host.objects import to_host
 from dpjax._trees import PyTree, is_inexact, is_key, listing, map_named, named_leaves
 from dpjax._world.compat import is_tracing
 from dpjax._world.join import init
-from dpjax._world.mesh import replicated
+from dpjax._world.mesh import data_mesh, replicated
 
 
 @jax.tree_util.register_dataclass
@@ -113,3 +113,7 @@ def on_mesh(mesh: Mesh, **trees: PyTree) -> dict[str, PyTree]:
     if digests:
         agree(digests, "Use the same seed on every process, or dpjax.host.broadcast_object.")
     return placed
+
+
+def mesh_of(state: TrainState) -> Mesh:
+    return data_mesh(getattr(getattr(state.step, "sharding", None), "mesh", None))

@@ -18,7 +18,9 @@ from dpjax._train.start import first_state
 from dpjax._train.state import TrainState
 from dpjax._train.update import is_finite, select, updated
 from dpjax._trees import PyTree
+from dpjax._world.compat import is_tracing
 from dpjax._world.mesh import data_mesh
+from dpjax._world.preemption import preemption
 
 
 class Step:
@@ -31,6 +33,8 @@ class Step:
         """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows."""
         if not isinstance(state, TrainState):
             raise TypeError(f"state is a {type(state).__name__}. Pass what init(params) returned.")
+        if not is_tracing():
+            preemption.point(state)
         return self._program(state, batch)
 
     @property
@@ -40,11 +44,11 @@ class Step:
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """JAX's `lower`. Both arguments may hold `ShapeDtypeStruct`s."""
-        return self._program.trace(state, batch).lower()
+        return self._program.trace(state, batch)[0].lower()
 
     def explain(self, state: TrainState, batch: PyTree) -> Explanation:
         """A table, to print, of the buckets and the collectives that XLA compiled them to."""
-        return explain(self._program.trace(state, batch), self._program.mesh)
+        return explain(*self._program.trace(state, batch), self._program.mesh)
 
 
 def make_train_step(
@@ -113,5 +117,6 @@ def make_train_step(
         state = dataclasses.replace(state, model_state=model_state, step=state.step + 1)
         return (state, metrics), result.report
 
-    program = Program(body, mesh, accumulate=options.accumulate, donate=donate)
+    shared = vars(options) | {"skip_nonfinite": skip_nonfinite, "donate": donate}
+    program = Program(body, mesh, options=shared, loss=lambda results: results[1]["loss"])
     return functools.partial(first_state, optimizer, mesh, options.sparse), Step(program)

@@ -1,6 +1,7 @@
 """Every use of JAX's private API, and everything that differs between JAX versions."""
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -29,6 +30,10 @@ def bind_gloo(address: str) -> None:
         gloo = _jax.make_gloo_tcp_collectives(distributed_client(), hostname=address)
         factory = functools.partial(xla_bridge.make_cpu_client, gloo)
         backend.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def has_mutual_tls() -> bool:
+    return "mtls_cert_file" in inspect.signature(jax.distributed.initialize).parameters
 
 
 def is_tracing() -> bool:

@@ -1,5 +1,6 @@
 """Joining the job that launched this process."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -7,11 +8,14 @@ import os
 import jax
 from jax.sharding import Mesh
 
-from dpjax._launch.job import Job, claim_job
+from dpjax._launch import network
+from dpjax._launch.faults import Fault
+from dpjax._launch.job import Job, claim_job, default_timeout
 from dpjax._world import compat
+from dpjax._world.roll_call import call_roll, own_address, own_gpus
+from dpjax._world.watch import Watch
 
 AXIS = "data"
-_FOREVER = 7 * 24 * 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,24 +64,59 @@ def init() -> World:
         >>> dpjax.init().size
         1
     """
-    if not jax.distributed.is_initialized():
-        job = claim_job()
-        if job and job.size > 1:
-            _join(job)
+    job, watch = claim_job(), None
     if jax.distributed.is_initialized():
+        if jax.process_count() > 1:
+            job = job or Job(0, 0, "its coordinator", "", default_timeout(os.environ))
+            watch = Watch(
+                dataclasses.replace(job, rank=jax.process_index(), size=jax.process_count())
+            )
+    elif job and job.size > 1:
+        watch = _join(job)
+    elif ids := os.environ.get("JAX_LOCAL_DEVICE_IDS"):  # Only jax.distributed would read it.
+        jax.config.update("jax_cuda_visible_devices", ids)
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    world = World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
+    if watch:
         # XLA pairs collectives by a hash of the program, and source locations are part of it.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
-    return World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
+        watch.start()
+        for mesh in {world.mesh: None, host_mesh(): None}:
+            _connect(mesh)
+    return world
 
 
-def _join(job: Job) -> None:
+@functools.cache
+def host_mesh() -> Mesh:
+    """One CPU device of each process."""
+    first = {device.process_index: device for device in reversed(jax.devices("cpu"))}
+    return Mesh([first[rank] for rank in sorted(first)], (AXIS,))
+
+
+def _connect(mesh: Mesh) -> None:
+    """A mesh's first collective waits only 30 s for the others, so it runs while all are here."""
+    total = jax.shard_map(
+        lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS),
+        mesh=mesh,
+        in_specs=(),
+        out_specs=jax.P(),
+    )
+    with jax.core.eval_context(), jax.set_mesh(mesh):
+        jax.jit(total)().block_until_ready()
+
+
+def _join(job: Job) -> Watch:
     if compat.backends_started():
         raise RuntimeError(
             "JAX has already computed something in this process, so it can no longer join its "
             "job. Call dpjax.init() first, before any key, array or model is made."
         )
-    host = job.coordinator.rpartition(":")[0]
+    if os.environ.get("JAX_MTLS_CERT_FILE") and not compat.has_mutual_tls():
+        raise RuntimeError(
+            f"JAX_MTLS_CERT_FILE is set, but jax {jax.__version__} has no mutual TLS. Upgrade it."
+        )
+    host, port = network.split_address(job.coordinator)
+    route = network.route_to(host)
     # gRPC would send even a loopback connection through http_proxy.
     bypass = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = f"{bypass},{host}" if bypass else host  # noqa: SIM112
@@ -85,12 +124,23 @@ def _join(job: Job) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
     if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
         jax.config.update("jax_platforms", jax.config.jax_platforms + ",cpu")  # For dpjax.host.
-    jax.distributed.initialize(
-        job.coordinator,
-        job.size,
-        job.rank,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=job.coordinator,
-        shutdown_timeout_seconds=_FOREVER,
-    )
-    compat.bind_gloo(host)
+    with network.reserve(host, port) if job.rank == 0 else contextlib.nullcontext():
+        watch = Watch(job)
+        # JAX's own limits abort without naming anybody, so they are set beyond the watch's.
+        jax.distributed.initialize(
+            job.coordinator,
+            job.size,
+            job.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=network.join_address(network.listening_host(host), port),
+            initialization_timeout=int(job.timeout) + 60,
+            heartbeat_timeout_seconds=2 * int(job.timeout) + 100,
+        )
+    try:
+        entries = call_roll(job, route)
+        if gpus := own_gpus(entries, job.rank, os.environ):
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
+    except (ValueError, RuntimeError) as error:  # Raising would lead into JAX's exit barrier.
+        watch.end(Fault(1, str(error)))
+    compat.bind_gloo(own_address(entries, job.rank))
+    return watch

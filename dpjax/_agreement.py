@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from dpjax._launch.text import name_ranks
+from dpjax._launch.faults import name_ranks
 from dpjax._trees import listing
 
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError)}

@@ -1,0 +1,41 @@
+"""Two hosts on one machine: network namespaces joined by a cable. It needs root and iproute2."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+
+ADDRESSES = ["192.0.2.1", "192.0.2.2"]
+
+
+def ip(*words: str) -> None:
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+@contextlib.contextmanager
+def two_hosts(names: tuple[str, str] = ("first", "second")) -> Iterator[list[list[str]]]:
+    """For each host, the words that put a command on it, under the given hostname."""
+    spaces = [f"dpjax-{os.getpid()}-{os.urandom(2).hex()}-{i}" for i in range(2)]
+    with contextlib.ExitStack() as stack:
+        for space in spaces:
+            ip("netns", "add", space)
+            stack.callback(ip, "netns", "delete", space)
+        ip(
+            "-n",
+            spaces[0],
+            "link",
+            "add",
+            "cable",
+            "type",
+            "veth",
+            "peer",
+            "cable",
+            "netns",
+            spaces[1],
+        )
+        for space, address in zip(spaces, ADDRESSES, strict=True):
+            ip("-n", space, "address", "add", f"{address}/24", "dev", "cable")
+            ip("-n", space, "link", "set", "cable", "up")
+            ip("-n", space, "link", "set", "lo", "up")
+        rename = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"']
+        yield [["ip", "netns", "exec", s, *rename, n] for s, n in zip(spaces, names, strict=True)]

@@ -1,0 +1,70 @@
+"""What a checkpoint holds.
+
+Format 1: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
+Random keys are stored as their data, and empty arrays not at all. The JSON item `manifest` is
+`{"format": 1, "leaves": {name: [type, checksum]}}`, with names such as "params/dense/kernel".
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from dpjax._trees import PyTree, is_key
+
+FORMAT = 1
+Keys = tuple[str, ...]
+
+
+def flatten(state: PyTree) -> dict[Keys, jax.Array]:
+    def text(key: Any) -> str:
+        return jax.tree_util.keystr((key,), simple=True)
+
+    return {tuple(map(text, path)): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+def types(leaves: Mapping[Keys, Any]) -> dict[str, str]:
+    return {"/".join(keys): f"{x.dtype}{list(x.shape)}" for keys, x in leaves.items()}
+
+
+def stored(leaves: Mapping[Keys, jax.Array]) -> dict[Keys, jax.Array]:
+    return {k: jax.random.key_data(x) if is_key(x) else x for k, x in leaves.items() if x.size}
+
+
+def nest(leaves: Mapping[Keys, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*parents, last), x in leaves.items():
+        node = tree
+        for key in parents:
+            node = node.setdefault(key, {})
+        node[last] = x
+    return tree
+
+
+def rebuild(like: PyTree, arrays: Mapping[Keys, jax.Array]) -> PyTree:
+    def one(keys: Keys, x: jax.Array) -> jax.Array:
+        if keys in arrays and is_key(x):
+            return jax.random.wrap_key_data(arrays[keys], impl=jax.random.key_impl(x))
+        return arrays.get(keys, x)
+
+    return jax.tree.structure(like).unflatten(one(*item) for item in flatten(like).items())
+
+
+def checksums(arrays: Mapping[Keys, jax.Array]) -> dict[str, int]:
+    """Orbax does not notice a changed bit in an array. These do, however the array is split."""
+    sums = jax.device_get(_checksums(list(arrays.values())))
+    return {"/".join(keys): int(total) for keys, total in zip(arrays, sums, strict=True)}
+
+
+@jax.jit
+def _checksums(arrays: list[jax.Array]) -> jax.Array:
+    def one(x: jax.Array) -> jax.Array:
+        x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+        x = x.astype(jnp.uint8) if x.dtype == bool else x
+        words = lax.bitcast_convert_type(x, f"uint{min(32, 8 * x.dtype.itemsize)}").ravel()
+        # Odd weights, so that a change in any one word changes the sum.
+        return (words * (2 * jnp.arange(words.size, dtype=jnp.uint32) + 1)).sum(dtype=jnp.uint32)
+
+    return jnp.stack([one(x) for x in arrays])

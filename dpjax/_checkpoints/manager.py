@@ -1,0 +1,230 @@
+"""Saving and restoring the training state."""
+
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+
+from dpjax import host
+from dpjax._checkpoints import format as layout
+from dpjax._checks import check_count
+from dpjax._host.exchange import exchange
+from dpjax._launch import faults
+from dpjax._launch.hub import spawn
+from dpjax._launch.job import claim_job
+from dpjax._train.program import refuse_donated
+from dpjax._train.state import TrainState, mesh_of, on_mesh
+from dpjax._trees import differences, listing
+from dpjax._world import activity
+from dpjax._world.join import init
+from dpjax._world.preemption import preemption
+
+_SHARED = "Every process must pass the same state, and a directory that all hosts share."
+_LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
+
+
+class Checkpoints:
+    """The newest `keep` checkpoints of one run, in a directory that all hosts share.
+
+    Every process makes the same calls. Inside `with`, saves run in the background, and SIGTERM
+    makes the job save at a step that all processes agree on and exit with status 75.
+
+    Example:
+        >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1))
+        >>> with dpjax.Checkpoints("run") as checkpoints:
+        ...     state = checkpoints.restore(init(1.0))
+        ...     for batch in dpjax.batches(np.ones(8), 4, start=int(state.step)):
+        ...         state, _ = step(state, batch)
+        ...         checkpoints.save(state)
+        >>> int(dpjax.Checkpoints("run").restore(init(1.0)).step)
+        2
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, keep: int = 3) -> None:
+        init()
+        self._keep = check_count("keep", keep)
+        if not os.fspath(directory).strip() or "://" in os.fspath(directory):
+            raise ValueError(f"directory={directory!r} is not valid. Pass a path on a file system.")
+        self._directory = Path(directory).expanduser().resolve()
+        if self._directory.is_file():
+            raise ValueError(f"{self._directory} is a file. Pass a directory.")
+        self._writer: ocp.CheckpointManager | None = None
+        self._types: dict[str, str] | None = None
+        self._open = False
+        self._handler: Any = None
+
+    def __enter__(self) -> Self:
+        self._open = True
+        preemption.savers.append(self._save_and_stop)
+        if threading.current_thread() is threading.main_thread():
+            pid = os.getpid()
+            self._handler = signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(pid))
+        if job := claim_job():
+            faults.note(job, "saves").write_text("")
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, frames: Any) -> None:
+        self._open = False
+        try:
+            if isinstance(error, Exception) and init().size > 1:
+                spawn(self._close).join(_LAST_SAVE_SECONDS)  # A peer that it needs may be gone.
+            else:
+                self._close()
+        finally:
+            if self._save_and_stop in preemption.savers:
+                preemption.savers.remove(self._save_and_stop)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, self._handler or signal.SIG_DFL)
+
+    def save(self, state: TrainState) -> None:
+        """Starts to save `state` under its step. It appears whole or not at all.
+
+        The state may be donated to the next step at once. If a save fails, the next call raises.
+        """
+        self._save(state)
+        preemption.point(state)
+
+    def restore(self, state: TrainState) -> TrainState:
+        """The newest checkpoint, laid out like `state`, or `state` itself if there is none."""
+        state, step = self._agree("restore", state)
+        if step is None:
+            return state
+        saved = self._manifest(step)
+        assert self._types is not None
+        if wrong := differences({name: kind for name, (kind, _) in saved.items()}, self._types):
+            lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
+            raise ValueError(
+                f"the checkpoint {self._directory / str(step)} does not fit this state:"
+                f"{listing(lines)}Build the same model and optimizer, or use another directory."
+            )
+        like = layout.stored(layout.flatten(state))
+        shapes = {
+            k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for k, x in like.items()
+        }
+        found = layout.flatten(
+            self._read(step, state=ocp.args.StandardRestore(layout.nest(shapes))).state
+        )
+        arrays = {keys: found[keys] for keys in like}
+        # Each process has read for itself, and so checks for itself.
+        changed = [
+            name for name, total in layout.checksums(arrays).items() if total != saved[name][1]
+        ]
+        if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
+            raise self._damaged(step, f"wrong checksum of {', '.join(changed[:8])}")
+        return layout.rebuild(state, arrays)
+
+    def _save(self, state: TrainState) -> None:
+        state, latest = self._agree("save", state)
+        step, arrays = int(state.step), layout.stored(layout.flatten(state))
+        sums = layout.checksums(arrays)
+        leaves = {name: [kind, sums.get(name)] for name, kind in (self._types or {}).items()}
+        if latest is not None and latest >= step:
+            if latest == step and self._manifest(step) == leaves:
+                return
+            raise ValueError(
+                f"{self._directory} already holds step {latest}, and this is another state, at "
+                f"step {step}. To resume, call restore first. To start afresh, use a new directory."
+            )
+        if mesh_of(state).devices.flat[0].platform == "cpu":
+            arrays = jax.tree.map(jnp.copy, arrays)  # Orbax would read memory that a step reuses.
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(layout.nest(arrays)),
+            manifest=ocp.args.JsonSave({"format": layout.FORMAT, "leaves": leaves}),
+        )
+        with activity.working():
+            # Made only now, because it clears away unfinished saves, which a reader must not.
+            options = ocp.CheckpointManagerOptions(
+                max_to_keep=self._keep, cleanup_tmp_directories=True
+            )
+            self._writer = self._writer or ocp.CheckpointManager(self._directory, options=options)
+            self._writer.save(step, args=items, force=True)
+        if not self._open:
+            self._close()
+
+    def _save_and_stop(self, state: TrainState) -> None:
+        if self._types not in (None, layout.types(layout.flatten(state))):
+            return  # This state is another Checkpoints', as in a GAN.
+        self._save(state)
+        self._close()
+        preemption.savers.remove(self._save_and_stop)
+        if init().is_main:
+            print(f"dpjax: SIGTERM: saved step {state.step} in {self._directory}", file=sys.stderr)
+        if not preemption.savers:
+            raise SystemExit(faults.PREEMPTED)
+
+    def _agree(self, call: str, state: TrainState) -> tuple[TrainState, int | None]:
+        """The checked state, and the newest step on disk, once all processes agree on both."""
+        if not isinstance(state, TrainState):
+            raise TypeError(f"state is a {type(state).__name__}. Pass a dpjax.TrainState.")
+        refuse_donated(state)
+        self._finish()
+        if not all(isinstance(x, jax.Array) and x.committed for x in jax.tree.leaves(state)):
+            state = on_mesh(mesh_of(state), state=state)["state"]
+        self._types, latest = layout.types(layout.flatten(state)), None
+
+        def prepare() -> tuple[dict[str, str], list[Any]]:
+            nonlocal latest
+            names = os.listdir(self._directory) if self._directory.exists() else []
+            latest = max((int(name) for name in names if name.isdecimal()), default=None)
+            terms = {"call": f"Checkpoints.{call}", "newest checkpoint": str(latest)}
+            return terms | {"step": str(state.step)} | (self._types or {}), []
+
+        exchange(prepare, advice=_SHARED)
+        return state, latest
+
+    def _manifest(self, step: int) -> dict[str, Any]:
+        manifest = self._read(step, manifest=ocp.args.JsonRestore()).manifest
+        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+            raise self._damaged(step, "its manifest has no format")
+        if manifest["format"] != layout.FORMAT:
+            raise ValueError(
+                f"the checkpoint {self._directory / str(step)} has format {manifest['format']}, "
+                f"and this dpjax reads format {layout.FORMAT}. Upgrade dpjax."
+            )
+        return manifest["leaves"]
+
+    def _read(self, step: int, **items: Any) -> Any:
+        try:
+            with activity.working(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+                return reader.restore(self._directory / str(step), ocp.args.Composite(**items))
+        except Exception as error:  # Orbax and TensorStore raise many kinds, plain ones too.
+            raise self._damaged(step, f"{type(error).__name__}: {str(error)[:300]}") from error
+
+    def _damaged(self, step: int, why: str) -> Exception:
+        return ValueError(
+            f"the checkpoint {self._directory / str(step)} is damaged or not dpjax's ({why}). "
+            "Move it away to resume from the one before."
+        )
+
+    def _finish(self) -> None:
+        # A failure is raised here alone, not agreed on: the others may be waiting inside Orbax.
+        try:
+            with activity.working():
+                if self._writer:
+                    self._writer.wait_until_finished()
+        except Exception as error:
+            self._writer = None
+            raise OSError(
+                f"a checkpoint could not be written to {self._directory}, and the earlier ones "
+                f"remain. Check its free space and permissions. ({str(error)[:300]})"
+            ) from error
+
+    def _close(self) -> None:
+        self._finish()
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+
+def _on_sigterm(owner: int) -> None:
+    if os.getpid() != owner:  # A forked worker of a loader.
+        faults.die(128 + signal.SIGTERM)
+    preemption.requested = True
+    if init().size == 1:
+        preemption.stop_at(0)

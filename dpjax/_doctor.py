@@ -1,0 +1,147 @@
+"""`dpjax doctor`: what this job runs on, whether its collectives are right, and how fast."""
+
+import os
+import platform
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from dpjax import host
+from dpjax._collectives.ragged import all_gather_ragged
+from dpjax._collectives.reduce import all_reduce
+from dpjax._collectives.sparse import SparseRows, sparse_all_reduce
+from dpjax._launch import network, resources
+from dpjax._launch.job import claim_job
+from dpjax._world.join import AXIS, init
+from dpjax._world.mesh import by_rows
+from dpjax._world.roll_call import versions
+
+_LARGE = 16 << 20
+
+
+def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
+    """(Whether it is a fault, what to do) for each usual trap that this process is in."""
+    if resources.installed_gpus() and not resources.has_cuda_plugin():
+        yield True, "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
+    elif resources.installed_gpus() and not resources.usable_gpus(env):
+        yield False, "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides this host's GPUs."
+    if proxies := [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if env.get(name)]:
+        yield (
+            False,
+            (
+                f"{' and '.join(proxies)} is set. dpjax.init() bypasses it. If you call "
+                "jax.distributed.initialize yourself, add the coordinator to no_proxy."
+            ),
+        )
+    interfaces = [name for _, name in socket.if_nameindex()]
+    wanted = env.get("NCCL_SOCKET_IFNAME", "^")
+    prefixes = tuple(wanted.lstrip("=").split(","))
+    if wanted[:1] != "^" and not any(name.startswith(prefixes) for name in interfaces):
+        yield True, f"NCCL_SOCKET_IFNAME={wanted} is no interface here. Choose from {interfaces}."
+    if "GLOO_SOCKET_IFNAME" in env:
+        yield (
+            False,
+            (
+                "JAX ignores GLOO_SOCKET_IFNAME. dpjax uses the interface that leads to the "
+                "coordinator, so name that by its address on the network you want."
+            ),
+        )
+
+
+def examine() -> int:
+    """Prints the findings on process 0, and returns the exit status."""
+    job, failed = claim_job(), False
+    for fault, text in traps(os.environ):  # Before joining, which a trap may prevent.
+        print(f"{'FAULT' if fault else 'note'} on {socket.gethostname()}: {text}", flush=True)
+        failed |= fault
+    world = init()
+    devices = jax.local_devices()
+    own = f"{socket.gethostname()}: {len(devices)} x {devices[0].device_kind}"
+    if job and job.size > 1:
+        address, _ = network.route_to(network.split_address(job.coordinator)[0])
+        own += f", reaching {job.coordinator} from {address}"
+    kind = devices[0].platform
+    between = {"gpu": "NCCL", "cpu": "Gloo" if world.size > 1 else "shared memory"}
+    lines = [
+        ", ".join([f"Python {platform.python_version()}", *map(" ".join, versions().items())]),
+        f"back end: {kind}, collectives by {between.get(kind, 'XLA')}",
+        *(f"rank {rank} on {text}" for rank, text in enumerate(host.all_gather_object(own))),
+    ]
+    for name, right in _checks():
+        right = all(host.all_gather_object(bool(right)))
+        lines.append(f"{name}: {'ok' if right else 'FAULT: a wrong result'}")
+        failed |= not right
+    if world.device_count > 1:
+        latency, seconds = _all_reduce_seconds(4, 50), _all_reduce_seconds(_LARGE, 5)
+        sent = 2 * _LARGE * (1 - 1 / world.device_count)
+        lines.append(f"all-reduce latency: {latency * 1e6:,.0f} us")
+        lines.append(f"all-reduce bandwidth: {sent / seconds / 1e9:.2f} GB/s from each device")
+    failed = any(host.all_gather_object(failed))
+    if world.is_main:
+        print(*lines, "Faults were found." if failed else "No faults were found.", sep="\n")
+    host.barrier()
+    return int(failed)
+
+
+def _compiled(fn: Callable[[jax.Array], Any], rows: np.ndarray) -> Callable[[], Any]:
+    """`fn` on each device's row of `rows`."""
+    mesh = init().mesh
+    x = jax.make_array_from_callback(rows.shape, by_rows(mesh), rows.__getitem__)
+    specs: Any = {"in_specs": P(AXIS), "out_specs": P(), "check_vma": False}
+    run = jax.jit(jax.shard_map(lambda x: fn(x[0]), mesh=mesh, **specs))
+    return lambda: jax.block_until_ready(run(x))
+
+
+def _checks() -> Iterator[tuple[str, Any]]:
+    world = init()
+    n, ranks = world.device_count, range(world.size)
+    x = 1 + np.arange(4 * n, dtype=np.float32).reshape(n, 4) / (4 * n * n)
+
+    def right(fn: Callable[[jax.Array], jax.Array], expected: np.ndarray) -> bool:
+        copies = _compiled(fn, x)().addressable_shards
+        return all(np.allclose(copy.data, expected, rtol=1e-4) for copy in copies)
+
+    def ragged(row: jax.Array) -> jax.Array:
+        return all_gather_ragged(row, lax.axis_index(AXIS) % 4, AXIS).values
+
+    def sparse(row: jax.Array) -> jax.Array:
+        return sparse_all_reduce(SparseRows(np.arange(4), row, 8 * n), AXIS).to_dense()[:4]
+
+    op: Any
+    for op in ("sum", "mean", "min", "max", "prod"):
+        yield (
+            f"all_reduce {op}",
+            right(lambda row, op=op: all_reduce(row, AXIS, op), getattr(x, op)(0)),
+        )
+    rows = np.concatenate([row[: i % 4] for i, row in enumerate(x)])
+    yield "all_gather_ragged", right(ragged, np.pad(rows, (0, x.size - rows.size)))
+    yield "sparse_all_reduce", right(sparse, x.sum(0))
+    own = np.arange(100_000 * (world.rank == 0) + world.rank)
+    gathered = host.all_gather(own)
+    yield (
+        "host.all_gather",
+        all(np.array_equal(gathered[r], np.arange(100_000 * (r == 0) + r)) for r in ranks),
+    )
+    yield "host.all_gather_object", host.all_gather_object(world.rank) == list(ranks)
+    yield (
+        "host.gather_object",
+        host.gather_object(world.rank) == (list(ranks) if world.is_main else None),
+    )
+    yield "host.broadcast_object", host.broadcast_object(world.rank, ranks[-1]) == ranks[-1]
+    yield "host.reduce_dict", host.reduce_dict({"rank": world.rank}, "sum") == {"rank": sum(ranks)}
+
+
+def _all_reduce_seconds(nbytes: int, repeats: int) -> float:
+    rows = np.broadcast_to(np.float32(1), (init().device_count, nbytes // 4))
+    run, times = _compiled(lambda row: lax.psum(row, AXIS), rows), []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times[1:]))

@@ -1,0 +1,74 @@
+"""Addresses and ports."""
+
+import errno
+import ipaddress
+import socket
+import sys
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"the coordinator {address!r} is not HOST:PORT, such as node1:29400")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listening_host(host: str) -> str:
+    """Where the coordinator named `host` listens. On that host its name may mean loopback."""
+    if is_loopback(host):
+        return "127.0.0.1" if host == "localhost" else host
+    return "::" if ":" in host else "0.0.0.0"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((listening_host(host), port), family=family, backlog=4096)
+
+
+def free_port(host: str) -> int:
+    with listen(host, 0) as probe:
+        return probe.getsockname()[1]
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Keeps other jobs off `port` while the result is open. gRPC would share it with them."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        if sys.platform == "linux":
+            lock.bind(f"\0dpjax-port-{port}")
+        listen(host, port).close()
+    except OSError as error:
+        lock.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise RuntimeError(
+            f"port {port} is in use, perhaps by another job. "
+            "Give this job its own with DPJAX_COORDINATOR=HOST:PORT."
+        ) from None
+    return lock
+
+
+def route_to(host: str) -> tuple[str, str]:
+    """This host's address on the way to `host`, and that of `host`. Nothing is sent."""
+    try:
+        found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+        family, kind, _, _, target = min(found, key=lambda entry: entry[0])  # IPv4 first.
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return probe.getsockname()[0], str(target[0])
+    except OSError as error:
+        raise RuntimeError(
+            f"{socket.gethostname()} has no route to the coordinator {host!r} ({error}). Name rank "
+            "0's host by an address that all hosts reach, in --coordinator or DPJAX_COORDINATOR."
+        ) from None

@@ -1,0 +1,41 @@
+"""Stopping at a step that all processes agree on, without a collective in every step.
+
+Processes count the points at which they could stop. After a SIGTERM anywhere, the watch holds each
+at its count, and names the first point that none has passed.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class Preemption:
+    def __init__(self) -> None:
+        self.requested = False
+        self.held_at: int | None = None
+        self.savers: list[Callable[[Any], None]] = []
+        """Called with the state at the agreed point, and at each after it."""
+        self._points = 0
+        self._stop_at: int | None = None
+        self._changed = threading.Condition()
+
+    def point(self, state: Any) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.held_at is None or self._stop_at is not None)
+            self._points += 1
+        if self._stop_at is not None and self._points >= self._stop_at:
+            for save in list(self.savers):
+                save(state)
+
+    def hold(self) -> None:
+        with self._changed:
+            if self.held_at is None:
+                self.held_at = self._points
+
+    def stop_at(self, point: int) -> None:
+        with self._changed:
+            self._stop_at = point
+            self._changed.notify_all()
+
+
+preemption = Preemption()
