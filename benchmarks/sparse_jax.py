@@ -45,7 +45,10 @@ def build(name: str, variant: str, rows: int) -> float:
     built[name] = [step, jax.jit(start, out_shardings=jax.NamedSharding(mesh, P()))(), None]
     use_ids(name, "uniform")
     method = "padded" if variant == "pad to max" else "auto"
-    gather = functools.partial(dpjax.all_gather_ragged, method=method)
+
+    def gather(*args: Any, **_: Any) -> dpjax.Ragged:
+        return dpjax.all_gather_ragged(*args, method=method)
+
     with mock.patch("dpjax._collectives.sparse.all_gather_ragged", gather):
         run(name, 2)
         compiled = step.lower(built[name][1], built[name][2][0]).compile()

@@ -44,7 +44,8 @@ def listing(lines: Iterable[str], most: int = 12) -> str:
 
 
 def is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    is_jax = isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def is_inexact(x: Any) -> bool:

@@ -16,6 +16,7 @@ from dpjax._data.shard import shard
 from dpjax._host.objects import to_host
 from dpjax._train.lazy import touched
 from dpjax._train.objective import Context, Output, call
+from dpjax._train.padding import PaddingError
 from dpjax._train.state import digest
 from dpjax._train.step import make_train_step
 from dpjax._train.tables import find_tables
@@ -28,12 +29,13 @@ __all__ = ["assert_matches_single_device"]
 _COUPLED = (
     "Likely cause: the loss couples rows, and so sees only one device's or micro-batch's. For "
     "BatchNorm, use dpjax.linen.BatchNorm or dpjax.nnx.BatchNorm with mask=ctx.mask, and "
-    "accumulate=1. A scalar loss must be the mean over the rows, not their sum."
+    "accumulate=1. A scalar loss must be the mean over the rows, not their sum; a mean over "
+    "tokens needs Output(losses, weight=token_mask)."
 )
 _COLLECTIVE = (
     "Likely cause: a psum or another collective inside the loss. dpjax reduces over devices "
     "itself, so return this device's per-row losses. If the collective is meant, as in BatchNorm, "
-    "it needs ctx.mask, and accumulate=1."
+    "it needs ctx.mask and accumulate=1, and nothing else may couple the rows."
 )
 _STATE = (
     "Likely cause: unsynchronised BatchNorm or other statistics of one device's rows. Use "
@@ -90,7 +92,10 @@ def assert_matches_single_device(
     state = init(params, model_state=model_state)
     params, model_state = jax.tree.map(jnp.array, jax.device_get((state.params, state.model_state)))
     batch = shard(batch, mesh=mesh)
-    state, metrics = step(state, batch)
+    try:
+        state, metrics = step(state, batch)
+    except PaddingError as error:
+        raise AssertionError(str(error)) from None
     after = {"params": state.params, "model_state": state.model_state}
     _assert_replicas_equal(after, "in the step")
 
@@ -105,11 +110,19 @@ def assert_matches_single_device(
         )
     actual = {"loss": metrics["loss"], "grads": state.opt_state[0], **after}
     actual = jax.tree.map(jnp.array, jax.device_get(actual))
-    found = {name: _mismatches(actual[name], x, name, rtol) for name, x in expected.items()}
+    found = {
+        name: _mismatches(actual[name], x, name, rtol)
+        for name, x in expected.items()
+        if name in actual
+    }
     if lines := [line for name in ("loss", "grads", "model_state") for line in found[name]]:
         program = str(jax.make_jaxpr(reference)(params, model_state, rows, jax.random.key(0)))
         collective = "psum" in program or "all_gather" in program
         _fail(lines, _COLLECTIVE if collective else _STATE if found["model_state"] else _COUPLED)
+
+    ours = {name: metrics[name] for name in expected["metrics"]}
+    if lines := _mismatches(ours, expected["metrics"], "metrics", rtol):
+        _fail(lines, "Likely cause: a scalar metric that is not a mean. Return one value per row.")
 
     def apply(params: PyTree, grads: PyTree, loss: jax.Array) -> PyTree:
         def value_fn(params: PyTree) -> jax.Array:
@@ -151,7 +164,11 @@ def _objective(
     out = out if isinstance(out, Output) else Output(out)
     weight = jnp.ones(out.loss.shape) if out.weight is None else jnp.asarray(out.weight, float)
     total = (jnp.where(weight != 0, out.loss, 0) * weight).sum()
-    return total / weight.sum(), model_state if out.model_state is None else out.model_state
+    # Per-row metrics are averaged by dpjax, so only scalars can be wrong.
+    scalars = {k: x for k, x in (out.metrics or {}).items() if getattr(x, "shape", None) == ()}
+    scalars = jax.tree.map(lambda x: x.astype(float), scalars)
+    state = model_state if out.model_state is None else out.model_state
+    return total / weight.sum(), {"model_state": state, "metrics": scalars}
 
 
 def _alone(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
@@ -162,8 +179,8 @@ def _alone(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
 
 def _one_device(loss_fn: Callable[..., Any], mesh: Mesh) -> Callable[..., dict[str, PyTree]]:
     def run(params: PyTree, *rest: PyTree) -> dict[str, PyTree]:
-        (loss, state), grads = jax.value_and_grad(_objective, has_aux=True)(params, loss_fn, *rest)
-        return {"loss": loss, "grads": grads, "model_state": state}
+        (loss, more), grads = jax.value_and_grad(_objective, has_aux=True)(params, loss_fn, *rest)
+        return {"loss": loss, "grads": grads, **more}
 
     return _alone(run, mesh)
 

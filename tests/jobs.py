@@ -1,5 +1,6 @@
 """Starting real jobs from tests."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -35,12 +36,14 @@ def start(*command, cwd=None, **env):
     )
 
 
-def finish(process, timeout=400):
+def finish(process, timeout=240):
     """The exit status and the output."""
     try:
         output, _ = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
-        process.kill()
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
         raise AssertionError(f"the job hung:\n{process.communicate()[0]}") from None
     return process.returncode, output
 

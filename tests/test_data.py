@@ -1,3 +1,4 @@
+import collections
 import threading
 
 import jax
@@ -87,6 +88,21 @@ def test_each_process_reads_only_its_own_rows_and_none_before_start():
     assert np.concatenate(read).tolist() == list(range(48, 72))
 
 
+@everywhere
+def test_examples_that_mix_integers_and_floats():
+    batches = list(dpjax.batches([{"y": y} for y in [0, 1, 0.5, 1, 2, 3]], 4))
+    assert [real(b)["y"] for b in batches] == [[0, 1, 0.5, 1], [2, 3]]
+    assert {b.data["y"].dtype for b in batches} == {np.dtype("float32")}
+    with pytest.raises(ValueError, match="Pad the examples"):
+        dpjax.batches([{"t": [1] * n} for n in (3, 3, 5, 5)], 4)
+
+
+def test_a_peek_or_a_donation_does_not_spoil_later_loops():
+    batches = dpjax.batches(collections.UserDict(x=np.ones(24)), 8)
+    next(batches).mask.delete()
+    assert [sum(int(b.mask.sum()) for b in batches) for _ in range(3)] == [16, 24, 24]
+
+
 def test_prefetch_reads_ahead_in_a_thread_that_ends():
     source = Source(800)
     batches = iter(dpjax.batches(source, 8))
@@ -108,6 +124,8 @@ def test_prefetch_reads_ahead_in_a_thread_that_ends():
         (lambda: dpjax.shard({"name": ["a", "b"]}), r"\['name'\] has dtype <U1"),
         (lambda: dpjax.shard({"x": [[1], [1, 2]]}), r"(?s)\['x'\] is not an array.*Pad"),
         (lambda: dpjax.shard(np.ones(5), size=4), "5 rows, more than size=4"),
+        (lambda: dpjax.shard([np.ones(2), ("a.jpg", "b.jpg")]), r"batch\[1\] has dtype <U5"),
+        (lambda: list(dpjax.batches([1, 2, 0.5], 2)), "first batch it had int32"),
         (lambda: dpjax.shard({}), "no arrays"),
         (lambda: dpjax.batches({"x": np.ones(0)}, 4), "dataset is empty"),
         (lambda: dpjax.batches([], 4), "dataset is empty"),

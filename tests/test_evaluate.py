@@ -151,6 +151,7 @@ def test_pytorch(workers):
     torch = pytest.importorskip("torch")
     data = [{"x": torch.tensor(i)} for i in range(25)]
     check_loader(torch.utils.data.DataLoader(data[RANK::SIZE], 4, num_workers=workers))
+    assert dpjax.host.reduce_dict({"a": torch.tensor(1.0)}) == {"a": 1}
     dataset = torch.utils.data.TensorDataset(torch.arange(25))
     assert dpjax.evaluate(lambda _, b: {"x": b[0]}, None, dpjax.batches(dataset, 4)) == {"x": 12}
 
@@ -160,7 +161,8 @@ def test_pytorch(workers):
     [
         (dpjax.evaluate, mean, [], "batches is empty"),
         (dpjax.evaluate, mean, {"x": np.ones(3)}, r"dpjax\.batches\(data"),
-        (dpjax.evaluate, lambda _, x: {"m": x.mean()}, [np.ones(15)], r"\['m'\] is a scalar"),
+        (dpjax.evaluate, lambda _, x: {"m": x.sum()}, [np.ones(16)], r"\['m'\] is a scalar"),
+        (dpjax.evaluate, lambda _, x: dpjax.Output({"m": x}, x), [np.ones(8)], "is a dict"),
         (dpjax.predict, lambda _, x: x.sum(), [np.ones(8)], "is a scalar"),
         (dpjax.predict, lambda _, x: x.T, [np.ones((8, 3))], r"shape \(3, 1\)"),
         (dpjax.predict, identity, [np.ones((8, 3)), np.ones((8, 4))], "Pad them to one shape"),

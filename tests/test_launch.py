@@ -174,8 +174,8 @@ def test_gpus_are_shared_out_without_cpu_settings(four_gpus, monkeypatch):
 
 def test_the_mnist_example_learns_and_resumes(tmp_path):
     command = ["examples/mnist.py", "--checkpoint-dir", tmp_path, "--epochs"]
-    assert "epoch 1" in succeed("-n", 2, *command, 1, cwd=ROOT)
-    output = succeed(*command, 2, cwd=ROOT)
+    assert "epoch 1" in succeed("-n", 2, *command, 1, cwd=ROOT, XLA_FLAGS="")
+    output = succeed(*command, 2, cwd=ROOT, XLA_FLAGS="")
     assert "epoch 1" not in output and float(re.findall(r"accuracy ([\d.]+)%", output)[0]) > 90
 
 

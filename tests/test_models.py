@@ -90,6 +90,28 @@ def test_batch_norm_without_the_mask_refuses_padding():
         train(linen_loss(model, masked=False), SGD, stats.pop("params"), images(13), stats)
 
 
+@pytest.mark.parametrize("slip", ["second layer", "scalar metric"])
+def test_one_masked_layer_does_not_excuse_the_rest(slip):
+    def loss_fn(w, x, ctx):
+        def norm(x, mask):
+            layer = dpjax.linen.BatchNorm(False, use_bias=False, use_scale=False)
+            return layer.apply({}, x, mask=mask, mutable=True)[0]
+
+        y = norm(norm(w * x, ctx.mask) ** 2, None if slip == "second layer" else ctx.mask)
+        return dpjax.Output(y, metrics={"m": y.mean()} if slip == "scalar metric" else {})
+
+    with pytest.raises(ValueError, match="without ctx.mask"):
+        dpjax.value_and_grad(loss_fn, mesh=mesh_of(4))(1.0, normal(0, 5, 2))
+
+
+def test_state_that_counts_padding_warns():
+    def loss_fn(w, x):
+        return dpjax.Output(w * x, model_state={"mean": x.mean()})
+
+    with pytest.warns(UserWarning, match=r"model_state\['mean'\].*counts rows twice"):
+        train(loss_fn, SGD, 1.0, [np.ones(5)], {"mean": 0.0}, mesh=mesh_of(4))
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 def test_outside_a_step_batch_norm_is_flaxs(frozen, dtype):
@@ -168,10 +190,11 @@ def test_other_model_state_is_averaged_over_real_rows():
         state = ctx.model_state
         state["mean"] = 0.5 * state["mean"] + 0.5 * x.mean(where=ctx.mask)
         state["steps"] += 1
+        state["frozen"] = jax.lax.stop_gradient(state["frozen"])
         state["rows"] += jax.lax.psum(ctx.mask.sum(), ctx.axis)
         return dpjax.Output(w * x, model_state=state)
 
-    start = {"mean": 0.0, "steps": 0, "rows": 2**24, "frozen": np.float32([0.1, np.inf])}
+    start = {"mean": 0.0, "steps": 0, "rows": 2**24, "frozen": np.float32([0.1, np.inf, -3e38])}
     state, _ = train(loss_fn, SGD, 1.0, [np.arange(11.0), np.float32([3])], start)
     assert_close(state.model_state, start | {"mean": 2.75, "steps": 2, "rows": 2**24 + 12}, 1e-6)
 

@@ -27,7 +27,9 @@ def with_nan(x, counts):
 
 @everywhere
 @pytest.mark.parametrize("check_vma", [False, True])
-@pytest.mark.parametrize(("rows", "method"), [(5, "auto"), (ROWS, "auto"), (ROWS, "padded")])
+@pytest.mark.parametrize(
+    ("rows", "method"), [(5, "auto"), (ROWS, "auto"), (ROWS, "padded"), (5, "sum")]
+)
 def test_pytrees_of_every_dtype(rows, method, check_vma):
     counts = np.array([rows, 0, 2, rows // 2])
     tree = {
@@ -89,13 +91,15 @@ def test_the_gradient_is_that_of_the_global_objective(rows):
 
 
 @everywhere
-@pytest.mark.parametrize("rows", [3, ROWS])
-def test_gradients_under_check_vma(rows):
+@pytest.mark.parametrize(("rows", "method"), [(3, "auto"), (ROWS, "auto"), (ROWS, "sum")])
+def test_gradients_under_check_vma(rows, method):
     x, counts = normal(0, 4, rows, WIDTH), np.array([1, 0, 3, 2])
 
     def grad(x, count):
         def loss(x):
-            values = dpjax.all_gather_ragged({"x": x, "n": x.astype(int)}, count, "data").values
+            values = dpjax.all_gather_ragged(
+                {"x": x, "n": x.astype(int)}, count, "data", method=method
+            ).values
             return jax.lax.pmean((values["x"] ** 2).sum(), "data")
 
         return jax.lax.all_gather(jax.grad(loss)(x), "data")

@@ -62,12 +62,22 @@ def test_any_rows_equal_the_dense_sum(seed, shape, num_rows):
     assert len({x for part in dpjax.host.all_gather_object(own) for x in part}) == 1
 
 
+@pytest.mark.parametrize("num_rows", [5, 500])
+def test_check_vma_knows_that_the_sum_is_replicated(num_rows):
+    def total(ids):
+        return dpjax.sparse_all_reduce(dpjax.SparseRows(ids, ids * 1.0, num_rows), "data")
+
+    specs = {"mesh": mesh_of(4), "in_specs": jax.P("data"), "out_specs": jax.P()}
+    rows = jax.jit(jax.shard_map(total, **specs))(np.arange(8) % 3)
+    assert rows.to_dense()[:4].tolist() == [0, 3, 4, 0]
+
+
 def test_one_id_many_times_is_sent_once_and_counted_in_full(monkeypatch):
     from dpjax._collectives import sparse
 
     counts, gather = [], sparse.all_gather_ragged
 
-    def spy(x, count, axis):
+    def spy(x, count, axis, method):
         jax.debug.callback(counts.append, count)
         return gather(x, count, axis)
 
@@ -112,6 +122,8 @@ LOOKUPS = {
     "clipped": lambda t, i: jnp.take(t, (i - 99) * 9, axis=0, mode="clip").sum(1),
     "filled": lambda t, i: t.at[i * 9].get(mode="fill", fill_value=1).sum(1),
     "uint8 ids": lambda t, i: jnp.take(t, i.astype(np.uint8), axis=0).sum(1),
+    "static row": lambda t, i: t[i].sum(1) * t[0] + t[2:8:3].sum(0),
+    "frozen use": lambda t, i: t[i].sum(1) * jax.lax.stop_gradient(t).mean(0),
     "never": lambda t, i: jnp.ones((len(i), 4)),
 }
 losses = loss_with(LOOKUPS["index"])
@@ -252,7 +264,13 @@ def test_no_array_of_the_tables_shape_is_made(accumulate, dtype):
         lowered = step.lower(jax.eval_shape(init, params), batch_of(0, 16, num_rows))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
+    if dtype != np.float32 and jax.__version_info__ < (0, 11):
+        pytest.skip("this XLA widens a half-precision scatter on the CPU; see docs/sparse.md")
     assert temporary(10**7) == temporary(10**5) < 10**5
+
+
+def large(params):
+    return jax.tree.map(lambda x: x.size > 1000, params)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +280,9 @@ def test_no_array_of_the_tables_shape_is_made(accumulate, dtype):
         (optax.adafactor(1), "Adafactor"),
         (optax.adafactor(1, min_dim_size_to_factor=2), "Adafactor"),
         (optax.MultiSteps(SGD, 2), "MultiSteps.*accumulate"),
+        (optax.rprop(1), "Rprop"),
+        (optax.chain(SGD, optax.masked(optax.set_to_zero(), large)), "number of rows"),
+        (optax.chain(SGD, optax.masked(optax.scale(10), large)), "number of rows"),
         (optax.lbfgs(), "LBFGS.*not row by row"),
         (optax.noisy_sgd(1, key=0), "add_noise"),
         (optax.clip_by_block_rms(1), "clip_by_block_rms.*number of rows"),
@@ -286,6 +307,6 @@ def test_bad_input():
 
 
 def test_the_example_learns_the_same_sparse_and_dense():
-    output = succeed("-n", 2, "examples/embeddings.py", "--epochs", 1, cwd=ROOT)
+    output = succeed("-n", 2, "examples/embeddings.py", "--epochs", 1, cwd=ROOT, XLA_FLAGS="")
     before, sparse, dense = map(float, re.findall(r"held-out RMSE ([\d.]+)", output))
     assert abs(sparse - dense) < 2e-4 and sparse < before - 0.08

@@ -123,6 +123,21 @@ def test_float16_gradients_do_not_overflow():
     assert fn(jnp.float16(1), np.full(16, 32768, np.float16))[1] == 32768
 
 
+@pytest.mark.parametrize("weight", [1e-8, 1e5])
+def test_float16_compute_with_extreme_weights(weight):
+    def loss_fn(w, x):
+        return dpjax.Output(w.astype(jnp.float16) * x, jnp.full(x.shape, weight))
+
+    grad = dpjax.value_and_grad(loss_fn, mesh=mesh_of(2))(1.0, np.float16([1, 2, 6]))[1]
+    assert_close(grad, 3.0, 5e-3)
+
+
+def test_optimizer_state_is_never_truncated():
+    optimizer = optax.GradientTransformation(lambda _: 0, lambda g, total, _: (g, total + g))
+    with pytest.raises(TypeError, match="opt_state starts as int32"):
+        train(linear, optimizer, 1.0, [np.ones(8)])
+
+
 def test_bfloat16_compute_on_float32_parameters():
     def errors(params, batch):
         return mlp_errors(*jax.tree.map(lambda x: x.astype(jnp.bfloat16), (params, batch)))
@@ -368,6 +383,7 @@ def test_a_weighted_scalar_must_use_the_mask():
     x = np.float32([1, 2, 6])
     assert_close(dpjax.value_and_grad(masked, mesh=mesh_of(2))(1.0, x)[1], 3.0)
     for name, blind in {
+        "weight of the loss": lambda w, x, ctx: dpjax.Output((w * x).mean(where=ctx.mask), len(x)),
         "the loss": lambda w, x: dpjax.Output((w * x).mean(), len(x)),
         r"metrics\['m'\]": lambda w, x: dpjax.Output(w * x, metrics={"m": x.mean()}),
     }.items():

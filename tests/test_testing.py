@@ -40,6 +40,12 @@ def test_a_summed_loss_is_caught():
         check(lambda p, b: mlp_errors(p, b).sum())
 
 
+def test_a_metric_that_is_no_mean_is_caught():
+    with pytest.raises(AssertionError, match=r"(?s)metrics\['most'\].*not a mean"):
+        check(lambda p, b: dpjax.Output(mlp_errors(p, b), metrics={"most": b["y"].max()}))
+
+
+@pytest.mark.filterwarnings("ignore:model_state")
 def test_unsynchronised_batch_norm_is_caught():
     with pytest.raises(AssertionError, match=r"(?s)\['BatchNorm_0'\].*unsynchronised BatchNorm"):
         check_norm(nn.BatchNorm, masked=False)

@@ -1,6 +1,8 @@
 """Saving and restoring the training state."""
 
 import os
+import re
+import shutil
 import signal
 import sys
 import threading
@@ -26,6 +28,7 @@ from dpjax._world.join import init
 from dpjax._world.preemption import preemption
 
 _SHARED = "Every process must pass the same state, and a directory that all hosts share."
+_UNFINISHED = ".orbax-checkpoint-tmp"
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
 
 
@@ -54,7 +57,7 @@ class Checkpoints:
         self._directory = Path(directory).expanduser().resolve()
         if self._directory.is_file():
             raise ValueError(f"{self._directory} is a file. Pass a directory.")
-        self._writer: ocp.CheckpointManager | None = None
+        self._writer: ocp.AsyncCheckpointer | None = None
         self._types: dict[str, str] | None = None
         self._open = False
         self._handler: Any = None
@@ -138,12 +141,12 @@ class Checkpoints:
             manifest=ocp.args.JsonSave({"format": layout.FORMAT, "leaves": leaves}),
         )
         with activity.working():
-            # Made only now, because it clears away unfinished saves, which a reader must not.
-            options = ocp.CheckpointManagerOptions(
-                max_to_keep=self._keep, cleanup_tmp_directories=True
+            # Not Orbax's CheckpointManager: when one process fails to write, all hang in it.
+            self._writer = self._writer or ocp.AsyncCheckpointer(
+                ocp.CompositeCheckpointHandler(),
+                async_options=ocp.AsyncOptions(post_finalization_callback=self._tidy),
             )
-            self._writer = self._writer or ocp.CheckpointManager(self._directory, options=options)
-            self._writer.save(step, args=items, force=True)
+            self._writer.save(self._directory / str(step), args=items)
         if not self._open:
             self._close()
 
@@ -170,13 +173,24 @@ class Checkpoints:
 
         def prepare() -> tuple[dict[str, str], list[Any]]:
             nonlocal latest
-            names = os.listdir(self._directory) if self._directory.exists() else []
-            latest = max((int(name) for name in names if name.isdecimal()), default=None)
+            latest = max(self._steps(), default=None)
             terms = {"call": f"Checkpoints.{call}", "newest checkpoint": str(latest)}
             return terms | {"step": str(state.step)} | (self._types or {}), []
 
         exchange(prepare, advice=_SHARED)
         return state, latest
+
+    def _steps(self) -> list[int]:
+        names = os.listdir(self._directory) if self._directory.exists() else []
+        return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+    def _tidy(self) -> None:
+        """Runs on process 0 after each save. Renaming first leaves no half-deleted checkpoint."""
+        for step in self._steps()[: -self._keep]:
+            old = self._directory / str(step)
+            old.rename(old.with_suffix(_UNFINISHED))
+        for unfinished in self._directory.glob(f"[0-9]*{_UNFINISHED}"):
+            shutil.rmtree(unfinished, ignore_errors=True)
 
     def _manifest(self, step: int) -> dict[str, Any]:
         manifest = self._read(step, manifest=ocp.args.JsonRestore()).manifest

@@ -15,7 +15,7 @@ from dpjax._collectives.guard import raise_if
 from dpjax._collectives.reduce import all_reduce, gather_by_sum
 from dpjax._collectives.rounds import Rows, from_device, in_pieces, read, tiers, write
 from dpjax._collectives.words import from_words, to_words
-from dpjax._trees import PyTree, is_inexact, listing, named_leaves
+from dpjax._trees import PyTree, is_inexact, is_key, listing, named_leaves
 
 # Padding up to this many bytes over all devices costs less than the rounds that would avoid it.
 _SMALL_BYTES = 256 << 10
@@ -52,7 +52,7 @@ def all_gather_ragged(
     axis: Hashable,
     *,
     capacity: int | None = None,
-    method: Literal["auto", "padded"] = "auto",
+    method: Literal["auto", "padded", "sum"] = "auto",
 ) -> Ragged:
     """The first `count` rows of every device's `x`, on every device. Differentiable.
 
@@ -66,15 +66,16 @@ def all_gather_ragged(
         capacity: The length of the result, by default the worst case. If the total is larger, the
             program fails.
         method: With "auto", traffic follows the counts. "padded" is one all-gather of the whole
-            buffers, with no loop for a GPU to wait on.
+            buffers, with no loop for a GPU to wait on. "sum" sends twice the minimum, and is the
+            one whose result `check_vma` knows to be replicated.
 
     Example:
         >>> gather = jax.pmap(lambda x, n: dpjax.all_gather_ragged(x, n, "i").values, "i")
         >>> gather(np.array([[1, 9], [2, 3]]), np.array([1, 2]))[0].tolist()
         [1, 2, 3, 0]
     """
-    if method not in ("auto", "padded"):
-        raise ValueError(f"method={method!r} is not valid. Pass 'auto' or 'padded'.")
+    if method not in ("auto", "padded", "sum"):
+        raise ValueError(f"method={method!r} is not valid. Pass 'auto', 'padded' or 'sum'.")
     x = jax.tree.map(jnp.asarray, x)
     rows = _buffer_rows(x)
     worst = rows * lax.axis_size(axis)
@@ -90,6 +91,8 @@ def all_gather_ragged(
 
 
 def _buffer_rows(x: PyTree) -> int:
+    if any(map(is_key, jax.tree.leaves(x))):
+        raise TypeError("x holds random keys. Gather their jax.random.key_data.")
     shapes = {name: leaf.shape for name, leaf in named_leaves(x, "x").items()}
     if len({shape[:1] for shape in shapes.values()}) != 1 or () in shapes.values():
         lines = listing(f"{name}: {shape}" for name, shape in shapes.items())
@@ -112,6 +115,10 @@ def _varying(x: jax.Array, axis: Hashable) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
+def checks_vma(axis: Hashable) -> bool:
+    return bool(jax.typeof(lax.axis_index(axis)).manual_axis_type.varying)
+
+
 def _offsets(sizes: jax.Array) -> jax.Array:
     return jnp.cumsum(sizes, dtype=sizes.dtype) - sizes
 
@@ -129,11 +136,11 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
     devices, rows, row_bytes = len(sizes), len(leaves[0]), _row_bytes(leaves)
     offsets, me = _offsets(sizes), lax.axis_index(axis)
     out = _zeros(leaves, capacity)
-    if not rows * row_bytes * capacity:
+    if 0 in (rows, row_bytes, capacity):
         return out
 
-    def from_all(out: Rows, _: Any, at: jax.Array, pieces: Rows | None = None) -> Rows:
-        words = to_words(pieces or read(leaves, at))
+    def from_all(out: Rows, at: jax.Array) -> Rows:
+        words = to_words(read(leaves, at))
         pieces = from_words([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
         return write(out, (offsets[:, None] + at).ravel(), (at < sizes[:, None]).ravel(), pieces)
 
@@ -146,17 +153,20 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
         words = to_words(read(leaves, own, (own >= 0) & (own < sizes[me])))
         return write(out, at, at < sizes.sum(), from_words(lax.psum(words, axis), leaves))
 
-    if method == "padded" or devices == 1 or devices * rows * row_bytes <= _SMALL_BYTES:
-        return from_all(out, None, jnp.arange(rows), leaves)
-    common = _common_rows(sizes, _SMALL_BYTES // 2 // row_bytes)
     zero = jnp.zeros(1, sizes.dtype)
+    if method == "sum":
+        out = [jnp.zeros(x.shape, x.dtype) for x in out]
+        return in_pieces(zero, sizes.sum()[None], tiers(capacity, row_bytes), by_sum, out)
+    if method == "padded" or devices == 1 or devices * rows * row_bytes <= _SMALL_BYTES:
+        return from_all(out, jnp.arange(rows))
+    common = _common_rows(sizes, _SMALL_BYTES // 2 // row_bytes)
     share = tiers(min(rows, -(-capacity // devices)), row_bytes)
     # Whole pieces may run past `common`, and what they bring need not be sent again.
     out, done = in_pieces(
         zero,
         common[None],
         share,
-        lambda c, i, at: (from_all(c[0], i, at), at[-1:] + 1),
+        lambda c, _, at: (from_all(c[0], at), at[-1:] + 1),
         (out, zero),
     )
     if devices <= _MOST_SOURCES:
@@ -184,16 +194,19 @@ def _backward(axis: Hashable, capacity: int, method: str, saved: Any, cotangents
     sizes, buffer = saved
     me = lax.axis_index(axis)
     floats = [x for x in cotangents if is_inexact(x)]
+    summed = method == "sum" and checks_vma(axis)  # JAX has summed a replicated value's cotangent.
 
     def add_up(grads: Rows, _: Any, at: jax.Array) -> Rows:
         own = at - _offsets(sizes)[me]
-        return write(grads, own, (own >= 0) & (own < sizes[me]), all_reduce(read(floats, at), axis))
+        asked = read(floats, at) if summed else all_reduce(read(floats, at), axis)
+        return write(grads, own, (own >= 0) & (own < sizes[me]), asked)
 
+    floats = [_varying(x, axis) for x in floats]
     grads, row_bytes = _zeros(floats, len(buffer)), _row_bytes(floats)
-    if capacity * row_bytes > _SMALL_BYTES and method == "auto":
+    if capacity * row_bytes > _SMALL_BYTES and method != "padded":
         zero = jnp.zeros(1, sizes.dtype)
         grads = in_pieces(zero, sizes.sum()[None], tiers(capacity, row_bytes), add_up, grads)
-    elif capacity * row_bytes * len(buffer):
+    elif 0 not in (capacity, row_bytes, len(buffer)):
         grads = add_up(grads, None, jnp.arange(capacity))
     results = iter(grads)
     return [next(results) if is_inexact(x) else None for x in cotangents], None

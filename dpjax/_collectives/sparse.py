@@ -11,7 +11,7 @@ from jax import lax
 
 from dpjax._checks import check_count, narrow
 from dpjax._collectives.plan import wide
-from dpjax._collectives.ragged import all_gather_ragged
+from dpjax._collectives.ragged import all_gather_ragged, checks_vma
 from dpjax._collectives.reduce import all_reduce
 from dpjax._trees import is_inexact
 
@@ -83,7 +83,8 @@ def sparse_all_reduce(
         total, hits = all_reduce([_added(x, rows.indices, rows.num_rows) for x in parts], axis)
         result = from_dense(total, hits > 0)
     else:
-        result = _merged_over(_merged(rows), axis) if devices > 1 else _merged(rows)
+        result = _merged(rows)
+        result = _merged_over(result, axis) if devices > 1 or checks_vma(axis) else result
     values = result.values / devices if op == "mean" else result.values
     return dataclasses.replace(result, values=values.astype(rows.values.dtype))
 
@@ -144,7 +145,8 @@ def _merged(rows: SparseRows) -> SparseRows:
 
 def _merged_over(own: SparseRows, axis: Hashable) -> SparseRows:
     count = (own.indices < own.num_rows).sum()
-    gathered = all_gather_ragged((own.indices, own.values), count, axis)
+    method: Any = "sum" if checks_vma(axis) else "auto"  # The result must be typed as replicated.
+    gathered = all_gather_ragged((own.indices, own.values), count, axis, method=method)
     indices, values = gathered.values
     indices = jnp.where(jnp.arange(len(indices)) < gathered.total, indices, own.num_rows)
     distinct, slots = _distinct(indices, own.num_rows)

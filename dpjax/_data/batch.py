@@ -1,7 +1,6 @@
 """Rows on devices, with the mask that tells real ones from padding."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,7 +70,7 @@ def place(rows: PyTree, mesh: Mesh, per_device: int, real: Sequence[int], known:
     `real` is each device's number of real rows. Unless `known`, only this process's are right.
     """
     data = jax.tree.map(lambda x: _place_leaf(x, mesh, per_device), rows)
-    return known_batch(data, _mask(mesh, per_device, tuple(real)), known, real if known else None)
+    return known_batch(data, _mask(mesh, per_device, real), known, real if known else None)
 
 
 def _place_leaf(x: Any, mesh: Mesh, per_device: int) -> jax.Array:
@@ -84,8 +83,7 @@ def _place_leaf(x: Any, mesh: Mesh, per_device: int) -> jax.Array:
     return jax.make_array_from_single_device_arrays(shape, by_rows(mesh), parts)
 
 
-@functools.lru_cache(maxsize=16)
-def _mask(mesh: Mesh, per_device: int, real: tuple[int, ...]) -> jax.Array:
+def _mask(mesh: Mesh, per_device: int, real: Sequence[int]) -> jax.Array:
     mask = prefix_mask(real, per_device)
     return jax.make_array_from_callback(mask.shape, by_rows(mesh), mask.__getitem__)
 

@@ -12,8 +12,9 @@ from dpjax._checks import check_count, narrow
 from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import as_arrays, count_rows
-from dpjax._host.exchange import exchange
-from dpjax._trees import PyTree, map_named
+from dpjax._host.exchange import Segments, exchange
+from dpjax._host.objects import decode, encode
+from dpjax._trees import PyTree, map_named, named_leaves
 from dpjax._world.join import init
 from dpjax._world.mesh import data_mesh, owners
 
@@ -24,7 +25,7 @@ _SAME_DATA = (
 
 
 class Batches:
-    """A known number of batches. Each loop starts afresh, unless `next` has taken some."""
+    """A known number of batches. Each loop starts afresh, or where `next` has just left off."""
 
     def __init__(self, start: Callable[[], Iterator[Batch]], length: int) -> None:
         self._start, self._length = start, length
@@ -34,7 +35,8 @@ class Batches:
         return self._length
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._begun or self._start()
+        begun, self._begun = self._begun, None
+        return begun or self._start()
 
     def __next__(self) -> Batch:
         self._begun = iter(self)
@@ -103,16 +105,55 @@ def batches(
         # RandomState's stream is frozen across NumPy versions, so that a resumed run repeats it.
         return np.random.RandomState([*divmod(int(seed) % 2**64, 2**32), epoch]).permutation(length)
 
-    def load(number: int) -> Batch:
+    def ids_of(number: int) -> np.ndarray:
         epoch, index = divmod(number, per_epoch)
         ids = np.arange(index * batch_size, min(length, (index + 1) * batch_size))
-        ids = order(epoch)[ids] if shuffle else ids
+        return order(epoch)[ids] if shuffle else ids
+
+    @functools.lru_cache(maxsize=1)
+    def rows_of(number: int) -> PyTree:
+        ids = ids_of(number)
         own = ids[mine[mine < len(ids)]]
-        rows = map_named(narrow, read(own if len(own) else ids[:1]), "data")
-        return place(rows, mesh, per_device, split_count(len(ids), per_device, mesh.size), True)
+        return read(own if len(own) else ids[:1])
+
+    def load(number: int) -> Batch:
+        rows = map_named(_conform, rows_of(number), "data", like)
+        real = split_count(len(ids_of(number)), per_device, mesh.size)
+        return place(rows, mesh, per_device, real, known=True)
 
     numbers = range(start, epochs * per_epoch)
+    like = _agree_on_rows(lambda: rows_of(start)) if numbers else None
     return Batches(lambda: prefetched(map(load, numbers)), len(numbers))
+
+
+def _agree_on_rows(first: Callable[[], PyTree]) -> PyTree:
+    """No rows, in the shapes and dtypes that all batches of all processes will have."""
+
+    def prepare() -> tuple[dict[str, str], Segments]:
+        empty = jax.tree.map(lambda x: x[:0], first())
+        shapes = {name: f"rows of {x.shape[1:]}" for name, x in named_leaves(empty, "data").items()}
+        return shapes, encode(jax.tree.leaves(empty))
+
+    everyone = map(decode, exchange(prepare, advice="Pad the examples to one shape."))
+    return jax.tree.structure(first()).unflatten(map(np.concatenate, zip(*everyone, strict=True)))
+
+
+def _conform(name: str, x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    x, like = narrow(name, x), narrow(name, like)
+    if x.shape[1:] != like.shape[1:] or not np.can_cast(x.dtype, like.dtype, "same_kind"):
+        raise ValueError(
+            f"{name} has rows of {x.dtype}{list(x.shape[1:])}, and in the first batch it had "
+            f"{like.dtype}{list(like.shape[1:])}. Give all examples one dtype and one shape."
+        )
+    return x if x.dtype == like.dtype else _exactly(name, x, like.dtype)
+
+
+def _exactly(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind in "iu" and (x.astype(dtype) != x).any():
+        raise ValueError(
+            f"{name} has outgrown the first batch's {dtype}. Use one dtype throughout."
+        )
+    return x.astype(dtype)
 
 
 def _open(data: Any) -> tuple[int, Callable[[np.ndarray], PyTree]]:
@@ -124,7 +165,7 @@ def _open(data: Any) -> tuple[int, Callable[[np.ndarray], PyTree]]:
             f"data is a {type(data).__name__}, whose rows cannot be read by index. "
             "Pass a loader or a generator to dpjax.shard_batches."
         )
-    arrays = jax.tree.map(np.asarray, as_arrays(_plain(data), "data"))
+    arrays = jax.tree.map(np.asarray, as_arrays(data, "data"))
     return count_rows(arrays, "data"), lambda ids: jax.tree.map(lambda x: x[ids], arrays)
 
 
@@ -139,11 +180,6 @@ def _is_source(data: Any) -> bool:
     return _has_rows(data) and not is_array and jax.tree_util.all_leaves([data])
 
 
-def _plain(data: Any) -> Any:
-    """A mapping that JAX does not know, such as an open .npz file, as a dict."""
-    return dict(data) if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]) else data
-
-
 def _read_source(source: Any, ids: np.ndarray) -> PyTree:
     def stack(name: str, *rows: np.ndarray) -> np.ndarray:
         for i, row in zip(ids, rows, strict=True):
@@ -154,5 +190,5 @@ def _read_source(source: Any, ids: np.ndarray) -> PyTree:
                 )
         return np.stack(rows)
 
-    first, *rest = (as_arrays(_plain(source[i]), f"data[{i}]") for i in ids.tolist())
+    first, *rest = (as_arrays(source[i], f"data[{i}]") for i in ids.tolist())
     return map_named(stack, first, "data[i]", *rest)

@@ -1,6 +1,7 @@
 """Users' data as pytrees of arrays with a common first axis."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from dpjax._trees import PyTree, is_key, listing, map_named, named_leaves
 
 def _is_column(node: Any) -> bool:
     """Whether `node` is a list, perhaps of lists, of plain values, and so stands for an array."""
+    if isinstance(node, tuple):  # As PyTorch collates strings.
+        return bool(node) and all(isinstance(x, str) for x in node)
     if not isinstance(node, list):
         return False
     return not node or isinstance(node[0], numbers.Number | np.generic | str) or _is_column(node[0])
@@ -23,12 +26,14 @@ def as_arrays(tree: PyTree, root: str) -> PyTree:
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
             return leaf
+        if isinstance(leaf, Mapping):  # One that JAX does not know: a tokenizer's, or an .npz file.
+            return as_arrays(dict(leaf), root + jax.tree_util.keystr(path))
         try:
             return np.asarray(leaf)
-        except ValueError as error:
-            name = root + jax.tree_util.keystr(path)
+        except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
-                f"{name} is not an array: {error} Pad its rows to one shape."
+                f"{root}{jax.tree_util.keystr(path)} is not an array that NumPy can read ({error}) "
+                "Pad its rows to one shape, and pass tensors on the CPU, in a dtype that NumPy has."
             ) from None
 
     return jax.tree.map_with_path(convert, tree, is_leaf=_is_column)

@@ -76,13 +76,18 @@ def shard_together(
     if init().size == 1:
         offers = [offer()]
     else:
-        terms = {"call": "shard", "size": str(size)}
+        terms = {
+            "call": "shard (for loaders of different lengths, use shard_batches)",
+            "size": str(size),
+        }
         offers = [decode(p) for p in exchange(lambda: (terms, encode(offer())))]
     if not any(offers):
         return None
     counts = [offer[0] if offer else 0 for offer in offers]
     types = {r: o[1] for r, o in enumerate(offers) if o and (o[0] or not any(counts))}
-    require_same(types, "Rows must have the same dtypes and shapes on every process.")
+    require_same(
+        types, "Give rows the same dtypes and shapes everywhere: pad sequences to a fixed length."
+    )
     if len(types) < len(offers):
         lent = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=min(types))
         rows = rows if init().rank in types else lent

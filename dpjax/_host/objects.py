@@ -23,6 +23,10 @@ def to_host(x: Any) -> np.ndarray:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, jax.Array):
+            if not (obj.is_fully_addressable or obj.is_fully_replicated):
+                raise ValueError(
+                    "it holds an array that is split over processes; see dpjax.predict"
+                )
             return np.array(to_host(obj)).__reduce_ex__(5)
         return NotImplemented
 

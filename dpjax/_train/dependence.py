@@ -12,6 +12,7 @@ from jax.extend import core
 from dpjax._train.jaxprs import interpret, open_jaxpr
 from dpjax._trees import PyTree
 from dpjax._world.compat import scan_layout
+from dpjax._world.join import AXIS
 
 
 class On(enum.Flag):
@@ -20,8 +21,12 @@ class On(enum.Flag):
     MASK = enum.auto()
     DEVICE = enum.auto()
     """It may differ between devices."""
-    OTHER_DEVICES = enum.auto()
-    """It depends on a sum or a gather of their data."""
+    GATHERED = enum.auto()
+    """It depends on other devices' rows, which the mask may yet be applied to."""
+    SUMMED = enum.auto()
+    """It depends on a sum of all devices' data."""
+    SUMMED_PADDING = enum.auto()
+    """The mask had no part in that sum."""
 
 
 def label(tree: PyTree, on: On) -> PyTree:
@@ -42,6 +47,11 @@ def settle(carry: list[On], advance: Callable[[list[On]], list[On]]) -> list[On]
 
 def _union(labels: Iterable[On]) -> On:
     return functools.reduce(operator.or_, labels, On.NOTHING)
+
+
+def _over_data(eqn: core.JaxprEqn) -> bool:
+    axes = eqn.params.get("axes", eqn.params.get("axis_name"))
+    return AXIS in (axes if isinstance(axes, tuple) else (axes,))
 
 
 def _through(eqn: core.JaxprEqn, inputs: list[On]) -> list[On]:
@@ -65,10 +75,13 @@ def _through(eqn: core.JaxprEqn, inputs: list[On]) -> list[On]:
         on |= _union(trace_dependence(jaxpr, [on] * len(open_jaxpr(jaxpr).invars)))
     if name == "axis_index":
         on = On.DEVICE
-    elif name in ("psum", "all_gather", "pmax", "pmin"):
+    elif name in ("psum", "all_gather", "pmax", "pmin") and _over_data(eqn):
         # Padding repeats real rows, which changes no maximum or minimum.
-        if On.DATA in on and name in ("psum", "all_gather"):
-            on |= On.OTHER_DEVICES
+        if On.DATA in on and name == "all_gather":
+            on |= On.GATHERED
+        if On.DATA in on and name == "psum":
+            # The mask is used up: what BatchNorm returns has padded rows like any other layer's.
+            on = on & ~On.MASK | On.SUMMED | (On.NOTHING if On.MASK in on else On.SUMMED_PADDING)
         if eqn.params.get("axis_index_groups") is None:
             on &= ~On.DEVICE
     return [on] * len(eqn.outvars)

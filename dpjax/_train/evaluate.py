@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ from dpjax._train.objective import (
 from dpjax._train.padding import find_blind
 from dpjax._train.program import Program, Report, refuse_donated
 from dpjax._train.state import TrainState, mesh_of, on_mesh
-from dpjax._trees import PyTree, map_named
+from dpjax._trees import PyTree, map_named, named_leaves
 from dpjax._world.join import AXIS
 
 # How many batches the devices may be ahead of the host, which reads only results that old.
@@ -104,6 +104,16 @@ def _means(result: Any, mask: jax.Array) -> tuple[PyTree, dict[str, jax.Array]]:
     if not isinstance(values, Mapping):
         loss = checked_output(result, len(mask))
         values = {"loss": loss.loss, **loss.metrics}
+    elif isinstance(result, Output) and not (result.weight is result.metrics is None):
+        raise TypeError("an Output's loss is a dict. Return the dict, with (values, weight) pairs.")
+    else:
+        named = named_leaves(dict(values), "the result", lambda x: isinstance(x, tuple))
+        for name, x in named.items():
+            if not isinstance(x, tuple) and not jnp.ndim(x):
+                raise ValueError(
+                    f"{name} is a scalar, of one device's rows. Return one value for each row, "
+                    "and evaluate takes their mean. For a sum or a maximum, use predict."
+                )
     means, scalars = metric_means(values, mask, loss, "the result")
     return jax.tree.map(lambda x: x[None], means), scalars
 
@@ -160,7 +170,7 @@ def _run(
         state = TrainState(state, None, None, None, None)  # type: ignore[arg-type]
     mesh = mesh_of(state)
     given = on_mesh(mesh, params=state.params, model_state=state.model_state, key=state.key)
-    program = _program(finish, fn, mesh)
+    program = _program(finish, fn if isinstance(fn, Hashable) else functools.partial(fn), mesh)
     started: deque[tuple[jax.Array, PyTree]] = deque()
     for number, batch in enumerate(batches):
         batch = program.place(batch)

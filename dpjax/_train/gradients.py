@@ -96,7 +96,7 @@ def global_gradients(
         sums.loss.value(),
         weight,
         jax.tree.map(Mean.value, sums.metrics, is_leaf=is_mean),
-        states.merged(model_state, own_state, state, sums.rows),
+        states.merged(model_state, own_state, state, loss.state_varies, sums.rows),
     )
     report = Report(loss.blind, plan, tuple(name[1:] for name in named), tables.warnings)
     return Gradients(output, grads, tables.paths, report)

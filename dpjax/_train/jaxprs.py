@@ -1,6 +1,6 @@
 """Evaluating a traced function one equation at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core, source_info_util
@@ -8,6 +8,14 @@ from jax.extend import core, source_info_util
 
 def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation, nested ones too."""
+    for eqn in open_jaxpr(jaxpr).eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:

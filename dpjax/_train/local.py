@@ -1,4 +1,4 @@
-"""One device's sums over its micro-batches. Nothing here communicates."""
+"""One device's sums over its micro-batches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from dpjax._collectives.plan import wide
-from dpjax._collectives.sparse import is_sparse
+from dpjax._collectives.sparse import is_sparse, map_values
 from dpjax._data.batch import Batch
 from dpjax._data.rows import repeat_to
+from dpjax._train.jaxprs import equations
 from dpjax._train.loss import Results, TracedLoss, trace_loss
 from dpjax._train.objective import Context, Mean
 from dpjax._train.tables import Tables, differentiate, follow_tables
@@ -101,9 +102,26 @@ def _split(x: jax.Array, accumulate: int, rows: int) -> jax.Array:
 def _gradient(
     loss: TracedLoss, tables: Tables, scale: float, *args: PyTree
 ) -> tuple[PyTree, Results]:
-    grads, results = differentiate(loss, tables, lambda results: results.loss.total / scale, *args)
+    results_of = (v.aval for eqn in equations(loss.jaxpr) for v in eqn.outvars)
+    narrow = any(getattr(aval, "dtype", None) == jnp.float16 for aval in results_of)
+
+    def divisor(results: Results) -> Any:
+        """float16's range is too small for a guess: the real weight decides."""
+        if not narrow:
+            return scale
+        weight = lax.stop_gradient(abs(results.loss.weight))
+        weight = lax.pmax(weight, AXIS) if loss.couples else weight  # Cotangents cross devices.
+        return jnp.ldexp(1.0, jnp.frexp(weight)[1])
+
+    grads, results = differentiate(loss, tables, lambda r: r.loss.total / divisor(r), *args)
+    factor = divisor(results) / scale
+    grads = jax.tree.map(
+        lambda g: map_values(lambda x: x.astype(wide(x.dtype)) * factor, g),
+        grads,
+        is_leaf=is_sparse,
+    )
     if loss.shapes.raw_loss.ndim == 0:
         # The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero.
         counts = results.loss.weight != 0
         grads = jax.tree.map(lambda g: jnp.where(counts | jnp.isfinite(g), g, 0), grads)
-    return jax.tree.map(lambda g: g.astype(wide(g.dtype)), grads), results
+    return grads, results

@@ -5,6 +5,7 @@ with respect to those zeros is the table's, row by row.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,9 +69,11 @@ def _run(jaxpr: Any, args: Sequence[Any], zeros: Found | None) -> tuple[list[Any
             return [dataclasses.replace(table, casts=(*table.casts, eqn.params["new_dtype"]))]
         if name == "copy":
             return [table]
+        if name == "stop_gradient":
+            return [functools.reduce(lax.convert_element_type, table.casts, table.array)]
         if name not in _RULES:
             raise Unfollowable(table, f"used whole, by {name}")
-        key = len(found), table.number if name in ("gather", "dynamic_slice") else _NESTED
+        key = len(found), table.number if name in ("gather", "dynamic_slice", "slice") else _NESTED
         results, found[key] = _RULES[name](eqn, args, None if zeros is None else zeros[key])
         return results
 
@@ -124,6 +127,15 @@ def _slice(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], 
     return _nudged(eqn, args, start + jnp.arange(length), zeros, lambda rows: rows)
 
 
+def _static_slice(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], SparseRows]:
+    table, params = args[0], eqn.params
+    if eqn.outvars[0].aval.shape[1:] != table.array.shape[1:]:  # type: ignore[attr-defined]
+        raise Unfollowable(table, "indexed by something other than whole rows")
+    stride = params["strides"][0] if params["strides"] else 1
+    ids = jnp.arange(params["start_indices"][0], params["limit_indices"][0], stride, jnp.int32)
+    return _nudged(eqn, args, ids, zeros, lambda rows: rows)
+
+
 def _call(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], Found]:
     return _run(eqn.params["jaxpr"], args, zeros)
 
@@ -158,6 +170,7 @@ def _scan(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], F
 _RULES: dict[str, Callable[..., tuple[list[Any], Any]]] = {
     "gather": _gather,
     "dynamic_slice": _slice,
+    "slice": _static_slice,
     "jit": _call,
     "remat2": _remat,
     "scan": _scan,

@@ -18,8 +18,10 @@ from dpjax._train.objective import (
     mean_of,
     metric_means,
 )
-from dpjax._train.padding import SCALAR_LOSS, Blind, find_blind
-from dpjax._trees import PyTree
+from dpjax._train.padding import SCALAR_LOSS, Blind, blind_state, find_blind
+from dpjax._trees import PyTree, named_leaves
+
+_WEIGHT = "the weight of the loss"
 
 
 class Results(NamedTuple):
@@ -40,6 +42,8 @@ class TracedLoss:
     jaxpr: Any
     shapes: Results
     blind: tuple[Blind, ...]
+    couples: bool
+    """Whether one device's loss depends on another's rows."""
     state_changes: PyTree
     """For each leaf of the model state, whether the loss may change it."""
     state_varies: PyTree
@@ -68,6 +72,7 @@ def trace_loss(
             strict.append(SCALAR_LOSS)
         elif out.loss.ndim == 0:
             scalars["the loss"] = out.loss
+            scalars[_WEIGHT] = out.weight
         weight = None if out.weight is None else constant_weight(out.weight)
         state = checked_state(out.model_state, ctx.model_state)
         raw = [jnp.asarray(x) for x in jax.tree.leaves(out.metrics)]
@@ -85,11 +90,19 @@ def trace_loss(
     settled = settle(nothing, lambda state: jax.tree.leaves(depend(state).model_state))
     before = jax.tree.structure((params, data, ctx)).unflatten(jaxpr.jaxpr.invars)[2].model_state
     after = outputs.unflatten(jaxpr.jaxpr.outvars).model_state
+    # A weight that ignores the mask is wrong, even a constant, unless all devices have one loss.
+    if _WEIGHT in on.scalars:
+        on.scalars[_WEIGHT] |= on.raw_loss & (On.DATA | On.DEVICE)
     exposed = [on.raw_loss, *on.raw_metrics, *jax.tree.leaves(on.model_state)]
     return TracedLoss(
         jaxpr,
         shapes,
-        blind=(*strict, *find_blind(on.scalars, exposed)),
+        blind=(
+            *strict,
+            *find_blind(on.scalars, exposed),
+            *blind_state(named_leaves(on.model_state, "model_state")),
+        ),
+        couples=bool(on.raw_loss & (On.GATHERED | On.SUMMED)),
         state_changes=jax.tree.map(lambda old, new: old is not new, before, after),
         state_varies=states.unflatten(On.DEVICE in labels for labels in settled),
     )

@@ -44,15 +44,20 @@ def _like(new: jax.Array, old: jax.Array) -> jax.Array:
     return new.astype(old.dtype) if floats and new.dtype != old.dtype else new
 
 
+def _averaged(x: jax.Array, varies: bool) -> bool:
+    return varies and is_inexact(x)
+
+
 def contribution(state: PyTree, changes: PyTree, varies: PyTree, rows: jax.Array) -> PyTree:
     """This device's term in the sum from which `merged` makes the next state."""
 
     def one(name: str, x: jax.Array, changes: bool, varies: bool) -> Any:
-        if is_inexact(x):
-            return jnp.where(rows > 0, x.astype(wide(x.dtype)) * rows, 0) if changes else None
-        if not (changes and varies):
+        if _averaged(x, varies) and changes:
+            return jnp.where(rows > 0, x.astype(wide(x.dtype)) * rows, 0)
+        # A float that is the same in theory may differ in its last bit between GPUs.
+        if not (changes and (varies or is_inexact(x))):
             return None
-        if not is_key(x):
+        if varies and not is_key(x):
             warnings.warn(
                 f"{name} is {x.dtype}, which cannot be averaged, and may differ between devices: "
                 "all take the first device's value. To count over all devices, add "
@@ -65,16 +70,16 @@ def contribution(state: PyTree, changes: PyTree, varies: PyTree, rows: jax.Array
     return map_named(one, state, "model_state", changes, varies)
 
 
-def merged(old: PyTree, own: PyTree, total: PyTree, rows: jax.Array) -> PyTree:
+def merged(old: PyTree, own: PyTree, total: PyTree, varies: PyTree, rows: jax.Array) -> PyTree:
     """The next state: floats averaged over real rows. A batch without any changes nothing."""
 
-    def one(old: jax.Array, own: jax.Array, total: jax.Array | None) -> jax.Array:
+    def one(old: jax.Array, own: jax.Array, total: jax.Array | None, varies: bool) -> jax.Array:
         if total is None:
             return old if is_inexact(old) else jnp.where(rows > 0, own, old)
         if is_key(old):
             total = jax.random.wrap_key_data(total, impl=jax.random.key_impl(old))
         else:
-            total = (total / rows if is_inexact(old) else total).astype(old.dtype)
+            total = (total / rows if _averaged(old, varies) else total).astype(old.dtype)
         return jnp.where(rows > 0, total, old)
 
-    return jax.tree.map(one, old, own, total)
+    return jax.tree.map(one, old, own, total, varies)

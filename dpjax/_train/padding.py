@@ -1,5 +1,6 @@
 """Refusing padded batches for results that cannot tell padding from real rows."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from dpjax._world.compat import is_tracing
 from dpjax._world.join import AXIS
 from dpjax._world.mesh import replicated
 
-_EVEN = "Or pass only batches that divide evenly over devices and micro-batches."
+_EVEN = "Or pass only batches of one size that divides evenly over devices and micro-batches."
 
 
 class Blind(NamedTuple):
@@ -27,6 +28,7 @@ class Blind(NamedTuple):
 
     message: str
     strict: bool
+    fatal: bool = True
 
 
 SCALAR_LOSS = Blind(
@@ -35,6 +37,15 @@ SCALAR_LOSS = Blind(
     f"over the real rows. {_EVEN}",
     strict=True,
 )
+
+
+class PaddingError(ValueError):
+    pass
+
+
+def counts_padding(on: On) -> bool:
+    """Whether a value without rows comes from this device's rows, real or not."""
+    return On.DATA | On.DEVICE in on and On.MASK not in on
 
 
 def find_blind(scalars: Mapping[str, On], results: Sequence[On]) -> tuple[Blind, ...]:
@@ -46,16 +57,25 @@ def find_blind(scalars: Mapping[str, On], results: Sequence[On]) -> tuple[Blind,
             strict=False,
         )
         for name, on in scalars.items()
-        if On.DATA in on and On.MASK not in on
+        if counts_padding(on)
     ]
-    if any(On.OTHER_DEVICES in on and On.MASK not in on for on in results):
+    if any(On.SUMMED_PADDING in on or (On.GATHERED in on and On.MASK not in on) for on in results):
         message = (
             "the function sums or gathers over devices without ctx.mask, and this batch is padded, "
-            "so it would count rows twice. Call BatchNorm with mask=ctx.mask, and apply the mask "
-            f"before collectives of your own. {_EVEN}"
+            "so it would count rows twice. Call every BatchNorm with mask=ctx.mask, and apply the "
+            f"mask before collectives of your own. {_EVEN}"
         )
         blind.append(Blind(message, strict=True))
     return tuple(blind)
+
+
+def blind_state(labels: Mapping[str, On]) -> tuple[Blind, ...]:
+    message = (
+        "{} is computed from a device's rows without ctx.mask, and this batch is padded, so it "
+        "counts rows twice. For unsynchronised BatchNorm, use dpjax's with mask=ctx.mask."
+    )
+    names = [name for name, on in labels.items() if counts_padding(on)]
+    return tuple(Blind(message.format(name), strict=False, fatal=False) for name in names[:1])
 
 
 def refuse_padding(blind: Sequence[Blind], batch: Batch, mesh: Mesh, accumulate: int) -> None:
@@ -68,7 +88,7 @@ def refuse_padding(blind: Sequence[Blind], batch: Batch, mesh: Mesh, accumulate:
     else:
 
         def check(mask: jax.Array) -> None:
-            for message, strict in blind:
+            for message, strict, _ in (b for b in blind if b.fatal):
                 harmed = _harmed(mask[None], accumulate, strict).astype(int)
                 raise_if(lax.pmax(harmed, AXIS) > 0, message)
 
@@ -76,9 +96,11 @@ def refuse_padding(blind: Sequence[Blind], batch: Batch, mesh: Mesh, accumulate:
             batch.mask
         )
         return
-    for message, strict in blind:
+    for message, strict, fatal in blind:
         if _harmed(mask.reshape(mesh.size, per_device), accumulate, strict):
-            raise ValueError(message)
+            if fatal:
+                raise PaddingError(message)
+            warnings.warn(message, stacklevel=2)
 
 
 def _harmed(mask: Any, accumulate: int, strict: bool) -> Any:

@@ -99,7 +99,9 @@ class Program:
                 if self._loss:
                     activity.enter(self._names[signature])
                 results = self._outermost(state, batch)
-            except (RuntimeError, ValueError):
+            except (RuntimeError, ValueError) as error:
+                if "same buffer twice" in str(error):
+                    error.add_note("The state holds one array twice. Copy it with jnp.copy.")
                 refuse_donated(state)
                 raise
         if self._loss:

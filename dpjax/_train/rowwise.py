@@ -1,7 +1,8 @@
-"""Proving that an optimizer treats a table's rows one by one, so that it may see only some."""
+"""Checking that an optimizer treats a table's rows one by one, so that it may see only some."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from dpjax._train.jaxprs import interpret
+from dpjax._train.jaxprs import interpret, open_jaxpr
 from dpjax._trees import PyTree
 
 _KNOWN_AS = {
@@ -20,7 +21,7 @@ _KNOWN_AS = {
     "scale_by_param_block_rms": "Adafactor",
 }
 # These apply at a later step what they were given at this one, when the row may not be there.
-_DEFERRING = (optax.MultiStepsState, optax.ApplyEvery)
+_DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
 _ELEMENTWISE = re.compile(
     "abs|add|add_any|and|atan2|ceil|clamp|complex|conj|convert_element_type|copy|cos|div|eq|erf|"
     "exp|exp2|expm1|floor|ge|gt|imag|integer_pow|is_finite|le|log|log1p|logistic|lt|max|min|mul|"
@@ -76,18 +77,40 @@ def row_owners(
                 owners[i] = n
         for node in jax.tree.leaves(whole, lambda x: isinstance(x, _DEFERRING)):
             if isinstance(node, _DEFERRING) and _owns(node, whole, owners, n):
-                _refuse(path, type(node).__name__, "holds gradients back; use accumulate instead")
+                _refuse(
+                    path,
+                    type(node).__name__,
+                    "holds gradients back (to add up batches, use accumulate)",
+                )
 
     def trace(params: PyTree) -> Any:
         return jax.make_jaxpr(update)(params, params, jax.eval_shape(optimizer.init, params))
 
     kinds = [_Kind(n, 0) if n in paths else _Kind() for n in range(len(leaves))]
     kinds += [_Kind(kind.table) for kind in kinds] + [_Kind(n) for n in owners]
-    constants = [_check(trace(resized(numbers)), kinds, paths) for numbers in ((), paths)]
-    for (a, name), (b, _) in zip(*constants, strict=False):
-        if not np.array_equal(a, b, equal_nan=True):
+    traces = [trace(resized(numbers)) for numbers in ((), paths)]
+    _check(traces[0], kinds, paths)
+    for a, b in itertools.zip_longest(*map(_outline, traces)):
+        if not a or not b or a[1:] != b[1:]:
+            name = _transformation((a or b)[0])
             _refuse("', '".join(paths.values()), name, "depends on the number of rows")
     return owners
+
+
+def _outline(jaxpr: Any, outer: Any = None) -> Iterator[tuple[Any, ...]]:
+    """The operations, their constants and their wiring, without shapes. Each has its equation."""
+    jaxpr = open_jaxpr(jaxpr)
+    made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
+    numbers = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+
+    def named(atoms: Any) -> list[Any]:
+        return [repr(v.val) if isinstance(v, core.Literal) else numbers[v] for v in atoms]
+
+    for eqn in jaxpr.eqns:
+        yield outer or eqn, eqn.primitive.name, named(eqn.invars)
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from _outline(inner, outer or eqn)
+    yield outer, named(jaxpr.outvars)
 
 
 def _owns(node: PyTree, state: PyTree, owners: list[int | None], table: int) -> bool:
@@ -114,16 +137,15 @@ def _refuse(path: str, name: str, reason: str) -> NoReturn:
     )
 
 
-def _transformation(eqn: core.JaxprEqn) -> str:
+def _transformation(eqn: core.JaxprEqn | None) -> str:
     """The name of the Optax transformation that made `eqn`."""
-    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    frames: Any = eqn.source_info.traceback.frames if eqn and eqn.source_info.traceback else []
     names = (re.match(r"(\w+)\.(<locals>\.)?_?update(_fn)?\b", f.function_name) for f in frames)
     return next((name[1] for name in names if name and name[1] != "chain"), "the optimizer")
 
 
-def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> list[tuple[Any, str]]:
-    """Refuses what mixes rows. Returns the update's constants, each with its transformation."""
-    constants: list[tuple[Any, str]] = []
+def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> None:
+    """Refuses what mixes rows."""
 
     def constant(value: Any) -> _Kind:
         known = not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0
@@ -131,7 +153,6 @@ def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> list[tup
 
     def rule(eqn: core.JaxprEqn, args: list[_Kind], outer: str | None = None) -> list[_Kind]:
         name, who = eqn.primitive.name, outer or _transformation(eqn)
-        constants.extend((v.val, who) for v in eqn.invars if isinstance(v, core.Literal))
 
         def enter(jaxpr: Any, args: list[_Kind]) -> list[_Kind]:
             return interpret(jaxpr, args, lambda eqn, args: rule(eqn, args, who), constant)
@@ -145,11 +166,14 @@ def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> list[tup
         kind = _through(eqn, args)
         if kind is None:
             table = next(arg.table for arg in args if arg.table is not None)
-            _refuse(paths[table], who, "mixes the table's rows")
+            _refuse(
+                paths[table],
+                who,
+                "mixes the table's rows (a norm may be taken only of the bare gradient)",
+            )
         return [kind] * len(eqn.outvars)
 
     interpret(jaxpr, kinds, rule, constant)
-    return constants
 
 
 def _either(kinds: Any) -> _Kind:

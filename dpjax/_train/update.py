@@ -15,7 +15,7 @@ from dpjax._train.jaxprs import bind, interpret
 from dpjax._train.lazy import lazily
 from dpjax._train.objective import Output
 from dpjax._train.state import TrainState
-from dpjax._trees import PyTree, is_inexact
+from dpjax._trees import PyTree, is_inexact, map_named
 
 
 def is_finite(output: Output, grads: PyTree, model_state: PyTree) -> jax.Array:
@@ -31,6 +31,14 @@ def is_finite(output: Output, grads: PyTree, model_state: PyTree) -> jax.Array:
 def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     """`new` or `old`, in the dtypes of `old` so that the next step needs no new program."""
     return jax.tree.map(lambda n, o: jnp.where(condition, n, o).astype(o.dtype), new, old)
+
+
+def _check_kind(name: str, new: Any, old: jax.Array) -> None:
+    if is_inexact(jnp.asarray(new)) and not is_inexact(old):
+        raise TypeError(
+            f"{name} starts as {old.dtype}, and the optimizer returns a float for it. "
+            "Make its first value a float in the optimizer's init."
+        )
 
 
 def updated(
@@ -55,10 +63,11 @@ def updated(
     def plain(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         extra = {"value": gradients.output.loss, "grad": grads}
         extra |= {} if gradients.tables else {"value_fn": value_fn}
-        updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        updates, new_state = optax.with_extra_args_support(optimizer).update(
             grads, opt_state, params, **extra
         )
-        return optax.apply_updates(params, updates), opt_state
+        map_named(_check_kind, new_state, "opt_state", opt_state)
+        return optax.apply_updates(params, updates), new_state
 
     def guarded(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)

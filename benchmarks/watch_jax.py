@@ -1,0 +1,45 @@
+"""A small step, for the cost of watching and for memory over a long run."""
+
+import functools
+import time as clock
+
+import jax
+import numpy as np
+import optax
+
+import dpjax
+from benchmarks.jax_job import join, version  # noqa: F401
+from benchmarks.worker import memory
+from dpjax._world import activity
+from dpjax._world.preemption import preemption
+
+
+@functools.cache
+def _tiny() -> list:
+    init, step = dpjax.make_train_step(lambda w, x: (w - x) ** 2, optax.adam(0.1))
+    return [step, init(0.0), iter(dpjax.batches(np.ones(1000), 8, epochs=10**6, shuffle=True))]
+
+
+def memory_after(steps: int) -> float:
+    step, state, batches = _tiny()
+    for _ in range(steps):
+        state, _ = step(state, next(batches))
+    _tiny()[1] = jax.block_until_ready(state)
+    return memory()
+
+
+def idle_share(seconds: float) -> float:
+    """The share of a core that all threads use while the script does nothing: watch and store."""
+    before = clock.process_time()
+    clock.sleep(seconds)
+    return (clock.process_time() - before) / seconds
+
+
+def hook_microseconds() -> float:
+    """What each step does for the watch and for preemption."""
+    result, start = jax.numpy.zeros(()), clock.perf_counter()
+    for _ in range(10_000):
+        preemption.point(None)
+        activity.enter("probe")
+        activity.running(result)
+    return (clock.perf_counter() - start) * 100
