@@ -108,7 +108,7 @@ def test_prefetch_reads_ahead_in_a_thread_that_ends():
     batches = iter(dpjax.batches(source, 8))
     next(batches)
     eventually(lambda: len(source.read) == 24)
-    reader = source.read[0][1]
+    reader = source.read[-1][1]
     assert reader is not threading.current_thread()
     del batches
     eventually(lambda: not reader.is_alive())

@@ -76,9 +76,11 @@ class Checkpoints:
         self._open = False
         try:
             if isinstance(error, Exception) and init().size > 1:
-                spawn(self._close).join(_LAST_SAVE_SECONDS)  # A peer that it needs may be gone.
+                spawn(self._close, False).join(
+                    _LAST_SAVE_SECONDS
+                )  # A peer that it needs may be gone.
             else:
-                self._close()
+                self._close(together=error is None)
         finally:
             if self._save_and_stop in preemption.savers:
                 preemption.savers.remove(self._save_and_stop)
@@ -142,10 +144,8 @@ class Checkpoints:
         )
         with activity.working():
             # Not Orbax's CheckpointManager: when one process fails to write, all hang in it.
-            self._writer = self._writer or ocp.AsyncCheckpointer(
-                ocp.CompositeCheckpointHandler(),
-                async_options=ocp.AsyncOptions(post_finalization_callback=self._tidy),
-            )
+            self._writer = self._writer or ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+            self._tidy()
             self._writer.save(self._directory / str(step), args=items)
         if not self._open:
             self._close()
@@ -185,7 +185,9 @@ class Checkpoints:
         return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
     def _tidy(self) -> None:
-        """Runs on process 0 after each save. Renaming first leaves no half-deleted checkpoint."""
+        """Runs between saves. Renaming first leaves no half-deleted checkpoint."""
+        if not init().is_main:
+            return
         for step in self._steps()[: -self._keep]:
             old = self._directory / str(step)
             old.rename(old.with_suffix(_UNFINISHED))
@@ -229,11 +231,15 @@ class Checkpoints:
                 f"remain. Check its free space and permissions. ({str(error)[:300]})"
             ) from error
 
-    def _close(self) -> None:
+    def _close(self, together: bool = True) -> None:
         self._finish()
         if self._writer:
             self._writer.close()
             self._writer = None
+            with activity.working():
+                self._tidy()
+            if together:
+                host.barrier()
 
 
 def _on_sigterm(owner: int) -> None:
