@@ -49,8 +49,6 @@ def start(
     processes: int,
     settings: str = "dpjax run",
     python: str = sys.executable,
-    prefixes: Sequence[Sequence[str]] = (),
-    address: str = "127.0.0.1",
     **environment: str,
 ) -> Iterator[Job]:
     """Starts workers, each pinned to a core: by `dpjax run`, or by hand with one of `SETTINGS`."""
@@ -68,13 +66,12 @@ def start(
             allocator, scheduler = SETTINGS[settings]
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 env["MASTER_PORT"] = str(probe.getsockname()[1])
-            env |= {"MASTER_ADDR": address, "WORLD_SIZE": str(processes)}
+            env |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(processes)}
             env |= ALLOCATOR if allocator else {}
             cores = sorted(os.sched_getaffinity(0))
             children = []
             for rank in range(processes):
-                command = [*(prefixes[rank] if prefixes else ())]
-                command += ["taskset", "-c", str(cores[rank % len(cores)])]
+                command = ["taskset", "-c", str(cores[rank % len(cores)])]
                 command += ["chrt", "--batch", "0"] if scheduler else []
                 own = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
                 command += [python, "-P", *script]

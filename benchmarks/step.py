@@ -11,20 +11,21 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.harness import fastest, ratio, spread
 
-STEPS = {"deep": 40, "wide": 5, "cnn": 6}  # For each timing: about a quarter of a second.
+STEPS = {"deep": 30, "wide": 3, "cnn": 6}  # For each timing: about a quarter of a second.
 PLAIN = ["pmean", "jit"]
 DDP = ["DDP 4 MB", "DDP 25 MB", "DDP 100 MB"]
+PSUM = "dpjax by psum alone"
 OURS = "dpjax, dpjax run"
 # For each job: its workers' module, their settings, and the variants that it times.
 JOBS = {
-    "dpjax run": ("step_jax", "dpjax run", ["no communication", "pmean", "dpjax", "jit"]),
+    "dpjax run": ("step_jax", "dpjax run", ["no communication", "pmean", "dpjax", "jit", PSUM]),
     "default": ("step_jax", "default", [*PLAIN, "dpjax"]),
     "allocator": ("step_jax", "allocator", ["dpjax"]),
     "scheduler": ("step_jax", "scheduler", ["dpjax"]),
-    "one device": ("step_jax", "dpjax run", ["jit", "dpjax"]),
-    "torch, allocator": ("step_torch", "allocator", DDP),
+    "small pages": ("step_jax", "dpjax run", ["dpjax"]),
+    "one device": ("step_jax", "both", ["jit", "dpjax"]),
     "torch, both": ("step_torch", "both", [*DDP, "alone"]),
-    "torch, default": ("step_torch", "default", DDP),
+    "torch, default": ("step_torch", "default", DDP[1:2]),
 }
 
 
@@ -39,24 +40,30 @@ def measure(model: str, jobs: dict[str, harness.Job], rounds: int) -> dict[str, 
     timers, expected, errors = {}, {}, [0.0]
     for job in jobs:
         for variant in JOBS[job][2]:
-            params = jobs[job]("build", model, variant)[0]
+            options = [{"bucket_bytes": 4 << 20}] if variant == PSUM else []
+            params = jobs[job]("build", model, variant, *options)[0]
             if variant not in ("no communication", "alone"):
                 first = expected.setdefault(job == "one device", params)
                 errors += [float(np.abs(a - b).max()) for a, b in zip(params, first, strict=True)]
                 if not np.max(errors) < 1e-4:
                     raise SystemExit(f"{model}: {variant}, {job} ends {max(errors):.1e} off")
             timers[f"{variant}, {job}"] = functools.partial(time, job, variant)
-    memory_before = jobs["dpjax run"]("memory")[0]
     times = harness.interleave(timers, rounds)
+    memory_before = jobs["dpjax run"]("memory")[0]
 
-    def against(names: list[str], ours: str = OURS) -> dict[str, float]:
-        return ratio(times[ours], times[fastest(times, names)])
+    def against(names: list[str], ours: str = OURS, close: bool = False) -> dict[str, float]:
+        best = fastest(times, names)
+        # A difference of a few percent needs more rounds, with the two side by side.
+        own = (
+            harness.interleave({n: timers[n] for n in (ours, best)}, 3 * rounds) if close else times
+        )
+        return ratio(own[ours], own[best])
 
     ratios = {
         "best plain JAX, started the usual way": against([f"{v}, default" for v in PLAIN]),
-        "best plain JAX, same settings": against([f"{v}, dpjax run" for v in PLAIN]),
+        "best plain JAX, same settings": against([f"{v}, dpjax run" for v in PLAIN], close=True),
         "no communication": against(["no communication, dpjax run"]),
-        "plain jit, both on one device": against(["jit, one device"], "dpjax, one device"),
+        "plain jit, both on one device": against(["jit, one device"], "dpjax, one device", True),
     }
     if ddp := [name for name in times if name.startswith("DDP")]:
         ratios["best PyTorch DDP"] = against(ddp)
@@ -82,13 +89,14 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         jobs = {}
         for name, (module, settings, _) in JOBS.items():
-            python = {"python": args.torch} if "torch" in module else {}
-            if python.get("python") != "none":
+            extra = {"python": args.torch} if "torch" in module else {}
+            extra |= {"GLIBC_TUNABLES": ""} if name == "small pages" else {}
+            if extra.get("python") != "none":
                 processes = 1 if name == "one device" else args.n
-                job = harness.start(f"benchmarks.{module}", processes, settings, **python)
+                job = harness.start(f"benchmarks.{module}", processes, settings, **extra)
                 jobs[name] = stack.enter_context(job)
         for model in args.models:
-            for title, column in measure(model, jobs, 3 if args.quick else 15).items():
+            for title, column in measure(model, jobs, 3 if args.quick else 9).items():
                 tables[title][model] = column
         versions = sorted({job("version")[0] for job in jobs.values()})
     harness.report("step", args.out, tables, processes=args.n, versions=versions)

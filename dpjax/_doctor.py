@@ -1,5 +1,6 @@
 """`dpjax doctor`: what this job runs on, whether its collectives are right, and how fast."""
 
+import functools
 import os
 import platform
 import socket
@@ -111,13 +112,13 @@ def _checks() -> Iterator[tuple[str, Any]]:
         return all_gather_ragged(row, lax.axis_index(AXIS) % 4, AXIS).values
 
     def sparse(row: jax.Array) -> jax.Array:
-        return sparse_all_reduce(SparseRows(np.arange(4), row, 8 * n), AXIS).to_dense()[:4]
+        return sparse_all_reduce(SparseRows(lax.iota(np.int32, 4), row, 8 * n), AXIS).to_dense()[:4]
 
     op: Any
     for op in ("sum", "mean", "min", "max", "prod"):
         yield (
             f"all_reduce {op}",
-            right(lambda row, op=op: all_reduce(row, AXIS, op), getattr(x, op)(0)),
+            right(functools.partial(all_reduce, axis=AXIS, op=op), getattr(x, op)(0)),
         )
     rows = np.concatenate([row[: i % 4] for i, row in enumerate(x)])
     yield "all_gather_ragged", right(ragged, np.pad(rows, (0, x.size - rows.size)))

@@ -197,7 +197,7 @@ class _Hub:
 
     def outcome(self) -> tuple[Fault, bool]:
         """The first failure, or what all nodes ended with."""
-        results = []
+        results: list[Fault] = []
         while len(results) < self.cluster.nodes:
             message = self.receive()[1]
             results.append(Fault(*message["fault"]))

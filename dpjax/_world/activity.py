@@ -11,7 +11,7 @@ import jax
 entered: Counter[str] = Counter()
 """How often each kind of collective call has been entered."""
 _working: list[None] = []
-_latest: list[jax.Array] = []
+_latest: list[Any] = []
 
 
 def enter(kind: str) -> None:
