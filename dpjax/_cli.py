@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return examine()
     script = args.script[1:] if args.script[0] == "--" else args.script
-    if not args.m and not os.path.exists(script[0]):
+    if not args.m and not os.path.isfile(script[0]):
         run.error(f"there is no file {script[0]!r}. Name a Python script: dpjax run train.py")
     try:
         cluster = _cluster(args, script)

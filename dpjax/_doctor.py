@@ -29,7 +29,8 @@ _LARGE = 16 << 20
 def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
     """(Whether it is a fault, what to do) for each usual trap that this process is in."""
     if resources.installed_gpus() and not resources.has_cuda_plugin():
-        yield True, "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
+        wanted_cpu = env.get("JAX_PLATFORMS") == "cpu"
+        yield not wanted_cpu, "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
     elif resources.installed_gpus() and not resources.usable_gpus(env):
         yield False, "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides this host's GPUs."
     if proxies := [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if env.get(name)]:
@@ -42,8 +43,9 @@ def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
         )
     interfaces = [name for _, name in socket.if_nameindex()]
     wanted = env.get("NCCL_SOCKET_IFNAME", "^")
-    prefixes = tuple(wanted.lstrip("=").split(","))
-    if wanted[:1] != "^" and not any(name.startswith(prefixes) for name in interfaces):
+    names = tuple(wanted.lstrip("=").split(","))
+    found = (name in names if wanted[:1] == "=" else name.startswith(names) for name in interfaces)
+    if wanted[:1] != "^" and not any(found):
         yield True, f"NCCL_SOCKET_IFNAME={wanted} is no interface here. Choose from {interfaces}."
     if "GLOO_SOCKET_IFNAME" in env:
         yield (

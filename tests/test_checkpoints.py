@@ -102,6 +102,37 @@ def test_other_states_are_refused(folder):
             checkpoints.save(fresh(2.0, step))
 
 
+def test_other_numbered_directories_are_left_alone(folder):
+    (folder / "1").mkdir(parents=True)
+    dpjax.Checkpoints(folder, keep=1).save(fresh(step=5))
+    assert sorted(os.listdir(folder)) == ["1", "5"]
+
+
+def test_names_that_would_collide_are_refused(folder):
+    state = dpjax.make_train_step(None, optax.sgd(1))[0]({"a.b": 1.0, "a": {"b": 2.0}})
+    with pytest.raises(ValueError, match="under one name"):
+        dpjax.Checkpoints(folder).save(state)
+
+
+@pytest.mark.parametrize(("last", "saved"), [("step(state, [1.0])", ["1"]), ("pass", [])])
+def test_sigterm_spares_the_best_checkpoint_and_is_never_swallowed(tmp_path, last, saved):
+    source = f"""if True:
+        import dpjax, optax, signal
+        init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1))
+        with dpjax.Checkpoints("best", keep=1) as best, dpjax.Checkpoints(".") as latest:
+            state = latest.restore(init(0.0))
+            best.save(state)
+            state, _ = step(state, [1.0])
+            signal.raise_signal(signal.SIGTERM)
+            {last}
+    """
+    assert finish(start(sys.executable, "-c", source, cwd=tmp_path))[0] == 75
+    assert os.listdir(tmp_path / "best") == ["0"] and sorted(os.listdir(tmp_path)) == [
+        *saved,
+        "best",
+    ]
+
+
 def flip_a_bit(step):
     file = max((p for p in step.rglob("*") if p.is_file()), key=lambda p: p.stat().st_size)
     data = bytearray(file.read_bytes())

@@ -93,6 +93,25 @@ def test_a_process_may_reach_its_first_step_40_seconds_late(tmp_path):
     assert succeed("-n", 2, "--devices-per-process", 2, write(tmp_path, source)).count("[4]") == 2
 
 
+def test_one_step_too_many_does_not_hang(tmp_path):
+    source = """
+init, step = dpjax.make_train_step(lambda w, x: (x @ w @ w) ** 2, optax.sgd(1e-9))
+state, batch = init(np.eye(512)), dpjax.shard(np.ones((256, 512)))
+for _ in range(5 + world.is_main):
+    state, _ = step(state, batch)
+dpjax.host.barrier()
+"""
+    status, output = run("-n", 2, write(tmp_path, START + source))
+    assert status == 124 and "different orders" in output, output
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_failing_script_keeps_what_it_wrote(tmp_path, processes):
+    source = "log = open('log', 'a'); log.write('kept'); raise ConnectionResetError('by peer')"
+    assert run("-n", processes, write(tmp_path, source), cwd=tmp_path)[0] == 1
+    assert "kept" in (tmp_path / "log").read_text()
+
+
 def test_restarts_are_counted(tmp_path):
     script = write(tmp_path, "print('tried'); raise SystemExit(5)")
     status, output = run("--max-restarts", 2, script)
@@ -109,6 +128,9 @@ def verdict(*ranks, beats=9):
 def test_the_judge():
     ahead, behind = {"entered": {"step #a": 9}}, {"entered": {"step #a": 8}}
     assert verdict(ahead, ahead) is None
+    waiting = {"busy": True, "last_exchange": [3, 8]}
+    assert verdict(ahead | waiting, behind | waiting) is None
+    assert "shard_batches" in verdict(ahead | {"last_exchange": [3, 9]}, behind | waiting)
     assert verdict(ahead, behind, beats=5) is None
     assert verdict(ahead, behind | {"busy": True}) is None
     assert "rank 2 on h did not enter" in verdict(ahead, behind | {"busy": True}, behind)

@@ -22,7 +22,14 @@ def flatten(state: PyTree) -> dict[Keys, jax.Array]:
     def text(key: Any) -> str:
         return jax.tree_util.keystr((key,), simple=True)
 
-    return {tuple(map(text, path)): x for path, x in jax.tree.leaves_with_path(state)}
+    found = jax.tree.leaves_with_path(state)
+    leaves = {tuple(map(text, path)): x for path, x in found}
+    if any(len({separator.join(keys) for keys in leaves}) < len(found) for separator in "./"):
+        raise ValueError(
+            "two leaves of the state would be stored under one name, as {'a.b': x} and "
+            "{'a': {'b': y}} would. Rename one."
+        )
+    return leaves
 
 
 def types(leaves: Mapping[Keys, Any]) -> dict[str, str]:

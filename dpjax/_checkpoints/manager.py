@@ -3,9 +3,7 @@
 import os
 import re
 import shutil
-import signal
 import sys
-import threading
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +13,11 @@ import orbax.checkpoint as ocp
 
 from dpjax import host
 from dpjax._checkpoints import format as layout
+from dpjax._checkpoints import sigterm
 from dpjax._checks import check_count
 from dpjax._host.exchange import exchange
 from dpjax._launch import faults
-from dpjax._launch.hub import spawn
-from dpjax._launch.job import claim_job
+from dpjax._launch.waiting import spawn
 from dpjax._train.program import refuse_donated
 from dpjax._train.state import TrainState, mesh_of, on_mesh
 from dpjax._trees import differences, listing
@@ -29,6 +27,7 @@ from dpjax._world.preemption import preemption
 
 _SHARED = "Every process must pass the same state, and a directory that all hosts share."
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_WRITE_SECONDS = 24 * 3600
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
 
 
@@ -59,33 +58,27 @@ class Checkpoints:
             raise ValueError(f"{self._directory} is a file. Pass a directory.")
         self._writer: ocp.AsyncCheckpointer | None = None
         self._types: dict[str, str] | None = None
-        self._open = False
-        self._handler: Any = None
+        self._preempted = False
 
     def __enter__(self) -> Self:
-        self._open = True
-        preemption.savers.append(self._save_and_stop)
-        if threading.current_thread() is threading.main_thread():
-            pid = os.getpid()
-            self._handler = signal.signal(signal.SIGTERM, lambda *_: _on_sigterm(pid))
-        if job := claim_job():
-            faults.note(job, "saves").write_text("")
+        if not _open:
+            sigterm.catch(_save_and_stop)
+        _open.append(self)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, frames: Any) -> None:
-        self._open = False
         try:
             if isinstance(error, Exception) and init().size > 1:
-                spawn(self._close, False).join(
-                    _LAST_SAVE_SECONDS
-                )  # A peer that it needs may be gone.
+                spawn(self._close).join(_LAST_SAVE_SECONDS)  # A peer that it needs may be gone.
             else:
-                self._close(together=error is None)
+                self._close()
         finally:
-            if self._save_and_stop in preemption.savers:
-                preemption.savers.remove(self._save_and_stop)
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, self._handler or signal.SIG_DFL)
+            _open.remove(self)
+            if not _open:
+                sigterm.release()
+        # A SIGTERM that no step followed must still end the job.
+        if error is None and any(host.all_gather_object(preemption.requested)) and not _open:
+            raise SystemExit(faults.PREEMPTED)
 
     def save(self, state: TrainState) -> None:
         """Starts to save `state` under its step. It appears whole or not at all.
@@ -98,6 +91,7 @@ class Checkpoints:
     def restore(self, state: TrainState) -> TrainState:
         """The newest checkpoint, laid out like `state`, or `state` itself if there is none."""
         state, step = self._agree("restore", state)
+        _open.sort(key=lambda checkpoints: checkpoints is not self)
         if step is None:
             return state
         saved = self._manifest(step)
@@ -144,22 +138,14 @@ class Checkpoints:
         )
         with activity.working():
             # Not Orbax's CheckpointManager: when one process fails to write, all hang in it.
-            self._writer = self._writer or ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+            self._writer = self._writer or ocp.AsyncCheckpointer(
+                ocp.CompositeCheckpointHandler(), timeout_secs=_WRITE_SECONDS
+            )
             self._tidy()
             self._writer.save(self._directory / str(step), args=items)
-        if not self._open:
+        if self not in _open:
             self._close()
-
-    def _save_and_stop(self, state: TrainState) -> None:
-        if self._types not in (None, layout.types(layout.flatten(state))):
-            return  # This state is another Checkpoints', as in a GAN.
-        self._save(state)
-        self._close()
-        preemption.savers.remove(self._save_and_stop)
-        if init().is_main:
-            print(f"dpjax: SIGTERM: saved step {state.step} in {self._directory}", file=sys.stderr)
-        if not preemption.savers:
-            raise SystemExit(faults.PREEMPTED)
+            host.barrier()
 
     def _agree(self, call: str, state: TrainState) -> tuple[TrainState, int | None]:
         """The checked state, and the newest step on disk, once all processes agree on both."""
@@ -188,7 +174,9 @@ class Checkpoints:
         """Runs between saves. Renaming first leaves no half-deleted checkpoint."""
         if not init().is_main:
             return
-        for step in self._steps()[: -self._keep]:
+        # A numbered directory without a manifest is somebody else's.
+        ours = [n for n in self._steps() if (self._directory / f"{n}/manifest/metadata").exists()]
+        for step in [] if self._preempted else ours[: -self._keep]:
             old = self._directory / str(step)
             old.rename(old.with_suffix(_UNFINISHED))
         for unfinished in self._directory.glob(f"[0-9]*{_UNFINISHED}"):
@@ -231,20 +219,33 @@ class Checkpoints:
                 f"remain. Check its free space and permissions. ({str(error)[:300]})"
             ) from error
 
-    def _close(self, together: bool = True) -> None:
+    def _close(self) -> None:
         self._finish()
         if self._writer:
             self._writer.close()
             self._writer = None
             with activity.working():
                 self._tidy()
-            if together:
-                host.barrier()
 
 
-def _on_sigterm(owner: int) -> None:
-    if os.getpid() != owner:  # A forked worker of a loader.
-        faults.die(128 + signal.SIGTERM)
-    preemption.requested = True
-    if init().size == 1:
-        preemption.stop_at(0)
+_open: list[Checkpoints] = []
+"""Those inside `with`. The one restored from last comes first."""
+
+
+def _save_and_stop(state: TrainState) -> None:
+    """Saves each kind of state once, as a GAN has two, where it would be resumed from."""
+    types = layout.types(layout.flatten(state))
+    target = next((c for c in _open if c._types in (None, types)), None)
+    if target is None:
+        return
+    if not target._preempted:
+        target._preempted = True
+        target._save(state)
+        target._close()
+        if init().is_main:
+            print(
+                f"dpjax: SIGTERM: saved step {state.step} in {target._directory}", file=sys.stderr
+            )
+        if any(c._types not in (None, types) and not c._preempted for c in _open):
+            return
+    raise SystemExit(faults.PREEMPTED)

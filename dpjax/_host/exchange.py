@@ -45,7 +45,7 @@ def exchange(
         terms, segments = prepare()
     except Exception as error:
         failure, terms, segments = error, {}, []
-    activity.enter("host collective")
+    activity.enter_exchange()
     with activity.working():
         return _exchange(terms, segments, failure, target, advice)
 

@@ -13,13 +13,13 @@ import json
 import queue
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from dpjax._launch import network
 from dpjax._launch.faults import PREEMPTED, Fault
+from dpjax._launch.waiting import patience, spawn
 
 Message = dict[str, Any]
 # Two identical commands that start within this time cannot be told apart, so both are ended.
@@ -36,12 +36,6 @@ class Cluster:
     identity: str
     max_restarts: int
     timeout: float
-
-
-def spawn(target: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, daemon=True)
-    thread.start()
-    return thread
 
 
 def send(link: socket.socket, kind: str, **fields: Any) -> None:
@@ -88,11 +82,6 @@ def connect(cluster: Cluster, workers: int) -> socket.socket:
                 time.sleep(0.1)
     send(link, "hello", **hello, host=socket.gethostname())
     return link
-
-
-def patience(timeout: float) -> float:
-    """How long to wait for others to start. Importing JAX alone can outlast a short timeout."""
-    return max(timeout, 10)
 
 
 def _dial(cluster: Cluster) -> socket.socket:
@@ -197,10 +186,10 @@ class _Hub:
 
     def outcome(self) -> tuple[Fault, bool]:
         """The first failure, or what all nodes ended with."""
-        results: list[Fault] = []
+        results: dict[int, Fault] = {}
         while len(results) < self.cluster.nodes:
-            message = self.receive()[1]
-            results.append(Fault(*message["fault"]))
-            if results[-1].status not in (0, PREEMPTED):
-                return results[-1], message["final"]
-        return max(results), True
+            node, message = self.receive()
+            results[node] = Fault(*message["fault"])
+            if results[node].status not in (0, PREEMPTED):
+                return results[node], message["final"]
+        return max(results.values()), True

@@ -30,7 +30,10 @@ def installed_gpus() -> list[str]:
     """The GPUs that the driver lists, whether or not JAX can use them."""
     if not shutil.which("nvidia-smi"):
         return []
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=120)
+    except subprocess.TimeoutExpired:
+        raise ValueError("nvidia-smi does not answer. Check this host's GPU driver.") from None
     return [line for line in listed.stdout.splitlines() if line.startswith("GPU ")]
 
 

@@ -14,17 +14,20 @@ from dpjax._launch.faults import PREEMPTED, Fault
 from dpjax._launch.hub import Cluster, Message
 from dpjax._launch.job import Job
 from dpjax._launch.resources import Share
+from dpjax._launch.waiting import spawn
 from dpjax._launch.workers import Workers, explain_exit, started
 
 _GRACE_SECONDS = 1.0
+_INTERRUPT_SECONDS = 3.0
 _REPLY_SECONDS = 10.0
+_SAVE_SECONDS = 600.0
 
 
 def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> int:
     """Returns the job's exit status."""
     link = hub.connect(cluster, len(shares))
     events: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    hub.spawn(hub.read, link, events.put)
+    spawn(hub.read, link, events.put)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda n, _: events.put({"kind": "signal", "number": n}))
@@ -94,11 +97,12 @@ def _attend(
         elif event.get("number") == signal.SIGTERM and not terminated:
             terminated = _ending(event)[0]
             workers.send(signal.SIGTERM)
-            deadline = time.monotonic() + (max(timeout, 600) if workers.can_save() else 3)
+            deadline = time.monotonic() + max(timeout, _SAVE_SECONDS)
         else:
             fault, again = _ending(event)
             if event["kind"] == "signal":
                 workers.send(event["number"])
                 if result is None:
                     hub.send(link, "result", fault=fault, final=True)
+                workers.wait(_INTERRUPT_SECONDS - _GRACE_SECONDS)
             return fault, again and not terminated

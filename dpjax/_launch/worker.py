@@ -1,14 +1,20 @@
 """What the launcher starts: applies a worker's share, then runs the user's script."""
 
+import contextlib
 import faulthandler
+import gc
+import io
 import json
 import os
 import runpy
 import signal
 import sys
+import types
+from pathlib import Path
+from typing import NoReturn
 
 from dpjax._launch import faults
-from dpjax._launch.job import claim_job
+from dpjax._launch.job import Job, claim_job
 
 STACK_SIGNAL = signal.SIGVTALRM  # One that neither schedulers nor users' scripts use.
 
@@ -29,20 +35,31 @@ def main() -> None:
         if stop.code == faults.PREEMPTED:
             raise
         if isinstance(stop.code, int) and stop.code:
-            faults.die(stop.code % 256 or 1)
+            _fail(job, stop.code % 256 or 1)
         if stop.code not in (None, 0):
             print(stop.code, file=sys.stderr)
-            faults.die(1)
+            _fail(job, 1)
     except KeyboardInterrupt:
-        faults.die(128 + signal.SIGINT)
+        _fail(job, 128 + signal.SIGINT)
     except BaseException as error:
         frames = error.__traceback__
         while frames and any(frames.tb_frame.f_globals is g for g in (globals(), vars(runpy))):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         faults.report(job, faults.raised(job.rank, error))
-        faults.die(1)
+        _fail(job, 1)
     faults.note(job, "ended").touch()
+
+
+def _fail(job: Job, status: int) -> NoReturn:
+    if job.size == 1:
+        raise SystemExit(status)
+    # The others are waiting, so exit handlers cannot be waited for. Logs are still written out.
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+    faults.die(status)
 
 
 def _run(command: list[str]) -> None:
@@ -53,7 +70,10 @@ def _run(command: list[str]) -> None:
     else:
         sys.argv = command
         sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
-        runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+        # Not runpy, which would take `__main__` away from threads that outlive the script's body.
+        script = sys.modules["__main__"] = types.ModuleType("__main__")
+        script.__file__ = os.path.abspath(command[0])
+        exec(compile(Path(command[0]).read_bytes(), script.__file__, "exec"), vars(script))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from typing import IO
 
 from dpjax._launch import faults
 from dpjax._launch.faults import Fault
-from dpjax._launch.hub import spawn
 from dpjax._launch.job import Job
 from dpjax._launch.resources import Share
+from dpjax._launch.waiting import spawn
 from dpjax._launch.worker import STACK_SIGNAL
 
 _printing = threading.Lock()
@@ -36,9 +36,6 @@ class Workers:
             process.returncode is None for process in self._processes.values()
         ):
             time.sleep(0.01)
-
-    def can_save(self) -> bool:
-        return any(faults.note(job, "saves").exists() for job in self._processes)
 
     def stacks(self, ranks: Sequence[int]) -> str:
         """Where the given ranks are, even if they are stopped or stuck with the GIL."""

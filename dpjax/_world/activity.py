@@ -10,12 +10,20 @@ import jax
 
 entered: Counter[str] = Counter()
 """How often each kind of collective call has been entered."""
+last_exchange = [0, 0]
+"""The number of the latest host collective, and how many steps came before it."""
 _working: list[None] = []
 _latest: list[Any] = []
 
 
 def enter(kind: str) -> None:
     entered[kind] += 1
+
+
+def enter_exchange() -> None:
+    enter("host collective")
+    number = entered["host collective"]
+    last_exchange[:] = number, entered.total() - number
 
 
 def running(result: jax.Array) -> None:

@@ -13,7 +13,7 @@ class Preemption:
     def __init__(self) -> None:
         self.requested = False
         self.held_at: int | None = None
-        self.savers: list[Callable[[Any], None]] = []
+        self.on_stop: Callable[[Any], None] | None = None
         """Called with the state at the agreed point, and at each after it."""
         self._points = 0
         self._stop_at: int | None = None
@@ -23,9 +23,8 @@ class Preemption:
         with self._changed:
             self._changed.wait_for(lambda: self.held_at is None or self._stop_at is not None)
             self._points += 1
-        if self._stop_at is not None and self._points >= self._stop_at:
-            for save in list(self.savers):
-                save(state)
+        if self.on_stop and self._stop_at is not None and self._points >= self._stop_at:
+            self.on_stop(state)
 
     def hold(self) -> None:
         with self._changed:

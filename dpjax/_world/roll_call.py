@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from dpjax._agreement import require_same
 from dpjax._launch import network, resources
-from dpjax._launch.hub import patience
 from dpjax._launch.job import Job
+from dpjax._launch.waiting import patience
 from dpjax._world.compat import distributed_client
 
 

@@ -1,7 +1,7 @@
 """Deciding, from what each process last reported, whether a job can still finish."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from dpjax._launch.faults import STALLED, Fault, name_ranks
@@ -15,6 +15,7 @@ class Status:
     host: str
     beat: int
     entered: dict[str, int]
+    last_exchange: Sequence[int] = (0, 0)
     busy: bool = False
     done: bool = False
     lost_peer: bool = False
@@ -28,8 +29,8 @@ class Judge:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._last: Mapping[int, Status] = {}
-        self._silent: Counter[int] = Counter()
-        self._missing: Counter[int] = Counter()
+        self._silent: dict[int, float] = defaultdict(float)
+        self._missing: dict[int, float] = defaultdict(float)
 
     def __call__(self, statuses: Mapping[int, Status], elapsed: float) -> Fault | None:
         """The verdict on all ranks' latest statuses, `elapsed` seconds after the last call."""
@@ -41,8 +42,9 @@ class Judge:
             before = self._last.get(rank)
             silent = before is not None and now.beat == before.beat
             idle = before is not None and now.entered == before.entered and not now.busy
-            self._silent[rank] = silent * (self._silent[rank] + elapsed)  # type: ignore[assignment]
-            self._missing[rank] = (idle and rank in behind) * (self._missing[rank] + elapsed)  # type: ignore[assignment]
+            missing = idle and rank in behind
+            self._silent[rank] = self._silent[rank] + elapsed if silent else 0
+            self._missing[rank] = self._missing[rank] + elapsed if missing else 0
         self._last = statuses
 
         def named(ranks: Sequence[int]) -> str:
@@ -55,12 +57,11 @@ class Judge:
         limit = min(self._timeout, _SILENCE_AFTER_LOSS) if lost else self._timeout
         if gone := [rank for rank in statuses if self._silent[rank] > limit]:
             return silence(named(gone), gone, limit)
-        if len(behind) == len(statuses):  # In one order of calls, somebody would have made all.
-            calls = [f"\n  rank {r}: {dict(statuses[r].entered)}" for r in behind[:8]]
-            return Fault(
-                STALLED,
-                f"the ranks call steps and collectives in different orders:{''.join(calls)}",
-            )
+        # Steps are asynchronous, so a rank with one too many enters the next host collective too.
+        marks = {tuple(status.last_exchange) for status in statuses.values()}
+        # And with one order of calls, some rank would have made them all.
+        if len({number for number, _ in marks}) < len(marks) or len(behind) == len(statuses):
+            return _out_of_order(statuses)
         ended = [rank for rank in behind if statuses[rank].done]
         # A silent rank is named as such, a moment later.
         late = [
@@ -80,6 +81,19 @@ class Judge:
             f"{self._timeout:g} s, the {call} that {waiting} entered. Every process must make the "
             "same calls. If it is only slow, raise --timeout or DPJAX_TIMEOUT.",
         )
+
+
+def _out_of_order(statuses: Mapping[int, Status]) -> Fault:
+    groups = defaultdict(list)
+    for rank, status in statuses.items():
+        counts = (f"{count} x {kind}" for kind, count in sorted(status.entered.items()))
+        groups[", ".join(counts)].append(rank)
+    lines = "".join(f"\n  {name_ranks(ranks)}: {calls}" for calls, ranks in groups.items())
+    return Fault(
+        STALLED,
+        f"the ranks have entered steps and collectives in different orders:{lines}\nEvery process "
+        "must make the same calls. For loaders of different lengths, use dpjax.shard_batches.",
+    )
 
 
 def silence(who: str, ranks: Sequence[int], seconds: float) -> Fault:

@@ -16,15 +16,17 @@ import jax
 
 from dpjax._launch import faults
 from dpjax._launch.faults import STALLED, Fault, name_ranks
-from dpjax._launch.hub import patience, spawn
 from dpjax._launch.job import Job
+from dpjax._launch.waiting import patience, spawn
 from dpjax._world import activity
 from dpjax._world.compat import distributed_client
 from dpjax._world.preemption import preemption
 from dpjax._world.stalls import Judge, Status, silence
 
 _STATUSES, _NEWS = "dpjax/status/", "dpjax/news"
-_FOLLOW_ON = re.compile(r"Gloo .*failed|NCCL operation .*failed|Connection (reset|closed) by peer")
+_FOLLOW_ON = re.compile(r"Gloo .*failed|NCCL operation .*failed")
+# Long enough for rank 0 to notice whose silence broke a connection, and to say so.
+_VERDICT_SECONDS = 8
 
 
 class Watch:
@@ -109,6 +111,7 @@ class Watch:
             self._own,
             beat=self._own.beat + 1,
             entered=dict(activity.entered),
+            last_exchange=list(activity.last_exchange),
             busy=activity.is_busy(),
             sigterm=preemption.requested,
             held_at=preemption.held_at,
@@ -161,7 +164,7 @@ class Watch:
     def _on_exception(self, show: Any, kind: Any, error: BaseException, frames: Any) -> None:
         if _FOLLOW_ON.search(str(error)):  # A peer has failed, and is about to be named.
             self._announce(lost_peer=True)
-            time.sleep(8)
+            time.sleep(_VERDICT_SECONDS)
         show(kind, error, frames)
         if not self._job.notes:
             fault = faults.raised(self._job.rank, error)
