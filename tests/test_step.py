@@ -89,6 +89,12 @@ def test_zero_weight_changes_nothing(rows):
 
 
 @everywhere
+def test_an_empty_batch_changes_nothing():
+    state, losses = train(linear, optax.adamw(0.1), 1.0, [np.ones(0)])
+    assert (state.params, state.opt_state[0].count, losses[0]) == (1, 0, 0)
+
+
+@everywhere
 def test_clipping_comes_after_reducing():
     optimizer = optax.chain(optax.clip_by_global_norm(2), optax.sgd(1))
     state, _ = train(linear, optimizer, 0.0, [np.float32([10, -8])], mesh=mesh_of(2))

@@ -33,7 +33,7 @@ class Batch:
 
     data: PyTree
     mask: jax.Array
-    # Whether every masked row is known to be a copy of a real one, and so safe to compute on.
+    # Whether it is known to have real rows, of which every masked row is a copy.
     _filled: bool = dataclasses.field(default=False, init=False, repr=False)
     # Each device's number of real rows, where the host knows them all. It is no part of the
     # pytree, or a short batch would compile anew.
@@ -70,7 +70,8 @@ def place(rows: PyTree, mesh: Mesh, per_device: int, real: Sequence[int], known:
     `real` is each device's number of real rows. Unless `known`, only this process's are right.
     """
     data = jax.tree.map(lambda x: _place_leaf(x, mesh, per_device), rows)
-    return known_batch(data, _mask(mesh, per_device, real), known, real if known else None)
+    mask = _mask(mesh, per_device, real)
+    return known_batch(data, mask, known and any(real), real if known else None)
 
 
 def _place_leaf(x: Any, mesh: Mesh, per_device: int) -> jax.Array:
@@ -110,7 +111,7 @@ def fill_padding(batch: Batch) -> Batch:
 
     spare = lax.cond(has_rows.all(), lambda: mine, borrow)
     data = jax.tree.map(lambda x, row: jnp.where(on_rows(batch.mask, x), x, row), batch.data, spare)
-    return known_batch(data, batch.mask, filled=True)
+    return Batch(data, batch.mask)
 
 
 def on_rows(mask: Any, x: Any) -> Any:

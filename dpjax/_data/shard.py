@@ -161,4 +161,4 @@ def _from_global(batch: PyTree, mesh: Mesh) -> Batch:
         data, mask = jax.eval_shape(pad, rows)
     else:
         data, mask = pad(rows) if is_tracing() else jax.device_put(pad(rows), by_rows(mesh))
-    return known_batch(data, mask, filled=True, real=real)
+    return known_batch(data, mask, filled=count > 0, real=real)

@@ -47,12 +47,12 @@ def value_and_grad(
         check_trainable(given["params"])
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
-        output, grads, tables, report = global_gradients(
+        output, grads, tables, report, counts = global_gradients(
             loss_fn, options, given["params"], given["model_state"], key, batch
         )
         leaves, structure = jax.tree.flatten(grads, is_sparse)
         for n, grad in enumerate(leaves):
-            grad = map_values(lambda g: jnp.where(output.weight != 0, g, 0), grad)
+            grad = map_values(lambda g: jnp.where(counts, g, 0), grad)
             leaves[n] = (
                 from_dense(grad, touched(grad)) if n in tables and not is_sparse(grad) else grad
             )

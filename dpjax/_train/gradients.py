@@ -39,6 +39,8 @@ class Gradients(NamedTuple):
     """NaN when the total weight is zero. Large sparse tables have `SparseRows`."""
     tables: dict[int, str]
     report: Report
+    counts: jax.Array | bool
+    """Whether the total weight is not zero: plain True where that is known beforehand."""
 
 
 def make_options(
@@ -88,7 +90,7 @@ def global_gradients(
         )
 
     weight = sums.loss.weight
-    factor = scale / weight
+    factor = 1 if scale is None else scale / weight
     grads = jax.tree.map(
         lambda p, g: map_values(lambda x: (x * factor).astype(p.dtype), g), params, sums.grads
     )
@@ -99,4 +101,5 @@ def global_gradients(
         states.merged(model_state, own_state, state, loss.state_varies, sums.rows),
     )
     report = Report(loss.blind, plan, tuple(name[1:] for name in named), tables.warnings)
-    return Gradients(output, grads, tables.paths, report)
+    counts = True if batch._filled and not loss.weighted else weight != 0
+    return Gradients(output, grads, tables.paths, report, counts)

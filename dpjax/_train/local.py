@@ -31,7 +31,8 @@ class Sums(NamedTuple):
 class Local(NamedTuple):
     sums: Sums
     model_state: PyTree
-    scale: float
+    scale: float | None
+    """None if the gradient is already that of the mean."""
     loss: TracedLoss
     tables: Tables
 
@@ -57,8 +58,9 @@ def local_sums(
     tables = follow_tables(loss, sparse, args, accumulate)
     # A power of two near the total weight keeps half-precision gradients at their one-device size,
     # where those of the plain sum would overflow. It changes no bit otherwise.
-    terms = max(rows, loss.shapes.raw_loss.size) * accumulate * lax.axis_size(AXIS)
-    scale = float(1 << (terms - 1).bit_length())
+    parts = accumulate * lax.axis_size(AXIS)
+    terms = max(rows, loss.shapes.raw_loss.size) * parts
+    scale = float(1 << (terms - 1).bit_length()) if parts > 1 else None
 
     def one(state: PyTree, micro: tuple[PyTree, jax.Array, jax.Array]) -> tuple[Sums, PyTree]:
         data, mask, key = micro
@@ -100,27 +102,29 @@ def _split(x: jax.Array, accumulate: int, rows: int) -> jax.Array:
 
 
 def _gradient(
-    loss: TracedLoss, tables: Tables, scale: float, *args: PyTree
+    loss: TracedLoss, tables: Tables, scale: float | None, *args: PyTree
 ) -> tuple[PyTree, Results]:
     results_of = (v.aval for eqn in equations(loss.jaxpr) for v in eqn.outvars)
     narrow = any(getattr(aval, "dtype", None) == jnp.float16 for aval in results_of)
 
     def divisor(results: Results) -> Any:
-        """float16's range is too small for a guess: the real weight decides."""
+        if scale is None:
+            return results.loss.weight
         if not narrow:
             return scale
+        # float16's range is too small for a guess: the real weight decides.
         weight = lax.stop_gradient(abs(results.loss.weight))
         weight = lax.pmax(weight, AXIS) if loss.couples else weight  # Cotangents cross devices.
         return jnp.ldexp(1.0, jnp.frexp(weight)[1])
 
     grads, results = differentiate(loss, tables, lambda r: r.loss.total / divisor(r), *args)
-    factor = divisor(results) / scale
+    factor = 1 if scale is None else divisor(results) / scale
     grads = jax.tree.map(
         lambda g: map_values(lambda x: x.astype(wide(x.dtype)) * factor, g),
         grads,
         is_leaf=is_sparse,
     )
-    if loss.shapes.raw_loss.ndim == 0:
+    if loss.shapes.raw_loss.ndim == 0 and loss.weighted:
         # The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero.
         counts = results.loss.weight != 0
         grads = jax.tree.map(lambda g: jnp.where(counts | jnp.isfinite(g), g, 0), grads)

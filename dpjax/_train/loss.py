@@ -31,6 +31,7 @@ class Results(NamedTuple):
     metrics: PyTree
     model_state: PyTree
     raw_loss: Any
+    weight: Any
     raw_metrics: Any
     scalars: dict[str, Any]
 
@@ -42,6 +43,7 @@ class TracedLoss:
     jaxpr: Any
     shapes: Results
     blind: tuple[Blind, ...]
+    weighted: bool
     couples: bool
     """Whether one device's loss depends on another's rows."""
     state_changes: PyTree
@@ -76,7 +78,9 @@ def trace_loss(
         weight = None if out.weight is None else constant_weight(out.weight)
         state = checked_state(out.model_state, ctx.model_state)
         raw = [jnp.asarray(x) for x in jax.tree.leaves(out.metrics)]
-        return Results(mean_of(out.loss, weight, ctx.mask), metrics, state, out.loss, raw, scalars)
+        return Results(
+            mean_of(out.loss, weight, ctx.mask), metrics, state, out.loss, weight, raw, scalars
+        )
 
     jaxpr, shapes = jax.make_jaxpr(results, return_shape=True)(params, data, ctx)
     outputs, states = jax.tree.structure(shapes), jax.tree.structure(ctx.model_state)
@@ -102,6 +106,7 @@ def trace_loss(
             *find_blind(on.scalars, exposed),
             *blind_state(named_leaves(on.model_state, "model_state")),
         ),
+        weighted=shapes.weight is not None,
         couples=bool(on.raw_loss & (On.GATHERED | On.SUMMED)),
         state_changes=jax.tree.map(lambda old, new: old is not new, before, after),
         state_varies=states.unflatten(On.DEVICE in labels for labels in settled),

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -81,29 +82,40 @@ class Program:
             compiler_options=self.compiler_options,
         )
         self._reports: dict[Any, Report] = {}
-        self._names: dict[Any, str] = {}
+        self._ready: dict[Any, tuple[str, Report]] = {}
+        self._rows = by_rows(mesh)
         self._sizes: Sizes | None = {}
 
     def __call__(self, state: PyTree, batch: PyTree) -> PyTree:
-        batch = self.place(batch)
-        signature = _signature(batch)
-        with using(self.mesh):
-            if is_tracing():
+        # This runs with cold caches, after every step: each line shows in a step of a few ms.
+        if is_tracing():
+            batch = self.place(batch)
+            with using(self.mesh):
                 results = self._nested(state, batch)
+                self._refuse_padding(_signature(batch), batch)
+            return results
+        if type(batch) is not Batch or getattr(batch.mask, "sharding", None) is not self._rows:
+            batch = self.place(batch)
+        signature = _signature(batch)
+        ready = self._ready.get(signature)
+        if ready is None:
+            ready = self._ready[signature] = self._agree(state, batch), self._reports[signature]
+        if ready[1].blind:
+            with using(self.mesh):
                 self._refuse_padding(signature, batch)
-                return results
-            if signature not in self._names:
-                self._names[signature] = self._agree(state, batch)
-            self._refuse_padding(signature, batch)
-            try:
-                if self._loss:
-                    activity.enter(self._names[signature])
+        if self._loss:
+            activity.enter(ready[0])
+        try:
+            if jax.sharding.get_abstract_mesh().empty:
                 results = self._outermost(state, batch)
-            except (RuntimeError, ValueError) as error:
-                if "same buffer twice" in str(error):
-                    error.add_note("The state holds one array twice. Copy it with jnp.copy.")
-                refuse_donated(state)
-                raise
+            else:
+                with using(self.mesh):
+                    results = self._outermost(state, batch)
+        except (RuntimeError, ValueError) as error:
+            if "same buffer twice" in str(error):
+                error.add_note("The state holds one array twice. Copy it with jnp.copy.")
+            refuse_donated(state)
+            raise
         if self._loss:
             activity.running(self._loss(results))
         return results
@@ -113,7 +125,8 @@ class Program:
 
     def trace(self, state: PyTree, batch: PyTree) -> tuple[jax.stages.Traced, Report]:
         batch = self.place(batch)
-        with using(self.mesh):
+        # In the context of the call, so that one trace serves both.
+        with nullcontext() if jax.sharding.get_abstract_mesh().empty else using(self.mesh):
             return self._outermost.trace(state, batch), self._reports[_signature(batch)]
 
     def _record(self, signature: Any, report: Report) -> None:
@@ -148,7 +161,7 @@ class Program:
 
 def _signature(batch: Batch) -> Any:
     leaves, structure = jax.tree.flatten(batch)
-    return structure, *((x.shape, x.dtype) for x in leaves)
+    return structure, *[(x.shape, x.dtype) for x in leaves]
 
 
 def _checksum(text: str) -> str:

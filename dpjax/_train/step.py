@@ -13,7 +13,7 @@ from dpjax._collectives.plan import BucketBytes
 from dpjax._data.batch import Batch
 from dpjax._train.explain import Explanation, explain
 from dpjax._train.gradients import global_gradients, make_options
-from dpjax._train.program import Program, Report
+from dpjax._train.program import Program, Report, refuse_donated
 from dpjax._train.start import first_state
 from dpjax._train.state import TrainState
 from dpjax._train.update import is_finite, select, updated
@@ -34,6 +34,9 @@ class Step:
         if not isinstance(state, TrainState):
             raise TypeError(f"state is a {type(state).__name__}. Pass what init(params) returned.")
         if not is_tracing():
+            # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
+            if getattr(state.key, "is_deleted", bool)():
+                refuse_donated(state)
             preemption.point(state)
         return self._program(state, batch)
 
@@ -105,13 +108,13 @@ def make_train_step(
         result = gradients(state.params)
         output = result.output
         metrics = {"loss": output.loss, **output.metrics}
-        accept, model_state = output.weight != 0, output.model_state
+        accept, model_state = result.counts, output.model_state
         if skip_nonfinite:
             if "skipped" in metrics:
                 raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
             # Reduced values are the same everywhere, so all devices decide alike.
             finite = is_finite(output, result.grads, state.model_state)
-            accept, model_state = accept & finite, select(finite, model_state, state.model_state)
+            accept, model_state = finite & accept, select(finite, model_state, state.model_state)
             metrics["skipped"] = ~finite
         state = updated(optimizer, state, result, objective, accept)
         state = dataclasses.replace(state, model_state=model_state, step=state.step + 1)

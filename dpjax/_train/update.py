@@ -28,7 +28,7 @@ def is_finite(output: Output, grads: PyTree, model_state: PyTree) -> jax.Array:
     return jnp.stack(checks).all()
 
 
-def select(condition: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+def select(condition: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
     """`new` or `old`, in the dtypes of `old` so that the next step needs no new program."""
     return jax.tree.map(lambda n, o: jnp.where(condition, n, o).astype(o.dtype), new, old)
 
@@ -46,7 +46,7 @@ def updated(
     state: TrainState,
     gradients: Gradients,
     objective: Callable[[PyTree], tuple[jax.Array, PyTree]],
-    accept: jax.Array,
+    accept: jax.Array | bool,
 ) -> TrainState:
     """Applies the optimizer if `accept`. `objective` gives line searches a loss and gradient."""
 
@@ -78,12 +78,14 @@ def updated(
     return dataclasses.replace(state, params=params, opt_state=opt_state)
 
 
-def apply_if(condition: jax.Array, fn: Callable[..., PyTree], *old: PyTree) -> PyTree:
+def apply_if(condition: jax.Array | bool, fn: Callable[..., PyTree], *old: PyTree) -> PyTree:
     """`select(condition, fn(*old), old)`, with each result selected as soon as it exists.
 
     Selecting afterwards makes new parameters read the old momentum, which XLA must then copy before
     overwriting it. A `cond` would keep unpacking and division from fusing with the update.
     """
+    if condition is True:
+        return select(True, fn(*old), old)
     jaxpr = jax.make_jaxpr(fn)(*old)
     leaves, structure = jax.tree.flatten(old)
     results = jaxpr.jaxpr.outvars

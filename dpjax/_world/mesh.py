@@ -1,6 +1,7 @@
 """The mesh that a step runs on."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -36,6 +37,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P())
 
 
+@functools.cache
 def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(AXIS))
 

@@ -17,11 +17,13 @@ class Preemption:
         """Called with the state at the agreed point, and at each after it."""
         self._points = 0
         self._stop_at: int | None = None
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
 
     def point(self, state: Any) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.held_at is None or self._stop_at is not None)
+        with self._lock:
+            while self.held_at is not None and self._stop_at is None:
+                self._changed.wait()
             self._points += 1
         if self.on_stop and self._stop_at is not None and self._points >= self._stop_at:
             self.on_stop(state)
