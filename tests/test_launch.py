@@ -105,6 +105,20 @@ def test_call_sites_and_the_compilation_cache_do_not_matter(tmp_path):
         assert succeed("-n", 2, write(tmp_path, source), **cache).count("['a', 'b'] -0.5") == 2
 
 
+def test_processes_with_different_numbers_of_cores(tmp_path):
+    source = """
+        import dpjax, numpy as np, optax, os, sys
+        from dpjax._launch.job import claim_job
+        os.environ["PJRT_NPROC"] = sys.argv[1 + claim_job().rank]
+        init, step = dpjax.make_train_step(lambda w, x: (w * x[0])[None], optax.sgd(2**20))
+        print("moved", step(init(np.zeros(2**20)), np.ones(1))[0].params.mean())
+    """
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    for cores in ([1, 4], [4, 4]):
+        assert succeed("-n", 2, write(tmp_path, source), *cores, **cache).count("moved -1.0") == 2
+
+
 def test_a_workers_children_are_not_ranks(tmp_path):
     child = "import dpjax; print('child', dpjax.init().size)"
     source = f"{JOINED}import subprocess\nsubprocess.run([sys.executable, '-c', {child!r}])"

@@ -76,4 +76,6 @@ def _program(size: int, source: int | None, target: int | None) -> Any:
     mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
     pieces = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
     with jax.set_mesh(mesh):
-        return jax.jit(mapped).lower(pieces).compile()
+        # Unsplit, so that processes with different numbers of cores compile the same program.
+        options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        return jax.jit(mapped, compiler_options=options).lower(pieces).compile()

@@ -8,7 +8,7 @@ import os
 import jax
 from jax.sharding import Mesh
 
-from dpjax._launch import network
+from dpjax._launch import network, resources
 from dpjax._launch.faults import Fault
 from dpjax._launch.job import Job, claim_job, default_timeout
 from dpjax._world import compat
@@ -105,6 +105,14 @@ def _connect(mesh: Mesh) -> None:
         jax.jit(total)().block_until_ready()
 
 
+def _compile_alike(threads: int) -> None:
+    """XLA splits CPU kernels by the number of threads, and programs that differ in that hang."""
+    os.environ["PJRT_NPROC"] = str(threads)
+    # The cache's key leaves that number out, and only rank 0 has written its programs there.
+    if cache := jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"{threads}-threads"))
+
+
 def _join(job: Job) -> Watch:
     if compat.backends_started():
         raise RuntimeError(
@@ -140,6 +148,8 @@ def _join(job: Job) -> Watch:
         entries = call_roll(job, route)
         if gpus := own_gpus(entries, job.rank, os.environ):
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
+        if not resources.usable_gpus(os.environ):
+            _compile_alike(min(entry.threads for entry in entries))
     except (ValueError, RuntimeError) as error:  # Raising would lead into JAX's exit barrier.
         watch.end(Fault(1, str(error)))
     compat.bind_gloo(own_address(entries, job.rank))

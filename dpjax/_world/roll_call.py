@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     """This process's address, and the coordinator's as it sees it."""
     gpus: str
     """The same for processes that see the same GPUs."""
+    threads: int = 1
 
 
 def versions() -> dict[str, str]:
@@ -35,7 +36,7 @@ def call_roll(job: Job, route: Sequence[str]) -> list[Entry]:
         resources.installed_gpus(),
         os.environ.get("CUDA_VISIBLE_DEVICES"),
     ]
-    own = Entry(_digest(job.identity), versions(), route, _digest(repr(seen)))
+    own = Entry(_digest(job.identity), versions(), route, _digest(repr(seen)), _threads())
     client = distributed_client()
     client.key_value_set(f"dpjax/roll/{job.rank}", json.dumps(own))
     client.wait_at_barrier("dpjax/roll", int(2e3 * patience(job.timeout)))
@@ -72,6 +73,13 @@ def own_gpus(entries: Sequence[Entry], rank: int, env: Mapping[str, str]) -> lis
         )
     place = sharing.index(rank)
     return list(range(place * count // len(sharing), (place + 1) * count // len(sharing)))
+
+
+def _threads() -> int:
+    """The size of XLA's thread pool on the CPU."""
+    chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(chosen) if chosen.isdecimal() else cores or 1
 
 
 def _digest(text: str) -> str:
