@@ -1,4 +1,5 @@
 import collections
+import sys
 import threading
 
 import jax
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpjax
-from tests.jobs import eventually
+from tests.jobs import eventually, finish, start
 from tests.oracle import mesh_of, mine
 
 everywhere = pytest.mark.everywhere
@@ -95,6 +96,11 @@ def test_examples_that_mix_integers_and_floats():
     assert {b.data["y"].dtype for b in batches} == {np.dtype("float32")}
     with pytest.raises(ValueError, match="Pad the examples"):
         dpjax.batches([{"t": [1] * n} for n in (3, 3, 5, 5)], 4)
+
+
+def test_a_loop_left_unfinished_exits_quietly():
+    code = "import dpjax, numpy; b = dpjax.batches(numpy.ones(99), 1); next(b); dpjax.kept = b"
+    assert finish(start(sys.executable, "-c", code)) == (0, "")
 
 
 def test_a_peek_or_a_donation_does_not_spoil_later_loops():

@@ -52,8 +52,8 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
 
 
 def dense_is_cheaper(num_rows: int, rows_over_devices: int) -> bool:
-    """A table no longer than the rows to be gathered is summed whole, which needs no sorting."""
-    return num_rows <= rows_over_devices
+    """Summing a table whole needs no sorting, and wins up to about twice the rows to be gathered."""
+    return num_rows <= 2 * rows_over_devices
 
 
 def sparse_all_reduce(

@@ -13,10 +13,13 @@ _END: Any = object()
 def prefetched(items: Iterator[_T]) -> Iterator[_T]:
     """`items`, advanced in a thread. They must start no collective, whose order would vary."""
     reader = ThreadPoolExecutor(1, "dpjax-prefetch")
+    ahead = deque(reader.submit(next, items, _END) for _ in range(_DEPTH))
     try:
-        ahead = deque(reader.submit(next, items, _END) for _ in range(_DEPTH))
         while (item := ahead.popleft().result()) is not _END:
             ahead.append(reader.submit(next, items, _END))
             yield item
     finally:
-        reader.shutdown(wait=False, cancel_futures=True)
+        # Not by `cancel_futures`, which fails when the interpreter is exiting.
+        for future in ahead:
+            future.cancel()
+        reader.shutdown(wait=False)

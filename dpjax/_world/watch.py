@@ -34,7 +34,7 @@ class Watch:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._interval = min(job.timeout / 5, 0.5 if job.size <= 64 else 2.0)
+        self._interval = min(job.timeout / 5, 1.0 if job.size <= 64 else 2.0)
         self._own = Status(socket.gethostname(), 0, {})
         self._flags: dict[str, Any] = {}
         self._news: dict[str, Any] = {}
