@@ -83,8 +83,8 @@ def _cpu_shares(processes: int, devices: int | None) -> list[Share]:
     if not hasattr(os, "sched_getaffinity"):
         return [Share(environment)] * processes
     cores = sorted(os.sched_getaffinity(0))
-    # Gloo's socket thread spins on a lock that the thread it has just preempted holds, until its
-    # time slice ends. Under SCHED_BATCH a thread that wakes does not preempt.
+    # Under SCHED_BATCH a thread that wakes, as Gloo's does for each message, does not preempt the
+    # one that is running on the worker's core.
     batch = processes > 1 and os.sched_getscheduler(0) == os.SCHED_OTHER
     each = len(cores) // processes  # With fewer cores than workers, the kernel shares them out.
     return [Share(environment, cores[r * each : (r + 1) * each], batch) for r in range(processes)]
