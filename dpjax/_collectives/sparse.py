@@ -52,7 +52,7 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
 
 
 def dense_is_cheaper(num_rows: int, rows_over_devices: int) -> bool:
-    """Summing a table whole needs no sorting, and wins up to about twice the rows to be gathered."""
+    """Summing a table whole needs no sorting, and wins up to twice the rows to be gathered."""
     return num_rows <= 2 * rows_over_devices
 
 
