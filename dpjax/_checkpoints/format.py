@@ -60,7 +60,7 @@ def rebuild(like: PyTree, arrays: Mapping[Keys, jax.Array]) -> PyTree:
 
 
 def checksums(arrays: Mapping[Keys, jax.Array]) -> dict[str, int]:
-    """Orbax does not notice a changed bit in an array. These do, however the array is split."""
+    """Sums that a changed bit alters, and that do not depend on how an array is split."""
     sums = jax.device_get(_checksums(list(arrays.values())))
     return {"/".join(keys): int(total) for keys, total in zip(arrays, sums, strict=True)}
 
