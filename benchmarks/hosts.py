@@ -13,29 +13,22 @@ def ip(*words: str) -> None:
 
 
 @contextlib.contextmanager
-def two_hosts(names: tuple[str, str] = ("first", "second")) -> Iterator[list[list[str]]]:
-    """For each host, the words that put a command on it, under the given hostname."""
+def two_hosts(
+    names: tuple[str, str] = ("first", "second"), megabits: float | None = None
+) -> Iterator[list[list[str]]]:
+    """For each host, the words that put a command on it. `megabits` a second go each way."""
     spaces = [f"dpjax-{os.getpid()}-{os.urandom(2).hex()}-{i}" for i in range(2)]
     with contextlib.ExitStack() as stack:
         for space in spaces:
             ip("netns", "add", space)
             stack.callback(ip, "netns", "delete", space)
-        ip(
-            "-n",
-            spaces[0],
-            "link",
-            "add",
-            "cable",
-            "type",
-            "veth",
-            "peer",
-            "cable",
-            "netns",
-            spaces[1],
-        )
+        ip("-n", spaces[0], *["link", "add", "cable", "type", "veth", "peer", "cable", "netns"], spaces[1])
         for space, address in zip(spaces, ADDRESSES, strict=True):
             ip("-n", space, "address", "add", f"{address}/24", "dev", "cable")
             ip("-n", space, "link", "set", "cable", "up")
             ip("-n", space, "link", "set", "lo", "up")
+            if megabits:
+                limit = f"tbf rate {megabits:.0f}mbit burst 256kb latency 100ms"
+                ip("netns", "exec", space, *f"tc qdisc add dev cable root {limit}".split())
         rename = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"']
         yield [["ip", "netns", "exec", s, *rename, n] for s, n in zip(spaces, names, strict=True)]

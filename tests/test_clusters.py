@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.hosts import ADDRESSES, two_hosts
+from dpjax._launch import hub
 from dpjax._launch.job import find_job
-from dpjax._launch.network import free_port, reserve
+from dpjax._launch.network import free_port, listen, reserve
 from dpjax._world.compat import has_mutual_tls
 from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
 
@@ -133,6 +134,30 @@ def test_two_jobs_with_one_coordinator_never_mix(tmp_path, identical):
     for tag, status, output in results:
         assert f"of 2 {tag}{tag}" in output if status == 0 else "dpjax: " in output, output
     assert sum("its own port" in output for _, _, output in results) >= 2
+
+
+def test_a_twin_that_greets_the_hub_first_ends_node_0(monkeypatch):
+    cluster = hub.Cluster(2, 0, "127.0.0.1", free_port("127.0.0.1"), "job", 0, 10)
+
+    def listen_and_meet_twin(host, port):
+        server = listen(host, port)
+        monkeypatch.undo()
+        with pytest.raises(RuntimeError, match="its own port"):
+            hub.connect(cluster, 1)
+        return server
+
+    monkeypatch.setattr(hub.network, "listen", listen_and_meet_twin)
+    with hub.connect(cluster, 1) as link:
+        link.settimeout(20)
+        assert b"two launchers claim to be node 0" in link.recv(1000)
+
+
+def test_a_hub_that_fails_says_so():
+    with hub.connect(hub.Cluster(1, 0, "127.0.0.1", 0, "job", 0, 10), 1) as link:
+        link.settimeout(20)
+        assert b"start" in link.recv(1000)
+        hub.send(link, "result")
+        assert b"launcher failed: KeyError" in link.recv(1000)
 
 
 def test_processes_of_two_jobs_refuse_each_other(tmp_path):

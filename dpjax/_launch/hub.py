@@ -53,6 +53,7 @@ def read(link: socket.socket, deliver: Callable[[Message], None]) -> None:
 def connect(cluster: Cluster, workers: int) -> socket.socket:
     """This launcher's link to the hub, which node 0 starts."""
     hello = {"identity": cluster.identity, "node": cluster.node, "workers": workers}
+    hello["host"] = socket.gethostname()
     address = network.join_address(cluster.host, cluster.port)
     if cluster.node == 0:
         try:
@@ -65,7 +66,7 @@ def connect(cluster: Cluster, workers: int) -> socket.socket:
             advice = _OWN_PORT if in_use else "Name an address of node 0 in --coordinator."
             raise RuntimeError(f"cannot listen on {address}: {error.strerror}. {advice}") from None
         link, theirs = socket.socketpair()
-        spawn(_Hub(cluster, server, theirs).serve)
+        spawn(_Hub(cluster, server, theirs, hello).serve)
     else:
         network.route_to(cluster.host)
         deadline = time.monotonic() + patience(cluster.timeout)
@@ -80,7 +81,7 @@ def connect(cluster: Cluster, workers: int) -> socket.socket:
                         "0, and check that no firewall blocks the port."
                     ) from None
                 time.sleep(0.1)
-    send(link, "hello", **hello, host=socket.gethostname())
+        send(link, "hello", **hello)
     return link
 
 
@@ -95,10 +96,14 @@ class _Ended(Exception):
 
 
 class _Hub:
-    def __init__(self, cluster: Cluster, server: socket.socket | None, own: socket.socket) -> None:
+    def __init__(
+        self, cluster: Cluster, server: socket.socket | None, own: socket.socket, hello: Message
+    ) -> None:
         self.cluster, self.born = cluster, time.monotonic()
         self.inbox: queue.SimpleQueue[tuple[socket.socket, Message]] = queue.SimpleQueue()
         self.members: dict[socket.socket, Message] = {}
+        # Before anyone can connect: a twin must not take node 0's place.
+        self.inbox.put((own, {"kind": "hello", **hello}))
         self.attend(own)
         if server:
             spawn(self.accept, server)
@@ -123,6 +128,8 @@ class _Hub:
                 self.gather("ready")
         except _Ended as reason:
             self.tell("end", fault=Fault(1, str(reason)), again=False)
+        except Exception as error:  # The launchers would wait for ever.
+            self.tell("end", fault=Fault(1, f"node 0's launcher failed: {error!r}"), again=False)
 
     def tell(self, kind: str, **fields: Any) -> None:
         # Node 0 hears last, because the hub ends with it.
