@@ -22,7 +22,8 @@ def two_hosts(
         for space in spaces:
             ip("netns", "add", space)
             stack.callback(ip, "netns", "delete", space)
-        ip("-n", spaces[0], *["link", "add", "cable", "type", "veth", "peer", "cable", "netns"], spaces[1])
+        cable = f"link add cable type veth peer cable netns {spaces[1]}"
+        ip("-n", spaces[0], *cable.split())
         for space, address in zip(spaces, ADDRESSES, strict=True):
             ip("-n", space, "address", "add", f"{address}/24", "dev", "cable")
             ip("-n", space, "link", "set", "cable", "up")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dpjax import host, linen, nnx, testing
     from dpjax._checkpoints.manager import Checkpoints
+    from dpjax._collectives.low_rank import PowerSGD
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
     from dpjax._collectives.reduce import all_reduce
     from dpjax._collectives.sparse import SparseRows, sparse_all_reduce
@@ -26,6 +27,7 @@ _HOMES = {
     "Checkpoints": "_checkpoints.manager",
     "Context": "_train.objective",
     "Output": "_train.objective",
+    "PowerSGD": "_collectives.low_rank",
     "Ragged": "_collectives.ragged",
     "SparseRows": "_collectives.sparse",
     "TrainState": "_train.state",
@@ -48,6 +50,7 @@ __all__ = [
     "Checkpoints",
     "Context",
     "Output",
+    "PowerSGD",
     "Ragged",
     "SparseRows",
     "TrainState",

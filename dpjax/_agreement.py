@@ -1,5 +1,6 @@
 """The errors that every process raises alike, built from what all of them reported."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +8,12 @@ from dpjax._launch.faults import name_ranks
 from dpjax._trees import listing
 
 _ERRORS = {error.__name__: error for error in (TypeError, ValueError)}
+
+
+def checksum(value: bytes | str) -> str:
+    """Short enough to stand for a value in an error."""
+    data = value.encode() if isinstance(value, str) else value
+    return hashlib.blake2b(data, digest_size=6).hexdigest()
 
 
 def require_same(terms: Mapping[int, Mapping[str, str]], advice: str) -> None:

@@ -14,6 +14,12 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name}={value!r} is not valid. Pass True or False.")
+    return bool(value)
+
+
 def narrow(name: str, x: np.ndarray) -> np.ndarray:
     """`x` in the dtype that JAX will hold it in. `device_put` would wrap large values silently."""
     if not is_numeric(x.dtype):

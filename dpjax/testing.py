@@ -14,15 +14,17 @@ from dpjax import host
 from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
 from dpjax._host.objects import to_host
+from dpjax._train.layout import unpadded
 from dpjax._train.lazy import touched
 from dpjax._train.objective import Context, Output, call
+from dpjax._train.options import table_paths
 from dpjax._train.padding import PaddingError
 from dpjax._train.state import digest
 from dpjax._train.step import make_train_step
 from dpjax._train.tables import find_tables
 from dpjax._trees import PyTree, is_inexact, listing, named_leaves
 from dpjax._world.join import AXIS
-from dpjax._world.mesh import data_mesh
+from dpjax._world.mesh import data_mesh, replicated
 
 __all__ = ["assert_matches_single_device"]
 
@@ -69,7 +71,7 @@ def assert_matches_single_device(
         batch: A `Batch`, or this process's rows. They should differ from each other.
         model_state: As for `init`.
         rtol: The error allowed, relative to a leaf's largest entry. Raise it for bfloat16 compute.
-        **step_options: Passed to `make_train_step`.
+        **step_options: Passed to `make_train_step`, except `compression`, which is not exact.
 
     Raises:
         AssertionError: Naming the leaves that differ and the likely cause.
@@ -88,6 +90,7 @@ def assert_matches_single_device(
     _assert_replicas_equal({"params": params, "model_state": model_state}, "before the step")
     # Adam would hide a wrong factor, so the gradient itself is kept for comparison.
     keep = optax.GradientTransformation(optax.tree.zeros_like, lambda g, *_: (g, g))
+    step_options["compression"] = None
     init, step = make_train_step(loss_fn, optax.chain(keep, optimizer), **step_options)
     state = init(params, model_state=model_state)
     params, model_state = jax.tree.map(jnp.array, jax.device_get((state.params, state.model_state)))
@@ -108,7 +111,8 @@ def assert_matches_single_device(
             "the loss depends on ctx.key, whose streams differ by device, so one device cannot "
             "repeat it. Switch off dropout and other noise for this check."
         )
-    actual = {"loss": metrics["loss"], "grads": state.opt_state[0], **after}
+    grads = jax.device_put(unpadded(state.opt_state[0], mesh), replicated(mesh))
+    actual = {"loss": metrics["loss"], "grads": grads, **after}
     actual = jax.tree.map(jnp.array, jax.device_get(actual))
     found = {
         name: _mismatches(actual[name], x, name, rtol)
@@ -135,7 +139,8 @@ def assert_matches_single_device(
 
     moved = _alone(apply, mesh)(params, actual["grads"], actual["loss"])
     leaves, structure = jax.tree.flatten(moved)
-    for n in find_tables(params, step_options.get("sparse", ())):  # Idle rows may be left alone.
+    tables = find_tables(params, table_paths(step_options.get("sparse", ())))
+    for n in tables:  # Idle rows may be left alone.
         grad, own = (jax.tree.leaves(actual[name])[n] for name in ("grads", "params"))
         leaves[n] = jnp.where(on_rows(touched(grad), own), leaves[n], own)
     moved = structure.unflatten(leaves)

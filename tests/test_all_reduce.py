@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpjax
+from dpjax._collectives.costs import bucket_sizes, link_of
 from dpjax._collectives.plan import plan_buckets
 from tests.oracle import assert_close, mesh_of, normal, on_each
 
@@ -107,7 +108,7 @@ leaves = st.builds(
 
 @given(st.lists(leaves, max_size=30), st.integers(1, 2000))
 def test_the_plan_holds_each_leaf_once(leaves, limit):
-    plan = plan_buckets(leaves, limit)
+    plan = plan_buckets(leaves, bucket_sizes(limit, link_of("cpu", 2), 0))
     assert sorted(i for b in plan for i in b.leaves) == [i for i, x in enumerate(leaves) if x.size]
     for bucket in plan:
         assert bucket.nbytes == sum(leaves[i].size for i in bucket.leaves) * bucket.dtype.itemsize

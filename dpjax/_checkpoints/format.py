@@ -3,6 +3,8 @@
 Format 1: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
 Random keys are stored as their data, and empty arrays not at all. The JSON item `manifest` is
 `{"format": 1, "leaves": {name: [type, checksum]}}`, with names such as "params/dense/kernel".
+A sharded optimizer's arrays are stored whole, in their own shapes. PowerSGD's errors, under
+"compression/errors", have one row for each device that saved them.
 """
 
 from collections.abc import Mapping

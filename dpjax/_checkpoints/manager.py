@@ -1,5 +1,6 @@
 """Saving and restoring the training state."""
 
+import dataclasses
 import os
 import re
 import shutil
@@ -12,12 +13,13 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from dpjax import host
+from dpjax._checkpoints import compression, sigterm
 from dpjax._checkpoints import format as layout
-from dpjax._checkpoints import sigterm
 from dpjax._checks import check_count
-from dpjax._host.exchange import exchange
+from dpjax._host.exchange import agree
 from dpjax._launch import faults
 from dpjax._launch.waiting import spawn
+from dpjax._train.layout import padded_like, unpadded
 from dpjax._train.program import refuse_donated
 from dpjax._train.state import TrainState, mesh_of, on_mesh
 from dpjax._trees import differences, listing
@@ -95,20 +97,34 @@ class Checkpoints:
         if step is None:
             return state
         saved = self._manifest(step)
-        assert self._types is not None
-        if wrong := differences({name: kind for name, (kind, _) in saved.items()}, self._types):
+        if state.compression and not any(map(compression.is_error, saved)):  # PowerSGD starts here.
+            restored = self._load(step, saved, dataclasses.replace(state, compression=None))
+            return dataclasses.replace(restored, compression=state.compression)
+        return self._load(step, saved, state)
+
+    def _load(self, step: int, saved: dict[str, Any], state: TrainState) -> TrainState:
+        mesh = mesh_of(state)
+        whole = unpadded(state, mesh)
+        kinds = {name: kind for name, (kind, _) in saved.items()}
+        sides = kinds, layout.types(layout.flatten(whole))
+        if wrong := differences(*map(compression.for_any_devices, sides)):
             lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
             raise ValueError(
                 f"the checkpoint {self._directory / str(step)} does not fit this state:"
                 f"{listing(lines)}Build the same model and optimizer, or use another directory."
             )
-        like = layout.stored(layout.flatten(state))
+        like = layout.stored(layout.flatten(whole))
+        errors = {keys: name for keys in like if compression.is_error(name := "/".join(keys))}
         shapes = {
-            k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for k, x in like.items()
+            k: jax.ShapeDtypeStruct(
+                compression.saved_shape(kinds[errors[k]], x) if k in errors else x.shape,
+                x.dtype,
+                sharding=x.sharding,
+            )
+            for k, x in like.items()
         }
-        found = layout.flatten(
-            self._read(step, state=ocp.args.StandardRestore(layout.nest(shapes))).state
-        )
+        wanted = ocp.args.StandardRestore(layout.nest(shapes), strict=not errors)
+        found = layout.flatten(self._read(step, state=wanted).state)
         arrays = {keys: found[keys] for keys in like}
         # Each process has read for itself, and so checks for itself.
         changed = [
@@ -116,13 +132,15 @@ class Checkpoints:
         ]
         if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
             raise self._damaged(step, f"wrong checksum of {', '.join(changed[:8])}")
-        return layout.rebuild(state, arrays)
+        arrays |= {keys: compression.for_mesh(arrays[keys], mesh) for keys in errors}
+        return padded_like(state, layout.rebuild(whole, arrays), mesh)
 
     def _save(self, state: TrainState) -> None:
         state, latest = self._agree("save", state)
-        step, arrays = int(state.step), layout.stored(layout.flatten(state))
+        step, flat = int(state.step), layout.flatten(unpadded(state, mesh_of(state)))
+        arrays = layout.stored(flat)
         sums = layout.checksums(arrays)
-        leaves = {name: [kind, sums.get(name)] for name, kind in (self._types or {}).items()}
+        leaves = {name: [kind, sums.get(name)] for name, kind in layout.types(flat).items()}
         if latest is not None and latest >= step:
             if latest == step and self._manifest(step) == leaves:
                 return
@@ -153,17 +171,16 @@ class Checkpoints:
             raise TypeError(f"state is a {type(state).__name__}. Pass a dpjax.TrainState.")
         refuse_donated(state)
         self._finish()
-        if not all(isinstance(x, jax.Array) and x.committed for x in jax.tree.leaves(state)):
-            state = on_mesh(mesh_of(state), state=state)["state"]
+        state = on_mesh(mesh_of(state), keep_split=True, state=state)["state"]
         self._types, latest = layout.types(layout.flatten(state)), None
 
-        def prepare() -> tuple[dict[str, str], list[Any]]:
+        def prepare() -> dict[str, str]:
             nonlocal latest
             latest = max(self._steps(), default=None)
             terms = {"call": f"Checkpoints.{call}", "newest checkpoint": str(latest)}
-            return terms | {"step": str(state.step)} | (self._types or {}), []
+            return terms | {"step": str(state.step)} | (self._types or {})
 
-        exchange(prepare, advice=_SHARED)
+        agree(prepare, _SHARED)
         return state, latest
 
     def _steps(self) -> list[int]:

@@ -3,16 +3,21 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from dpjax._checks import check_count
+from dpjax._collectives.costs import Sizes
 
-BucketBytes = int | Literal["auto"]
 
-_AUTO_BYTES = 4 << 20
+class Way(NamedTuple):
+    """How a leaf travels."""
+
+    wire: str | None = None
+    """The name of its compression, "bf16" or "fp16"."""
+    scatter: bool = False
+    """Whether each device gets only its piece of the sum."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Bucket:
     dtype: np.dtype
     leaves: tuple[int, ...]
     nbytes: int
+    """Before any compression."""
+    way: Way
 
 
 def wide(dtype: Any) -> np.dtype:
@@ -32,29 +39,39 @@ def wide(dtype: Any) -> np.dtype:
     return np.dtype(np.int32) if dtype == np.bool_ else dtype
 
 
-def bucket_limit(bucket_bytes: BucketBytes) -> int:
-    return _AUTO_BYTES if bucket_bytes == "auto" else check_count("bucket_bytes", bucket_bytes)
+def wide_bytes(x: Any) -> int:
+    return math.prod(x.shape) * wide(x.dtype).itemsize
 
 
-def plan_buckets(leaves: Sequence[Any], limit: int) -> tuple[Bucket, ...]:
-    """Fills buckets of at most `limit` bytes, in order. Empty leaves are in none.
+def plan_buckets(
+    leaves: Sequence[Any], sizes: Sizes, ways: dict[int, Way] | None = None
+) -> tuple[Bucket, ...]:
+    """Buckets in the order that they fill. Empty leaves are in none.
 
-    A leaf of over half the limit goes alone: copying it would cost more than a collective saves.
+    `ways` has the positions of the leaves to send, in the order that they come to exist.
     """
+    ways = dict.fromkeys(range(len(leaves)), Way()) if ways is None else ways
     groups: list[list[int]] = []
-    filling: dict[np.dtype, tuple[list[int], int]] = {}
-    sizes = [math.prod(x.shape) * wide(x.dtype).itemsize for x in leaves]
-    for i, (leaf, size) in enumerate(zip(leaves, sizes, strict=True)):
-        if size > limit // 2:
+    filling: dict[Any, tuple[list[int], int]] = {}
+    later = 0
+    for i in reversed(ways):  # From the end, where sizes matter most.
+        size, kind = wide_bytes(leaves[i]), (wide(leaves[i].dtype), ways[i])
+        if size > sizes.alone:
             groups.append([i])
         elif size:
-            group, used = filling.get(wide(leaf.dtype), ([], 0))
-            if not group or used + size > limit:
-                group, used = [], 0
+            group, room = filling.get(kind, ([], 0))
+            if size > room:
+                group, room = [], min(sizes.largest, max(sizes.last, later))
                 groups.append(group)
             group.append(i)
-            filling[wide(leaf.dtype)] = group, used + size
+            filling[kind] = group, room - size
+        later += size
     return tuple(
-        Bucket(wide(leaves[group[0]].dtype), tuple(group), sum(sizes[i] for i in group))
-        for group in groups
+        Bucket(
+            wide(leaves[group[0]].dtype),
+            tuple(group[::-1]),
+            sum(wide_bytes(leaves[i]) for i in group),
+            ways[group[0]],
+        )
+        for group in groups[::-1]
     )

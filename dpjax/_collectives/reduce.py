@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from dpjax._checks import narrow
-from dpjax._collectives.plan import Bucket, BucketBytes, bucket_limit, plan_buckets, wide
+from dpjax._collectives.costs import BucketBytes, bucket_sizes, check_bucket_bytes, link_of
+from dpjax._collectives.plan import Bucket, plan_buckets, wide, wide_bytes
 from dpjax._trees import PyTree, is_inexact, is_key, named_leaves
 
 
@@ -80,8 +81,13 @@ def all_reduce(
         # Integers travel as quotient and remainder, so that their sum cannot overflow.
         parts = [x if is_inexact(x) else jnp.divmod(_at_least_32(x), devices) for x in leaves]
     flat, structure = jax.tree.flatten(parts)
-    plan = plan_buckets(flat, bucket_limit(bucket_bytes))
-    totals = structure.unflatten(reduce_buckets(flat, plan, lambda x: _COLLECTIVES[op](x, axis)))
+    link, total = link_of(jax.default_backend(), devices), sum(map(wide_bytes, flat))
+    plan = plan_buckets(flat, bucket_sizes(check_bucket_bytes(bucket_bytes), link, total))
+
+    def send(_: Bucket, parts: list[jax.Array]) -> list[jax.Array]:
+        return packed(lambda x: _COLLECTIVES[op](x, axis), parts)
+
+    totals = structure.unflatten(reduce_buckets(flat, plan, send))
     if op == "mean":
         totals = [t[0] + t[1] // devices if isinstance(t, tuple) else t / devices for t in totals]
     results = [total.astype(x.dtype) for total, x in zip(totals, leaves, strict=True)]
@@ -91,21 +97,27 @@ def all_reduce(
 def reduce_buckets(
     leaves: Sequence[jax.Array],
     plan: Sequence[Bucket],
-    collective: Callable[[jax.Array], jax.Array],
-) -> list[jax.Array]:
+    send: Callable[[Bucket, list[jax.Array]], list[Any]],
+) -> list[Any]:
     """Carries out a plan. The results are in their wide dtypes."""
     results = [x.astype(wide(x.dtype)) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
     for number, bucket in enumerate(plan):
         with jax.named_scope(f"dpjax_bucket_{number}"):
-            parts = [results[i] for i in bucket.leaves]
-            if len(parts) == 1:
-                results[bucket.leaves[0]] = collective(parts[0])
-                continue
-            flat = collective(lax.concatenate([x.ravel() for x in parts], 0))
-            pieces = lax.split(flat, [x.size for x in parts])
-            for i, part, piece in zip(bucket.leaves, parts, pieces, strict=True):
-                results[i] = piece.reshape(part.shape)
+            totals = send(bucket, [results[i] for i in bucket.leaves])
+        for i, total in zip(bucket.leaves, totals, strict=True):
+            results[i] = total
     return results
+
+
+def packed(
+    collective: Callable[[jax.Array], jax.Array], parts: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """An elementwise `collective` on all of `parts` at once."""
+    if len(parts) == 1:
+        return [collective(parts[0])]
+    flat = collective(lax.concatenate([x.ravel() for x in parts], 0))
+    pieces = lax.split(flat, [x.size for x in parts])
+    return [piece.reshape(x.shape) for x, piece in zip(parts, pieces, strict=True)]
 
 
 def _at_least_32(x: jax.Array) -> jax.Array:

@@ -77,9 +77,9 @@ def _exchange(
     return [payloads[rank] for rank in range(world.size)] if target in (None, world.rank) else []
 
 
-def agree(terms: Mapping[str, str], advice: str) -> None:
-    """Raises the same error on every process unless all have the same `terms`."""
-    exchange(lambda: (terms, []), advice=advice)
+def agree(terms: Callable[[], Mapping[str, str]], advice: str) -> None:
+    """Raises the same error on every process unless `terms` returns the same on all."""
+    exchange(lambda: (terms(), []), advice=advice)
 
 
 def _send_bulk(segments: Segments, sizes: list[int], target: int | None) -> dict[int, np.ndarray]:

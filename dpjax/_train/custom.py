@@ -1,19 +1,21 @@
 """Global gradients for loops of the user's own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from dpjax._collectives.plan import BucketBytes
+from dpjax._collectives.costs import BucketBytes
+from dpjax._collectives.low_rank import PowerSGD
 from dpjax._collectives.sparse import from_dense, is_sparse, map_values
 from dpjax._data.batch import Batch
-from dpjax._train.gradients import global_gradients, make_options
+from dpjax._train.gradients import global_gradients
 from dpjax._train.lazy import touched
 from dpjax._train.objective import Output
-from dpjax._train.program import Program, Report
+from dpjax._train.options import make_options
+from dpjax._train.program import Program, Report, refuse_donated
 from dpjax._train.state import check_trainable, on_mesh
 from dpjax._trees import PyTree, is_key
 from dpjax._world.mesh import data_mesh
@@ -25,9 +27,12 @@ def value_and_grad(
     mesh: Mesh | None = None,
     accumulate: int = 1,
     bucket_bytes: BucketBytes = "auto",
+    compression: Literal["bf16", "fp16"] | None = None,
     sparse: Sequence[str] = (),
 ) -> Callable[..., tuple[Output, PyTree]]:
     """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
+
+    The options are those of `make_train_step`.
 
     Returns:
         `(params, batch, *, model_state=None, key=None) -> (Output, grads)`. The `Output` holds the
@@ -41,13 +46,18 @@ def value_and_grad(
         (4.0, 2.0)
     """
     mesh = data_mesh(mesh)
-    options = make_options(mesh, accumulate, bucket_bytes, sparse)
+    if isinstance(compression, PowerSGD):
+        raise ValueError(
+            "PowerSGD keeps state between steps, and value_and_grad has none. "
+            'Use make_train_step, or compression="bf16".'
+        )
+    options = make_options(mesh, accumulate, bucket_bytes, compression, sparse)
 
     def body(given: dict[str, PyTree], batch: Batch) -> tuple[PyTree, Report]:
         check_trainable(given["params"])
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
-        output, grads, tables, report, counts = global_gradients(
+        output, grads, tables, report, counts, *_ = global_gradients(
             loss_fn, options, given["params"], given["model_state"], key, batch
         )
         leaves, structure = jax.tree.flatten(grads, is_sparse)
@@ -63,6 +73,7 @@ def value_and_grad(
     def apply(
         params: PyTree, batch: PyTree, *, model_state: PyTree = None, key: jax.Array | None = None
     ) -> tuple[Output, PyTree]:
+        refuse_donated({"params": params, "model_state": model_state})
         return program(on_mesh(mesh, params=params, model_state=model_state, key=key), batch)
 
     return apply

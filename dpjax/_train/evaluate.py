@@ -149,7 +149,7 @@ def _program(finish: Callable[..., Any], fn: Callable[..., Any], mesh: Mesh) -> 
         outputs = unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))[0]
         return outputs, Report(find_blind(scalars, raw))
 
-    return Program(body, mesh, options={}, results=P(AXIS))
+    return Program(body, mesh, options={}, specs=(P(), P(AXIS)))
 
 
 def _run(

@@ -2,12 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from dpjax._collectives.hlo import Collective, compiled_collectives
+from dpjax._collectives.sums import WIRES
+from dpjax._data.batch import Batch
 from dpjax._train.program import Report
+from dpjax._train.sending import Sent
+from dpjax._train.state import TrainState
+from dpjax._trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -19,22 +26,43 @@ class Explanation:
     _collectives: tuple[Collective, ...]
 
     def __repr__(self) -> str:
-        buckets = [
-            (str(number), str(b.dtype), str(len(b.leaves)), f"{b.nbytes:,}", self._holds(b.leaves))
-            for number, b in enumerate(self._report.buckets)
-        ]
+        buckets = [_planned(number, sent) for number, sent in enumerate(self._report.sent)]
         compiled = [(c.kind, f"{c.nbytes:,}") for c in self._collectives]
         return "\n\n".join(
             [
                 f"A step on {self._devices}",
-                _table(("bucket", "dtype", "leaves", "bytes", "holds"), buckets),
+                _table(("bucket", "dtype", "leaves", "bytes", "algorithm", "holds"), buckets),
                 _table(("compiled collective", "bytes"), compiled),
             ]
         )
 
-    def _holds(self, leaves: Sequence[int]) -> str:
-        first, last = (self._report.names[leaves[i]] for i in (0, -1))
-        return first if len(leaves) == 1 else f"{first} ... {last}"
+
+def _planned(number: int, sent: Sent) -> tuple[str, ...]:
+    bucket, names = sent.bucket, sent.names
+    dtype = np.dtype(WIRES.get(bucket.way.wire or "", bucket.dtype))
+    nbytes = bucket.nbytes // bucket.dtype.itemsize * dtype.itemsize
+    holds = names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
+    return (
+        str(number),
+        str(dtype),
+        str(len(names)),
+        _times(sent.times, nbytes),
+        sent.algorithm,
+        holds,
+    )
+
+
+def _times(times: int, nbytes: int) -> str:
+    return f"{nbytes:,}" if times == 1 else f"{times} x {nbytes:,}"
+
+
+def outline_for(init: Any, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
+    """The shapes of the state that `init` would make for this model, and of the batch's rows."""
+    given = state.params, state.model_state, batch.data if isinstance(batch, Batch) else batch
+    params, model_state, rows = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype), given
+    )
+    return jax.eval_shape(lambda p, s: init(p, model_state=s), params, model_state), rows
 
 
 def explain(traced: jax.stages.Traced, report: Report, mesh: Mesh) -> Explanation:

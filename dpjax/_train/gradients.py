@@ -1,67 +1,35 @@
 """The global gradient: local sums, one fused reduction, one division."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import Mesh
 
-from dpjax._checks import check_count
-from dpjax._collectives.plan import BucketBytes, bucket_limit, plan_buckets
-from dpjax._collectives.reduce import reduce_buckets
+from dpjax._collectives.low_rank import Arrays, Memory, approximate
+from dpjax._collectives.plan import Way
 from dpjax._collectives.sparse import is_sparse, map_values, sparse_all_reduce
 from dpjax._data.batch import Batch
 from dpjax._train import model_state as states
-from dpjax._train.local import local_sums
+from dpjax._train.local import Local, Sums, local_sums
 from dpjax._train.objective import Mean, Output, is_mean
+from dpjax._train.options import Options
 from dpjax._train.program import Report
+from dpjax._train.sending import Routes, Sent, routes_of, send, sent_by_layer
 from dpjax._trees import PyTree, named_leaves
 from dpjax._world.join import AXIS
-
-_SWAP_BYTES = 128 << 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    accumulate: int
-    bucket_bytes: int
-    sparse: tuple[str, ...]
-    swap: bool
-    """Whether two CPU processes swap large buckets, which spares Gloo's all-reduce its copies."""
 
 
 class Gradients(NamedTuple):
     output: Output
     grads: PyTree
-    """NaN when the total weight is zero. Large sparse tables have `SparseRows`."""
+    """NaN when the total weight is zero. A leaf may be `SparseRows` or a `Piece`."""
     tables: dict[int, str]
     report: Report
     counts: jax.Array | bool
     """Whether the total weight is not zero: plain True where that is known beforehand."""
-
-
-def make_options(
-    mesh: Mesh, accumulate: int, bucket_bytes: BucketBytes, sparse: Sequence[str]
-) -> Options:
-    paths = (sparse,) if isinstance(sparse, str) else sparse
-    if not isinstance(paths, Collection) or not all(isinstance(path, str) for path in paths):
-        raise TypeError(f"sparse={sparse!r} is not valid. Pass paths such as ['embed/embedding'].")
-    pair = mesh.size == 2 and mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
-    return Options(
-        check_count("accumulate", accumulate),
-        bucket_limit(bucket_bytes),
-        tuple(sorted(paths)),
-        swap=pair and bucket_bytes == "auto",
-    )
-
-
-def _sum(x: jax.Array, swap: bool) -> jax.Array:
-    if swap and x.nbytes >= _SWAP_BYTES:
-        return x + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
-    return lax.psum(x, AXIS)
+    memory: Memory | None
+    routes: Routes
 
 
 def global_gradients(
@@ -71,28 +39,23 @@ def global_gradients(
     model_state: PyTree,
     key: jax.Array,
     batch: Batch,
+    memory: Memory | None = None,
 ) -> Gradients:
     """Runs on each device, and gives all of them the same results."""
-    sums, own_state, scale, loss, tables = local_sums(
-        loss_fn, params, model_state, key, batch, options.accumulate, options.sparse
-    )
-    state = states.contribution(own_state, loss.state_changes, loss.state_varies, sums.rows)
-    named = named_leaves(sums, "", is_sparse) | named_leaves(state, ".model_state")
-    parts, structure = jax.tree.flatten((sums, state), is_sparse)
-    dense = [jnp.zeros(0) if is_sparse(x) else x for x in parts]  # Empty leaves are in no bucket.
-    # A single device has nothing to send, so packing would be all cost.
-    plan = plan_buckets(dense, options.bucket_bytes) if lax.axis_size(AXIS) > 1 else ()
-    totals = reduce_buckets(dense, plan, lambda x: _sum(x, options.swap))
-    with jax.named_scope("dpjax_sparse"):
-        sums, state = structure.unflatten(
-            sparse_all_reduce(x, AXIS) if is_sparse(x) else total
-            for x, total in zip(parts, totals, strict=True)
-        )
+    routes = routes_of(params, options, memory.errors if memory else ())
+    local = local_sums(loss_fn, params, model_state, key, batch, options, routes)
+    loss, own_state = local.loss, local.model_state
+    state = states.contribution(own_state, loss.state_changes, loss.state_varies, local.sums.rows)
+    (sums, state), sent = _reduce(local, state, routes)
 
-    weight = sums.loss.weight
-    factor = 1 if scale is None else scale / weight
+    weight, structure = sums.loss.weight, jax.tree.structure(params)
+    factor = 1 if local.scale is None else local.scale / weight
+    grads = [_map(lambda x: x * factor, g) for g in structure.flatten_up_to(sums.grads)]
+    if memory:
+        grads, memory, factors = _low_rank(grads, memory, routes, params)
+        sent += factors
     grads = jax.tree.map(
-        lambda p, g: map_values(lambda x: (x * factor).astype(p.dtype), g), params, sums.grads
+        lambda p, g: _map(lambda x: x.astype(p.dtype), g), params, structure.unflatten(grads)
     )
     output = Output(
         sums.loss.value(),
@@ -100,6 +63,48 @@ def global_gradients(
         jax.tree.map(Mean.value, sums.metrics, is_leaf=is_mean),
         states.merged(model_state, own_state, state, loss.state_varies, sums.rows),
     )
-    report = Report(loss.blind, plan, tuple(name[1:] for name in named), tables.warnings)
+    report = Report(loss.blind, sent, local.tables.warnings)
     counts = True if batch._filled and not loss.weighted else weight != 0
-    return Gradients(output, grads, tables.paths, report, counts)
+    return Gradients(output, grads, local.tables.paths, report, counts, memory, routes)
+
+
+def _map(fn: Callable[[jax.Array], jax.Array], grad: Any) -> Any:
+    return map_values(fn, grad) if is_sparse(grad) else jax.tree.map(fn, grad)
+
+
+def _reduce(
+    local: Local, state: PyTree, routes: Routes
+) -> tuple[tuple[Sums, PyTree], tuple[Sent, ...]]:
+    named = named_leaves(local.sums, "", is_sparse) | named_leaves(state, ".model_state")
+    names = [name[1:] for name in named]
+    parts, structure = jax.tree.flatten((local.sums, state), is_sparse)
+    ways = {n: routes.ways[n] for n in local.order if n in routes.ways and n not in local.layered}
+    # The weight goes last, so every update waits for the backward pass to end. Otherwise XLA copies
+    # the parameters that it overwrites, and on the CPU makes the pass wait for buckets' memory.
+    ways |= dict.fromkeys(range(len(local.order), len(parts)), Way())
+    dense = [jnp.zeros(0) if is_sparse(x) else x for x in parts]  # Empty leaves are in no bucket.
+    totals, sent = send(routes, dict(zip(names, dense, strict=True)), ways)
+    with jax.named_scope("dpjax_sparse"):
+        totals = [
+            sparse_all_reduce(x, AXIS) if is_sparse(x) else total
+            for x, total in zip(parts, totals, strict=True)
+        ]
+    layers = tuple(sent_by_layer(routes, n, parts[n], names) for n in local.layered)
+    return structure.unflatten(totals), layers + sent
+
+
+def _low_rank(
+    grads: list[Any], memory: Memory, routes: Routes, params: PyTree
+) -> tuple[list[Any], Memory, tuple[Sent, ...]]:
+    """`grads` with the sums of those that PowerSGD sends, which are still this device's."""
+    names = list(named_leaves(params, "a factor of grads"))
+    record: list[Sent] = []
+
+    def total(factors: Arrays) -> Arrays:
+        totals, sent = send(routes, {names[int(k)]: x for k, x in factors.items()})
+        record.extend(sent)
+        return dict(zip(factors, totals, strict=True))
+
+    with jax.named_scope("dpjax_powersgd"):
+        sums, memory = approximate({k: grads[int(k)] for k in memory.errors}, memory, total)
+    return [sums.get(str(n), g) for n, g in enumerate(grads)], memory, tuple(record)

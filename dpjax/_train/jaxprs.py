@@ -1,9 +1,20 @@
 """Evaluating a traced function one equation at a time."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend import core, source_info_util
+
+from dpjax._world.compat import scan_layout
+
+ELEMENTWISE = re.compile(
+    "abs|add|add_any|and|atan2|ceil|clamp|complex|conj|convert_element_type|copy|cos|div|eq|erf|"
+    "exp|exp2|expm1|floor|ge|gt|imag|integer_pow|is_finite|le|log|log1p|logistic|lt|max|min|mul|"
+    "ne|neg|not|or|pow|real|reduce_precision|round|rsqrt|select_n|sign|sin|sqrt|square|"
+    "stop_gradient|sub|tanh|xor"
+)
 
 
 def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
@@ -47,3 +58,22 @@ def interpret(
     for eqn in inner.eqns:
         values.update(zip(eqn.outvars, rule(eqn, read(eqn.invars)), strict=True))
     return read(inner.outvars)
+
+
+def rescan(
+    eqn: core.JaxprEqn,
+    args: Sequence[Any],
+    run: Callable[[list[Any], Any], tuple[list[Any], Any]],
+    extra: Any,
+) -> tuple[list[Any], Any]:
+    """A scan's results with `run(operands, extra) -> (results, more)` as its body, and `more`."""
+    consts, carried = scan_layout(eqn)
+
+    def body(carry: list[Any], xs: Any) -> tuple[list[Any], Any]:
+        results, more = run([*args[:consts], *carry, *xs[0]], xs[1])
+        return results[:carried], (results[carried:], more)
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    xs = args[consts + carried :], extra
+    carry, (ys, more) = lax.scan(body, list(args[consts : consts + carried]), xs, **options)
+    return [*carry, *ys], more

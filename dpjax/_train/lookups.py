@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._collectives.sparse import SparseRows, as_row_numbers
-from dpjax._train.jaxprs import bind, interpret
+from dpjax._train.jaxprs import bind, interpret, rescan
 from dpjax._world.compat import scan_layout
 
 Found = dict[tuple[int, int], Any]
@@ -152,19 +152,10 @@ def _remat(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], 
 
 
 def _scan(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], Found]:
-    consts, carried = scan_layout(eqn)
-    for x in args[consts:]:
+    for x in args[scan_layout(eqn)[0] :]:
         if isinstance(x, Table):
             raise Unfollowable(x, "carried or scanned over by scan")
-
-    def body(carry: list[Any], xs: Any) -> tuple[list[Any], Any]:
-        results, found = follow(eqn.params["jaxpr"], [*args[:consts], *carry, *xs[0]], xs[1])
-        return results[:carried], (results[carried:], found)
-
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    xs = args[consts + carried :], zeros
-    carry, (ys, found) = lax.scan(body, args[consts : consts + carried], xs, **options)
-    return [*carry, *ys], found
+    return rescan(eqn, args, functools.partial(follow, eqn.params["jaxpr"]), zeros)
 
 
 _RULES: dict[str, Callable[..., tuple[list[Any], Any]]] = {

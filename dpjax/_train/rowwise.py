@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from dpjax._train.jaxprs import interpret, open_jaxpr
+from dpjax._train.jaxprs import ELEMENTWISE, interpret, open_jaxpr
 from dpjax._trees import PyTree
 
 _KNOWN_AS = {
@@ -22,12 +22,6 @@ _KNOWN_AS = {
 }
 # These apply at a later step what they were given at this one, when the row may not be there.
 _DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
-_ELEMENTWISE = re.compile(
-    "abs|add|add_any|and|atan2|ceil|clamp|complex|conj|convert_element_type|copy|cos|div|eq|erf|"
-    "exp|exp2|expm1|floor|ge|gt|imag|integer_pow|is_finite|le|log|log1p|logistic|lt|max|min|mul|"
-    "ne|neg|not|or|pow|real|reduce_precision|round|rsqrt|select_n|sign|sin|sqrt|square|"
-    "stop_gradient|sub|tanh|xor"
-)
 _NEUTRAL = {"reduce_sum": 0, "reduce_or": False, "reduce_and": True}
 
 
@@ -188,7 +182,7 @@ def _through(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
     shapes = [v.aval.shape for v in eqn.invars]  # type: ignore[attr-defined]
     tables = {arg.table for arg in args} - {None}
     even = [arg.even or shape[:1] in ((), (1,)) for arg, shape in zip(args, shapes, strict=True)]
-    if _ELEMENTWISE.fullmatch(name):
+    if ELEMENTWISE.fullmatch(name):
         if not tables:
             return _Kind(None, _idle(eqn, args), all(even))
         fits = all(flat or arg.table is not None for arg, flat in zip(args, even, strict=True))

@@ -1,7 +1,6 @@
 """The training state, and how its replicas come to be equal."""
 
 import dataclasses
-import hashlib
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dpjax import host
+from dpjax._agreement import checksum
 from dpjax._checks import narrow
 from dpjax._host.exchange import agree
 from dpjax._host.objects import to_host
@@ -29,6 +29,7 @@ class TrainState:
         model_state: What the loss carries that is not trained, such as batch statistics.
         step: The number of batches used, skipped ones too.
         key: The data of the random key from which every `ctx.key` derives.
+        compression: What `PowerSGD` has yet to send, or None. Its layout is not public.
 
     Example:
         >>> init, _ = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1))
@@ -41,6 +42,7 @@ class TrainState:
     model_state: PyTree
     step: jax.Array
     key: jax.Array
+    compression: Any = None
 
 
 def as_array(name: str, leaf: Any) -> Any:
@@ -66,7 +68,7 @@ def check_trainable(params: PyTree) -> None:
 
 
 def digest(x: Any) -> str:
-    return hashlib.blake2b(to_host(x).tobytes(), digest_size=6).hexdigest()
+    return checksum(to_host(x).tobytes())
 
 
 def replicate(x: Any, mesh: Mesh) -> jax.Array:
@@ -95,14 +97,19 @@ def from_main(tree: PyTree, mesh: Mesh) -> PyTree:
     return structure.unflatten(placed)
 
 
-def on_mesh(mesh: Mesh, **trees: PyTree) -> dict[str, PyTree]:
-    """`trees`, replicated. Values that each process made for itself must be the same on all."""
+def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, PyTree]:
+    """`trees`, replicated. Values that each process made for itself must be the same on all.
+
+    With `keep_split`, arrays that are split over `mesh` stay so.
+    """
     sharding = replicated(mesh)
     digests = {}
 
     def one(name: str, leaf: Any) -> Any:
         x = as_array(name, leaf)
         if is_tracing() or getattr(x, "sharding", None) == sharding:
+            return x
+        if keep_split and getattr(getattr(x, "sharding", None), "mesh", None) == mesh:
             return x
         if init().size == 1 or not getattr(x, "is_fully_addressable", True):
             return jax.device_put(x, sharding)
@@ -111,7 +118,8 @@ def on_mesh(mesh: Mesh, **trees: PyTree) -> dict[str, PyTree]:
 
     placed = {root: map_named(one, tree, root) for root, tree in trees.items()}
     if digests:
-        agree(digests, "Use the same seed on every process, or dpjax.host.broadcast_object.")
+        advice = "Use the same seed on every process, or dpjax.host.broadcast_object."
+        agree(lambda: digests, advice)
     return placed
 
 

@@ -8,17 +8,22 @@ from typing import Any
 import jax
 import optax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
-from dpjax._collectives.plan import BucketBytes
+from dpjax._checks import check_flag
+from dpjax._collectives.costs import BucketBytes
 from dpjax._data.batch import Batch
-from dpjax._train.explain import Explanation, explain
-from dpjax._train.gradients import global_gradients, make_options
-from dpjax._train.program import Program, Report, refuse_donated
+from dpjax._train.explain import Explanation, explain, outline_for
+from dpjax._train.gradients import global_gradients
+from dpjax._train.layout import check_fit, is_split, state_specs
+from dpjax._train.options import Compression, Options, make_options
+from dpjax._train.program import REPLICATED, Program, Report, refuse_donated
 from dpjax._train.start import first_state
 from dpjax._train.state import TrainState
 from dpjax._train.update import is_finite, select, updated
 from dpjax._trees import PyTree
 from dpjax._world.compat import is_tracing
+from dpjax._world.h100 import imagined_mesh
 from dpjax._world.mesh import data_mesh
 from dpjax._world.preemption import preemption
 
@@ -26,8 +31,9 @@ from dpjax._world.preemption import preemption
 class Step:
     """The compiled step that `make_train_step` returns."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, build: Callable[[Mesh], tuple[Any, Program]], mesh: Mesh) -> None:
+        self._build = build
+        self._init, self._program = build(mesh)
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows."""
@@ -49,9 +55,17 @@ class Step:
         """JAX's `lower`. Both arguments may hold `ShapeDtypeStruct`s."""
         return self._program.trace(state, batch)[0].lower()
 
-    def explain(self, state: TrainState, batch: PyTree) -> Explanation:
-        """A table, to print, of the buckets and the collectives that XLA compiled them to."""
-        return explain(*self._program.trace(state, batch), self._program.mesh)
+    def explain(self, state: TrainState, batch: PyTree, *, gpus: int | None = None) -> Explanation:
+        """A table, to print, of the buckets and the collectives that XLA compiled them to.
+
+        With `gpus`, the step is compiled for that many H100s, eight to a host, and `batch` is the
+        global batch. That needs JAX's CUDA plugin and no GPU, and only shapes are read.
+        """
+        program = self._program
+        if gpus is not None:
+            init, program = self._build(imagined_mesh(gpus))
+            state, batch = outline_for(init, state, batch)
+        return explain(*program.trace(state, batch), program.mesh)
 
 
 def make_train_step(
@@ -61,7 +75,9 @@ def make_train_step(
     mesh: Mesh | None = None,
     accumulate: int = 1,
     bucket_bytes: BucketBytes = "auto",
+    compression: Compression = None,
     sparse: Sequence[str] = (),
+    shard_optimizer: bool = False,
     skip_nonfinite: bool = False,
     donate: bool = True,
 ) -> tuple[Callable[..., TrainState], Step]:
@@ -73,9 +89,13 @@ def make_train_step(
         optimizer: Any Optax transformation. It sees the global gradient.
         mesh: The devices to use, if not all of the job's.
         accumulate: The number of micro-batches that each device splits its rows into.
-        bucket_bytes: The most bytes of gradient that share a collective.
+        bucket_bytes: The most bytes of gradient that share a collective, or "auto" to take sizes
+            and algorithms from a cost model.
+        compression: "bf16", "fp16" or `PowerSGD(rank)`, to send fewer bytes and lose exactness.
         sparse: Paths of embedding tables in the parameters, such as `["embed/embedding"]`. Their
             gradients travel as rows, and only rows with a gradient are updated.
+        shard_optimizer: Whether each device keeps and updates only its share of the optimizer's
+            state. The results are the same.
         skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
             state as it was. `metrics["skipped"]` tells when.
         donate: Whether a step reuses the memory of the state that it is given.
@@ -92,34 +112,58 @@ def make_train_step(
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
-    mesh = data_mesh(mesh)
-    options = make_options(mesh, accumulate, bucket_bytes, sparse)
+    flags = {"skip_nonfinite": skip_nonfinite, "donate": donate}
+    flags = {name: check_flag(name, value) for name, value in flags.items()}
 
-    def body(state: TrainState, batch: Batch) -> tuple[PyTree, Report]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        gradients = functools.partial(
-            global_gradients, loss_fn, options, model_state=state.model_state, key=key, batch=batch
+    def build(mesh: Mesh) -> tuple[Callable[..., TrainState], Program]:
+        options = make_options(mesh, accumulate, bucket_bytes, compression, sparse, shard_optimizer)
+
+        def specs(state: TrainState) -> tuple[PyTree, PyTree]:
+            given = state_specs(optimizer, options, state)
+            return given, (given, P())
+
+        program = Program(
+            functools.partial(_advance, loss_fn, optimizer, options, skip_nonfinite),
+            mesh,
+            options=vars(options) | flags,
+            loss=lambda results: results[1]["loss"],
+            specs=specs if is_split(options) else REPLICATED,
         )
+        return functools.partial(first_state, optimizer, mesh, options), program
 
-        def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-            output, grads, *_ = gradients(params)
-            return output.loss, grads
+    step = Step(build, data_mesh(mesh))
+    return step._init, step
 
-        result = gradients(state.params)
-        output = result.output
-        metrics = {"loss": output.loss, **output.metrics}
-        accept, model_state = result.counts, output.model_state
-        if skip_nonfinite:
-            if "skipped" in metrics:
-                raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
-            # Reduced values are the same everywhere, so all devices decide alike.
-            finite = is_finite(output, result.grads, state.model_state)
-            accept, model_state = finite & accept, select(finite, model_state, state.model_state)
-            metrics["skipped"] = ~finite
-        state = updated(optimizer, state, result, objective, accept)
-        state = dataclasses.replace(state, model_state=model_state, step=state.step + 1)
-        return (state, metrics), result.report
 
-    shared = vars(options) | {"skip_nonfinite": skip_nonfinite, "donate": donate}
-    program = Program(body, mesh, options=shared, loss=lambda results: results[1]["loss"])
-    return functools.partial(first_state, optimizer, mesh, options.sparse), Step(program)
+def _advance(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    options: Options,
+    skip_nonfinite: bool,
+    state: TrainState,
+    batch: Batch,
+) -> tuple[PyTree, Report]:
+    """One step on one device."""
+    check_fit(options, state, 1)
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+    rest = state.model_state, key, batch
+
+    def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
+        exact = dataclasses.replace(options, compression=None, shard_optimizer=False)
+        output, grads, *_ = global_gradients(loss_fn, exact, params, *rest)
+        return output.loss, grads
+
+    result = global_gradients(loss_fn, options, state.params, *rest, state.compression)
+    output = result.output
+    metrics = {"loss": output.loss, **output.metrics}
+    accept, model_state = result.counts, output.model_state
+    if skip_nonfinite:
+        if "skipped" in metrics:
+            raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
+        # Reduced values are the same everywhere, so all devices decide alike.
+        finite = is_finite(output, result.grads, state.model_state)
+        accept, model_state = finite & accept, select(finite, model_state, state.model_state)
+        metrics["skipped"] = ~finite
+    state = updated(optimizer, state, result, objective, accept, options.shard_optimizer)
+    state = dataclasses.replace(state, model_state=model_state, step=state.step + 1)
+    return (state, metrics), result.report

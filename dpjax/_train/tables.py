@@ -20,7 +20,6 @@ from dpjax._world.join import AXIS
 
 def find_tables(params: PyTree, paths: Sequence[str]) -> dict[int, str]:
     """The path of each table, by its position among the leaves of `params`."""
-    paths = [paths] if isinstance(paths, str) else paths
     known: dict[str, int] = {}
     leaves = jax.tree.leaves_with_path(params) if paths else []
     for position, (keys, _) in enumerate(leaves):

@@ -8,20 +8,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.extend import core
 
+from dpjax._collectives.pieces import is_piece
 from dpjax._train.gradients import Gradients
 from dpjax._train.jaxprs import bind, interpret
 from dpjax._train.lazy import lazily
 from dpjax._train.objective import Output
+from dpjax._train.sharded import in_pieces
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_inexact, map_named
+from dpjax._world.join import AXIS
 
 
 def is_finite(output: Output, grads: PyTree, model_state: PyTree) -> jax.Array:
     """Whether a step made nothing non-finite. A running minimum may start at infinity."""
     checks = [jnp.isfinite(x).all() for x in jax.tree.leaves((output.loss, grads))]
-    checks = [jnp.stack(checks).all() | (output.weight == 0)]
+    finite = jnp.stack(checks).all()
+    if any(map(is_piece, jax.tree.leaves(grads, is_piece))):
+        finite = lax.pmin(finite.astype(jnp.int32), AXIS) > 0
+    checks = [finite | (output.weight == 0)]
     for old, new in zip(*map(jax.tree.leaves, (model_state, output.model_state)), strict=True):
         if is_inexact(old):
             checks.append((jnp.isfinite(new) | ~jnp.isfinite(old)).all())
@@ -47,6 +54,7 @@ def updated(
     gradients: Gradients,
     objective: Callable[[PyTree], tuple[jax.Array, PyTree]],
     accept: jax.Array | bool,
+    sharded: bool,
 ) -> TrainState:
     """Applies the optimizer if `accept`. `objective` gives line searches a loss and gradient."""
 
@@ -73,9 +81,11 @@ def updated(
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)
 
     update = lazily(guarded, plain, optimizer, gradients.tables) if gradients.tables else guarded
+    update = in_pieces(update, optimizer, gradients.routes.sizes) if sharded else update
     with jax.named_scope("dpjax_optimizer"):
         params, opt_state = update(gradients.grads, state.params, state.opt_state)
-    return dataclasses.replace(state, params=params, opt_state=opt_state)
+    memory = select(accept, gradients.memory, state.compression)
+    return dataclasses.replace(state, params=params, opt_state=opt_state, compression=memory)
 
 
 def apply_if(condition: jax.Array | bool, fn: Callable[..., PyTree], *old: PyTree) -> PyTree:

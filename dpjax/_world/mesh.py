@@ -42,6 +42,10 @@ def by_rows(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, P(AXIS))
 
 
+def shardings_of(mesh: Mesh, specs: Any) -> Any:
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+
+
 def owners(mesh: Mesh) -> list[int]:
     """The rank that holds each device, in the mesh's order."""
     return [device.process_index for device in mesh.devices.flat]

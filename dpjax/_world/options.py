@@ -16,5 +16,9 @@ def compiler_options(platform: str) -> dict[str, Any]:
     ours = {
         "xla_gpu_all_reduce_combine_threshold_bytes": 0,
         "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": 0,
+        "xla_gpu_all_gather_combine_threshold_bytes": 0,
+        # Moves a layer's all-reduce beside the next round of its scan.
+        "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
     }
     return {name: value for name, value in ours.items() if f"--{name}" not in flags}

@@ -1,6 +1,5 @@
 """What processes tell each other before a back end starts, and so before any data moves."""
 
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -8,7 +7,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dpjax._agreement import require_same
+from dpjax._agreement import checksum, require_same
 from dpjax._launch import network, resources
 from dpjax._launch.job import Job
 from dpjax._launch.waiting import patience
@@ -36,7 +35,7 @@ def call_roll(job: Job, route: Sequence[str]) -> list[Entry]:
         resources.installed_gpus(),
         os.environ.get("CUDA_VISIBLE_DEVICES"),
     ]
-    own = Entry(_digest(job.identity), versions(), route, _digest(repr(seen)), _threads())
+    own = Entry(checksum(job.identity), versions(), route, checksum(repr(seen)), _threads())
     client = distributed_client()
     client.key_value_set(f"dpjax/roll/{job.rank}", json.dumps(own))
     client.wait_at_barrier("dpjax/roll", int(2e3 * patience(job.timeout)))
@@ -80,7 +79,3 @@ def _threads() -> int:
     chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return int(chosen) if chosen.isdecimal() else cores or 1
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,110 @@
+"""Summing one bucket over the data axis: by which algorithm, and in which type on the wire."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpjax._collectives.costs import Link
+from dpjax._collectives.pieces import Piece, all_pieces
+from dpjax._collectives.plan import Bucket
+from dpjax._collectives.reduce import packed
+from dpjax._world.join import AXIS
+
+WIRES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
+_SWAP_BYTES = 128 << 10
+# NCCL rounds after each addition, and bfloat16 stops counting at 256. Longer sums take two levels.
+_LONGEST_CHAIN = 32
+
+
+def algorithm(bucket: Bucket, link: Link) -> str:
+    if bucket.way.scatter:
+        return "scatter"
+    if link.swaps and bucket.nbytes >= _SWAP_BYTES:
+        return "swap"
+    # On the CPU, XLA would widen a half-precision psum again.
+    if bucket.way.wire and not (link.gpu and link.devices <= _LONGEST_CHAIN):
+        return "scatter, gather"
+    return "psum"
+
+
+def sum_bucket(link: Link, bucket: Bucket, parts: list[jax.Array]) -> list[Any]:
+    """Each part's sum, the same bits on every device, or with `scatter` a `Piece` of it."""
+    wire = WIRES.get(bucket.way.wire or "")
+    if wire == jnp.float16:
+        scales = list(_scales(parts))
+        parts = [x * scale for x, scale in zip(parts, scales, strict=True)]
+    totals: list[Any]
+    if bucket.way.scatter:
+        totals = _scatter_parts(parts, link, wire)
+    else:
+        totals = packed(functools.partial(_SUMS[algorithm(bucket, link)], link, wire), parts)
+    if wire == jnp.float16:
+        totals = jax.tree.map(lambda s, x: jax.tree.map(lambda x: x / s, x), scales, totals)
+    return totals
+
+
+def _scales(parts: list[jax.Array]) -> jax.Array:
+    """For each part, the power of two that puts the largest possible sum just inside float16."""
+    own = jnp.stack([jnp.where(jnp.isfinite(x), abs(x), 0).max() for x in parts])
+    exponents = jnp.frexp(lax.pmax(own, AXIS))[1]
+    top, limit = 15 - (lax.axis_size(AXIS) - 1).bit_length(), -jnp.finfo(own.dtype).minexp
+    return jnp.ldexp(jnp.ones_like(own), jnp.clip(top - exponents, -limit, limit))
+
+
+def _rounded(x: jax.Array, wire: Any) -> jax.Array:
+    # XLA may drop a pair of casts, and then a device would add more bits than it sent.
+    return lax.reduce_precision(x, jnp.finfo(wire).nexp, jnp.finfo(wire).nmant) if wire else x
+
+
+def _moved(collective: Any, x: jax.Array, wire: Any) -> jax.Array:
+    """A collective that only moves `x`. As integers, narrow floats stay narrow on the CPU."""
+    if not wire:
+        return collective(x)
+    return collective(x.astype(wire).view(jnp.uint16)).view(wire).astype(x.dtype)
+
+
+def _psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
+    return lax.psum(x.astype(wire or x.dtype), AXIS).astype(x.dtype)
+
+
+def _swap(link: Link, wire: Any, x: jax.Array) -> jax.Array:
+    x = _rounded(x, wire)
+    return x + _moved(lambda x: lax.ppermute(x, AXIS, [(0, 1), (1, 0)]), x, wire)
+
+
+def _scatter_gather(link: Link, wire: Any, x: jax.Array) -> jax.Array:
+    rows = jnp.pad(x.ravel(), (0, -x.size % link.devices)).reshape(link.devices, -1)
+    total = _moved(lambda x: lax.all_gather(x, AXIS, tiled=True), _scatter(link, wire, rows), wire)
+    return total[: x.size].reshape(x.shape)
+
+
+_SUMS = {"psum": _psum, "swap": _swap, "scatter, gather": _scatter_gather}
+
+
+def _scatter(link: Link, wire: Any, rows: jax.Array) -> jax.Array:
+    """On device i, the sum of all devices' row i."""
+    if not link.gpu:
+        return _moved(lambda x: lax.all_to_all(x, AXIS, 0, 0), rows, wire).sum(0)
+    x = rows.astype(wire or rows.dtype)
+    if not wire or link.devices <= _LONGEST_CHAIN:
+        return lax.psum_scatter(x, AXIS).astype(rows.dtype)
+    near = max(n for n in range(1, _LONGEST_CHAIN + 1) if link.devices % n == 0)
+    grid = np.arange(link.devices).reshape(-1, near)
+    x = lax.psum_scatter(x[grid.T], AXIS, axis_index_groups=grid.tolist())
+    x = x if len(grid) <= _LONGEST_CHAIN else x.astype(rows.dtype)
+    return lax.psum_scatter(x, AXIS, axis_index_groups=grid.T.tolist()).astype(rows.dtype)
+
+
+def _scatter_parts(parts: list[jax.Array], link: Link, wire: Any) -> list[Piece]:
+    cut = [all_pieces(x) for x in parts]
+    flat = _scatter(link, wire, jnp.concatenate([x.reshape(link.devices, -1) for x in cut], 1))
+    totals = lax.split(flat, [math.prod(x.shape[1:]) for x in cut])
+    return [
+        Piece(total.reshape(pieces.shape[1:]), x.shape)
+        for total, pieces, x in zip(totals, cut, parts, strict=True)
+    ]
