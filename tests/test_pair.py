@@ -22,3 +22,11 @@ def test_large_buckets_are_swapped_unless_the_user_chose_a_size(bucket_bytes):
     _, step = dpjax.make_train_step(losses, sgd, bucket_bytes=bucket_bytes)
     table = str(step.explain(state, mine(batches[0])))
     assert ("collective-permute" in table) == (bucket_bytes == "auto")
+
+
+@pytest.mark.parametrize(("wire", "tolerance"), [("bf16", 2e-2), ("fp16", 3e-3)])
+def test_swapped_halves_leave_both_with_the_same_bits(wire, tolerance):
+    x = normal(0, 7, 1 << 16)
+    state, _ = train(lambda w, x: x @ w, optax.sgd(1.0), 0 * x[0], [x], compression=wire)
+    assert tolerance / 100 < abs(state.params + x.mean(0)).max() < tolerance
+    assert len({x.tobytes() for x in dpjax.host.all_gather(state.params)}) == 1

@@ -43,6 +43,25 @@ def wide_bytes(x: Any) -> int:
     return math.prod(x.shape) * wide(x.dtype).itemsize
 
 
+def _from_the_end(leaves: Sequence[Any], sizes: Sizes, order: list[int]) -> list[int]:
+    """`order` reversed, with a huge leaf near its end moved ahead of as many bytes as it has.
+
+    Nothing would hide an embedding, whose gradient comes last. But it needs no other weight's
+    gradient, so XLA can compute those while it travels.
+    """
+    result, later = [], 0
+    held: list[int] = []
+    for i in reversed(order):
+        size = wide_bytes(leaves[i])
+        huge = sizes.last < sizes.largest < size
+        if held and (huge or later >= wide_bytes(leaves[held[0]])):
+            later += wide_bytes(leaves[held[0]])
+            result.append(held.pop())
+        (held if huge else result).append(i)
+        later += 0 if huge else size
+    return result + held
+
+
 def plan_buckets(
     leaves: Sequence[Any], sizes: Sizes, ways: dict[int, Way] | None = None
 ) -> tuple[Bucket, ...]:
@@ -54,7 +73,7 @@ def plan_buckets(
     groups: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
     later = 0
-    for i in reversed(ways):  # From the end, where sizes matter most.
+    for i in _from_the_end(leaves, sizes, list(ways)):
         size, kind = wide_bytes(leaves[i]), (wide(leaves[i].dtype), ways[i])
         if size > sizes.alone:
             groups.append([i])

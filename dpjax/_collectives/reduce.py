@@ -98,15 +98,25 @@ def reduce_buckets(
     leaves: Sequence[jax.Array],
     plan: Sequence[Bucket],
     send: Callable[[Bucket, list[jax.Array]], list[Any]],
+    in_order: bool = False,
 ) -> list[Any]:
-    """Carries out a plan. The results are in their wide dtypes."""
+    """Carries out a plan. The results are in their wide dtypes.
+
+    With `in_order`, no bucket starts before the one before it has arrived. Otherwise XLA's GPU
+    scheduler may put early buckets after the last one, where nothing is left to hide them.
+    """
     results = [x.astype(wide(x.dtype)) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
+    before: dict[int, Any] = {}
+    totals: dict[int, Any] = {}
     for number, bucket in enumerate(plan):
+        parts = [results[i] for i in bucket.leaves]
+        if in_order and before:
+            parts, before = lax.optimization_barrier((parts, before))
+            totals |= before
         with jax.named_scope(f"dpjax_bucket_{number}"):
-            totals = send(bucket, [results[i] for i in bucket.leaves])
-        for i, total in zip(bucket.leaves, totals, strict=True):
-            results[i] = total
-    return results
+            before = dict(zip(bucket.leaves, send(bucket, parts), strict=True))
+        totals |= before
+    return [totals.get(i, x) for i, x in enumerate(results)]
 
 
 def packed(

@@ -13,11 +13,13 @@ from dpjax._collectives.costs import Link
 from dpjax._collectives.pieces import Piece, all_pieces
 from dpjax._collectives.plan import Bucket
 from dpjax._collectives.reduce import packed
+from dpjax._world.h100 import GPUS_PER_HOST
 from dpjax._world.join import AXIS
 
 WIRES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 _SWAP_BYTES = 128 << 10
-# NCCL rounds after each addition, and bfloat16 stops counting at 256. Longer sums take two levels.
+# NCCL rounds after each addition, and bfloat16 stops counting at 256. Longer sums take two levels:
+# within hosts, then between them.
 _LONGEST_CHAIN = 32
 
 
@@ -93,7 +95,7 @@ def _scatter(link: Link, wire: Any, rows: jax.Array) -> jax.Array:
     x = rows.astype(wire or rows.dtype)
     if not wire or link.devices <= _LONGEST_CHAIN:
         return lax.psum_scatter(x, AXIS).astype(rows.dtype)
-    near = max(n for n in range(1, _LONGEST_CHAIN + 1) if link.devices % n == 0)
+    near = math.gcd(link.devices, GPUS_PER_HOST)
     grid = np.arange(link.devices).reshape(-1, near)
     x = lax.psum_scatter(x[grid.T], AXIS, axis_index_groups=grid.tolist())
     x = x if len(grid) <= _LONGEST_CHAIN else x.astype(rows.dtype)

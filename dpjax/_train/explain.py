@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from dpjax._collectives.hlo import Collective, compiled_collectives
+from dpjax._collectives.hlo import Collective, compiled_collectives, overlapped
 from dpjax._collectives.sums import WIRES
 from dpjax._data.batch import Batch
 from dpjax._train.program import Report
@@ -27,12 +27,17 @@ class Explanation:
 
     def __repr__(self) -> str:
         buckets = [_planned(number, sent) for number, sent in enumerate(self._report.sent)]
-        compiled = [(c.kind, f"{c.nbytes:,}") for c in self._collectives]
+        compiled = [
+            (c.kind, _times(c.times, c.nbytes), c.scope.removeprefix("dpjax_"), _beside(c))
+            for c in self._collectives
+        ]
+        share = f"{overlapped(self._collectives):.0%} of the summed bytes travel beside compute."
         return "\n\n".join(
             [
                 f"A step on {self._devices}",
                 _table(("bucket", "dtype", "leaves", "bytes", "algorithm", "holds"), buckets),
-                _table(("compiled collective", "bytes"), compiled),
+                _table(("compiled collective", "bytes", "of", "beside"), compiled),
+                *([share] if any(c.beside is not None for c in self._collectives) else []),
             ]
         )
 
@@ -50,6 +55,10 @@ def _planned(number: int, sent: Sent) -> tuple[str, ...]:
         sent.algorithm,
         holds,
     )
+
+
+def _beside(collective: Collective) -> str:
+    return "" if collective.beside is None else f"{collective.beside} products"
 
 
 def _times(times: int, nbytes: int) -> str:

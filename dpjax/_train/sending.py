@@ -1,6 +1,7 @@
 """How each gradient of a step travels, and the record of what was sent."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +68,7 @@ def send(
     names, leaves, link = list(named), list(named.values()), routes.link
     # A single device has nothing to send, so packing would be all cost.
     plan = plan_buckets(leaves, routes.sizes, ways) if link.devices > 1 else ()
-    totals = reduce_buckets(leaves, plan, lambda bucket, parts: sum_bucket(link, bucket, parts))
+    totals = reduce_buckets(leaves, plan, functools.partial(sum_bucket, link), link.gpu)
     return totals, tuple(_line(bucket, link, names) for bucket in plan)
 
 

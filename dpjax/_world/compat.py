@@ -36,6 +36,19 @@ def has_mutual_tls() -> bool:
     return "mtls_cert_file" in inspect.signature(jax.distributed.initialize).parameters
 
 
+@functools.cache
+def has_compiler_option(name: str, value: Any) -> bool:
+    """XLA renames its options between versions, and refuses those that it does not know."""
+    try:
+        with jax.core.eval_context(), jax.set_mesh(None):
+            jax.jit(lambda: 0).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError as error:
+        if "No such compile option" not in str(error):
+            raise
+        return False
+    return True
+
+
 def is_tracing() -> bool:
     """Whether the caller is inside `jit`, `scan` or another transformation."""
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
