@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dpjax._data.batches import batches
     from dpjax._data.loaders import shard_batches
     from dpjax._data.shard import shard
+    from dpjax._progress import progress
     from dpjax._train.custom import value_and_grad
     from dpjax._train.evaluate import evaluate, predict
     from dpjax._train.objective import Context, Output
@@ -39,6 +40,7 @@ _HOMES = {
     "init": "_world.join",
     "make_train_step": "_train.step",
     "predict": "_train.evaluate",
+    "progress": "_progress",
     "shard": "_data.shard",
     "shard_batches": "_data.loaders",
     "sparse_all_reduce": "_collectives.sparse",
@@ -65,6 +67,7 @@ __all__ = [
     "make_train_step",
     "nnx",
     "predict",
+    "progress",
     "shard",
     "shard_batches",
     "sparse_all_reduce",

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--checkpoint-dir", help="save after each epoch, and resume from there")
     args = parser.parse_args()
 
-    world = dpjax.init()
+    dpjax.init()
     train, test = load()
     per_epoch = len(dpjax.batches(train, args.batch_size))
     schedule = optax.cosine_decay_schedule(3e-3, args.epochs * per_epoch)
@@ -86,13 +86,14 @@ def main() -> None:
         batches = dpjax.batches(
             train, args.batch_size, epochs=args.epochs, shuffle=True, start=start
         )
-        for number, batch in enumerate(batches, start + 1):
+        bar = dpjax.progress(batches)
+        for number, batch in enumerate(bar, start + 1):
             state, metrics = step(state, batch)
+            bar.show(metrics)
             if number % per_epoch == 0:
                 accuracy = dpjax.evaluate(score, state, dpjax.batches(test, 250))["accuracy"]
-                if world.is_main:
-                    epoch, loss = number // per_epoch, metrics["loss"]
-                    print(f"epoch {epoch}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}")
+                epoch, loss = number // per_epoch, metrics["loss"]
+                bar.write(f"epoch {epoch}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}")
                 if args.checkpoint_dir:
                     checkpoints.save(state)
 

@@ -21,6 +21,7 @@ from dpjax._trees import PyTree, is_inexact, is_key, listing, named_leaves
 _SMALL_BYTES = 256 << 10
 # A program holds one broadcast for each possible source. Above this, that compiles too slowly.
 _MOST_SOURCES = 8
+_SCOPE = "dpjax_gather"
 
 
 class Ragged(NamedTuple):
@@ -80,13 +81,15 @@ def all_gather_ragged(
     rows = _buffer_rows(x)
     worst = rows * lax.axis_size(axis)
     capacity = worst if capacity is None else check_count("capacity", capacity, 0)
-    sizes = gather_by_sum(_checked_count(count, rows), axis)
+    with jax.named_scope(_SCOPE):
+        sizes = gather_by_sum(_checked_count(count, rows), axis)
     total = sizes.sum(dtype=sizes.dtype)
     if capacity < worst:
         message = f"all_gather_ragged got {{}} rows, more than capacity={capacity}. Raise capacity."
         raise_if(total > capacity, message, total)
     leaves, structure = jax.tree.flatten(x)
-    values = _gather([_varying(leaf, axis) for leaf in leaves], sizes, axis, capacity, method)
+    with jax.named_scope(_SCOPE):
+        values = _gather([_varying(leaf, axis) for leaf in leaves], sizes, axis, capacity, method)
     return Ragged(structure.unflatten(values), sizes, _offsets(sizes), total)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dpjax._launch.network import split_address
 
 DEFAULT_TIMEOUT = 1800.0
+COLUMNS = "DPJAX_COLUMNS"
+"""Tells a worker, whose stderr is a pipe, its room on the launcher's terminal: 0 without one."""
 _JOB = "DPJAX_JOB"
 _OWNER = "DPJAX_JOB_OWNER"
 

@@ -14,7 +14,7 @@ from typing import IO
 
 from dpjax._launch import faults
 from dpjax._launch.faults import Fault
-from dpjax._launch.job import Job
+from dpjax._launch.job import COLUMNS, Job
 from dpjax._launch.resources import Share
 from dpjax._launch.waiting import spawn
 from dpjax._launch.worker import STACK_SIGNAL
@@ -80,7 +80,7 @@ def started(
             settings = json.dumps([list(share.cores), share.batch_policy])
             processes[job] = process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", "dpjax._launch.worker", settings, *command],
-                env={**os.environ, **share.environment, **job.environment()},
+                env={**os.environ, **share.environment, **job.environment(), COLUMNS: _room()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -98,16 +98,26 @@ def started(
     _printing.release()
 
 
+def _room() -> str:
+    """The terminal's width, less the prefix of rank 0 and the column at which lines wrap."""
+    if not sys.stderr.isatty():
+        return "0"
+    return str(max(1, (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - len("[0] ") - 1))
+
+
 def _relay(source: IO[bytes], sink: IO[bytes], rank: int) -> None:
     """Prefixes each line. A carriage return ends one too, so that progress bars move."""
-    rest = b""
+    rest, prefix = b"", b"[%d] " % rank
+    # On a terminal, a line first erases the bar that it would otherwise be printed over.
+    erase = b"\x1b[K" if sink.isatty() and os.environ.get("TERM") != "dumb" else b""
     while True:
         data = os.read(source.fileno(), 1 << 16)
         lines = (rest + data).splitlines(keepends=True)
         rest = lines.pop() if lines and not lines[-1].endswith((b"\n", b"\r")) else b""
         if rest and (not data or len(rest) > 1 << 20):
             lines, rest = [*lines, rest + b"\n"], b""
-        text = b"".join(b"[%d] %s" % (rank, x) for x in lines if not x.startswith(b"[Gloo] Rank"))
+        lines = [x for x in lines if not x.startswith(b"[Gloo] Rank")]
+        text = b"".join((erase if x.strip() else b"") + prefix + x for x in lines)
         # A closed sink, as behind `| head`, must not block the worker on a full pipe.
         with _printing, contextlib.suppress(OSError):
             sink.write(text)
