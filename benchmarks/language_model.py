@@ -1,6 +1,6 @@
 """Trains the language model example on 1 device and on 2 processes of 2, and plots both.
 
-python -m benchmarks.language_model [the example's flags]
+python -m benchmarks.language_model
 """
 
 import subprocess
@@ -12,43 +12,49 @@ import numpy as np
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parent.parent
-JOBS = {"1 device": (1, 1), "2 processes of 2 devices": (2, 2)}
-COLOURS = {"bfloat16": "tab:purple", "float32": "tab:green"}
+RATE = 3e-3
 
 
-def train(processes: int, devices: int, dtype: str) -> np.ndarray:
+def train(processes: int, devices: int, dtype: str, rate: float = RATE) -> np.ndarray:
     """The loss of each step. The example prints its perplexities."""
-    print(f"{dtype}, -n {processes} --devices-per-process {devices}", flush=True)
+    job = ["-n", str(processes), "--devices-per-process", str(devices)]
+    flags = ["--dtype", dtype, "--learning-rate", str(rate)]
+    print(*job, *flags, flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        job = ["-n", str(processes), "--devices-per-process", str(devices)]
-        flags = [*sys.argv[1:], "--dtype", dtype, "--losses", f"{folder}/losses"]
-        script = ROOT / "examples/language_model.py"
-        subprocess.run([sys.executable, "-m", "dpjax", "run", *job, script, *flags], check=True)
+        script = [ROOT / "examples/language_model.py", *flags, "--losses", f"{folder}/losses"]
+        subprocess.run([sys.executable, "-m", "dpjax", "run", *job, *script], check=True)
         return np.loadtxt(f"{folder}/losses")[:, 1]
 
 
-def plot(losses: dict[str, list[np.ndarray]]) -> Figure:
-    figure = Figure((9, 3.2), layout="constrained")
-    curves, gaps = figure.subplots(1, 2)
-    steps = np.arange(len(losses["bfloat16"][0])) + 1
-    for name, curve, width in zip(JOBS, losses["bfloat16"], (3, 0.8), strict=True):
-        curves.plot(steps, curve, linewidth=width, label=name)
-    curves.set(xlabel="step", title="Training loss in bfloat16, nats per token")
-    for dtype, (one, four) in losses.items():
-        gaps.plot(steps, abs(one - four), ".", markersize=3, color=COLOURS[dtype], label=dtype)
-    gaps.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
-    gaps.set(xlabel="step", title="Difference between the two", ylim=(-5e-8, 1))
-    curves.legend()
-    gaps.legend(ncols=2)
+def plot(one: np.ndarray, four: np.ndarray, differences: dict[str, np.ndarray]) -> Figure:
+    figure = Figure((9, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    steps = np.arange(len(one)) + 1
+    left.plot(steps, one, linewidth=3, label="1 device")
+    left.plot(steps, four, linewidth=0.8, label="2 processes of 2 devices")
+    left.set(xlabel="step", title="Training loss in bfloat16, nats per token")
+    left.legend()
+    for (name, gap), colour in zip(differences.items(), ("C4", "C2", "C7"), strict=True):
+        right.plot(steps, gap, ".", markersize=3, color=colour, label=name)
+    right.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
+    right.set(xlabel="step", title="Difference from 1 device", ylim=(-5e-8, 10))
+    right.legend(loc="upper left", fontsize="small", markerscale=3)
     return figure
 
 
 def main() -> None:
-    losses = {dtype: [train(*job, dtype) for job in JOBS.values()] for dtype in COLOURS}
-    for dtype, (one, four) in losses.items():
-        print(f"{dtype}: the losses differ by at most {abs(one - four).max():.1e}")
+    one, four, single = train(1, 1, "bfloat16"), train(2, 2, "bfloat16"), train(1, 1, "float32")
+    others = {
+        "2 processes, bfloat16": four - one,
+        "2 processes, float32": train(2, 2, "float32") - single,
+        # The control: what training makes of a rounding error, with nothing split.
+        "1 device, float32, rate nudged": train(1, 1, "float32", RATE * (1 + 2e-7)) - single,
+    }
+    differences = {name: abs(gap) for name, gap in others.items()}
+    for name, gap in differences.items():
+        print(f"{name}: at most {gap[:100].max():.1e} in 100 steps, and {gap.max():.1e} in all")
     (ROOT / "docs/figures").mkdir(exist_ok=True)
-    plot(losses).savefig(ROOT / "docs/figures/language-model.png", dpi=110)
+    plot(one, four, differences).savefig(ROOT / "docs/figures/language-model.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ NORMAL = nnx.initializers.normal(0.02)
 class Block(nnx.Module):
     def __init__(self, width: int, heads: int, dtype: Any, rngs: nnx.Rngs) -> None:
         def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(inputs, outputs, dtype=dtype, kernel_init=NORMAL, rngs=rngs)
+            return nnx.Linear(
+                inputs, outputs, use_bias=False, dtype=dtype, kernel_init=NORMAL, rngs=rngs
+            )
 
         self.heads = heads
         self.attention_norm = nnx.LayerNorm(width, rngs=rngs)
@@ -145,7 +147,9 @@ def main() -> None:
 
     loss_fn, params, _ = dpjax.nnx.split(GPT(boundary + 1, args, nnx.Rngs(0)), token_losses)
     optimizer = make_optimizer(args.learning_rate, steps)
-    init, step = dpjax.make_train_step(loss_fn, optimizer, accumulate=args.accumulate)
+    init, step = dpjax.make_train_step(
+        loss_fn, optimizer, accumulate=args.accumulate, shard_optimizer=True
+    )
     state = init(params)
 
     with contextlib.ExitStack() as stack:
