@@ -21,7 +21,7 @@ def train(processes: int, devices: int, dtype: str, rate: float = RATE) -> np.nd
     flags = ["--dtype", dtype, "--learning-rate", str(rate)]
     print(*job, *flags, flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        script = [ROOT / "examples/language_model.py", *flags, "--losses", f"{folder}/losses"]
+        script = [f"{ROOT}/examples/language_model.py", *flags, "--losses", f"{folder}/losses"]
         subprocess.run([sys.executable, "-m", "dpjax", "run", *job, *script], check=True)
         return np.loadtxt(f"{folder}/losses")[:, 1]
 
