@@ -70,6 +70,12 @@ def test_the_order_is_the_same_for_every_world():
     assert seen == [order[i : i + 4] for order in orders for i in (0, 4, 8)]
 
 
+@everywhere
+def test_drop_remainder_leaves_out_each_epochs_short_batch():
+    batches = dpjax.batches(np.arange(11), 5, epochs=2, drop_remainder=True)
+    assert [real(b) for b in batches] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]] * 2
+
+
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 8), st.integers(0, 9), st.booleans())
 def test_batches_equal_slices(length, size, devices, start, drop):
     drop = drop and length >= size

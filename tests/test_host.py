@@ -1,4 +1,5 @@
 import collections
+import time
 import tracemalloc
 
 import jax
@@ -19,6 +20,27 @@ RANK, SIZE = dpjax.init().rank, dpjax.init().size
 
 def noise(seed, size):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
+
+
+@everywhere
+def test_the_world_is_the_one_that_jax_sees():
+    world = dpjax.init()
+    assert world is dpjax.init() and isinstance(world, dpjax.World)
+    assert (world.rank, world.size) == (jax.process_index(), jax.process_count())
+    assert world.is_main == (jax.process_index() == 0)
+    assert world.device_count == jax.device_count()
+    assert world.mesh.axis_names == (world.axis,) == ("data",)
+    assert list(world.mesh.devices) == jax.devices()
+
+
+@everywhere
+@several
+def test_a_barrier_waits_for_the_last_process(tmp_path):
+    folder = host.broadcast_object(tmp_path)
+    time.sleep(0.3 * (RANK == SIZE - 1))
+    (folder / str(RANK)).touch()
+    host.barrier()
+    assert {path.name for path in folder.iterdir()} == {str(rank) for rank in range(SIZE)}
 
 
 @everywhere

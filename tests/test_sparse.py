@@ -243,13 +243,14 @@ def test_a_skipped_step_changes_no_row():
     assert_close(state.params, params_of(LARGE), 0)
 
 
+@everywhere
 @pytest.mark.parametrize("num_rows", [LARGE, SMALL])
 def test_value_and_grad_returns_rows_and_the_users_check_passes(num_rows):
     params, batch = params_of(num_rows), batch_of(0, 9, num_rows)
-    rows = dpjax.value_and_grad(losses, sparse=["table"])(params, batch)[1]["table"]
+    rows = dpjax.value_and_grad(losses, sparse=["table"])(params, mine(batch))[1]["table"]
     assert_close(rows.to_dense(), jax.grad(lambda p: losses(p, batch).mean())(params)["table"])
     check = dpjax.testing.assert_matches_single_device
-    check(losses, optax.adamw(0.1, weight_decay=1), params, batch, sparse=["table"])
+    check(losses, optax.adamw(0.1, weight_decay=1), params, mine(batch), sparse=["table"])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
