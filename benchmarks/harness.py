@@ -16,9 +16,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from dpjax._launch.resources import ALLOCATOR
+from benchmarks.hosts import ADDRESSES
+from dpjax._launch.resources import ALLOCATOR, usable_gpus
 
 ROOT = Path(__file__).parent.parent
+GPUS = usable_gpus(os.environ)
 # Process settings: the usual way, and the two things that `dpjax run` adds to it.
 SETTINGS = {
     "default": (False, False),
@@ -49,9 +51,13 @@ def start(
     processes: int,
     settings: str = "dpjax run",
     python: str = sys.executable,
+    hosts: Sequence[Sequence[str]] = (),
     **environment: str,
 ) -> Iterator[Job]:
-    """Starts workers, each pinned to a core: by `dpjax run`, or by hand with one of `SETTINGS`."""
+    """Starts workers by `dpjax run`, or by hand with one of `SETTINGS`.
+
+    Each has a GPU or is pinned to a core. With `hosts`, from `two_hosts`, one runs on each.
+    """
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
         server.bind(f"{folder}/driver")
         server.listen()
@@ -59,21 +65,36 @@ def start(
         script = [str(ROOT / "benchmarks" / "worker.py"), module, f"{folder}/driver"]
         env = {k: v for k, v in os.environ.items() if k not in ALLOCATOR}
         env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
-        if settings == "dpjax run":
-            launcher = [python, "-m", "dpjax", "run", "-n", str(processes)]
+        env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several jobs take turns on each GPU.
+        env["MASTER_ADDR"] = ADDRESSES[0] if hosts else "127.0.0.1"
+        env |= {"GLOO_SOCKET_IFNAME": "cable", "JAX_PLATFORMS": "cpu"} if hosts else {}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        cores = sorted(os.sched_getaffinity(0))
+
+        def placed(rank: int) -> list[str]:
+            pinned = ["taskset", "-c", str(cores[rank % len(cores)])]
+            return [*hosts[rank], *pinned] if hosts else [] if GPUS else pinned
+
+        launcher = [python, "-m", "dpjax", "run"]
+        if settings == "dpjax run" and hosts:
+            launcher += ["-n", "1", "--nodes", "2", "--coordinator", f"{ADDRESSES[0]}:{port}"]
+            children = [
+                subprocess.Popen([*placed(i), *launcher, "--node-rank", str(i), *script], env=env)
+                for i in range(2)
+            ]
+        elif settings == "dpjax run":
+            launcher += ["-n", str(processes), *(["--devices-per-process", "1"] if GPUS else [])]
             children = [subprocess.Popen([*launcher, *script], env=env)]
         else:
             allocator, scheduler = SETTINGS[settings]
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                env["MASTER_PORT"] = str(probe.getsockname()[1])
-            env |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(processes)}
+            env |= {"MASTER_PORT": str(port), "WORLD_SIZE": str(processes)}
             env |= ALLOCATOR if allocator else {}
-            cores = sorted(os.sched_getaffinity(0))
             children = []
             for rank in range(processes):
-                command = ["taskset", "-c", str(cores[rank % len(cores)])]
-                command += ["chrt", "--batch", "0"] if scheduler else []
+                command = [*placed(rank), *(["chrt", "--batch", "0"] if scheduler else [])]
                 own = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                own |= {"JAX_LOCAL_DEVICE_IDS": str(rank)} if GPUS and not hosts else {}
                 command += [python, "-P", *script]
                 children.append(subprocess.Popen(command, env=own, stdout=subprocess.DEVNULL))
         try:

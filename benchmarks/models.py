@@ -1,27 +1,91 @@
 """The benchmark's parameters and data, in NumPy so that JAX and PyTorch start alike."""
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-ROWS = 32  # For each process.
+Shape = tuple[int, ...]
 RATE, MOMENTUM = 0.01, 0.9
+ADAM_RATE, ADAM_EPSILON = 1e-5, 1e-3
 WIDTHS = {"deep": [64] * 101, "wide": [1280] * 7}
+GROUPS = 64
+
+
+class GPT(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    length: int
+    tied: bool
+
+
+GPTS = {
+    "gpt": GPT(6, 256, 4, 1024, 128, tied=False),
+    "gpt-2": GPT(12, 768, 12, 50304, 1024, tied=True),
+}
+
+
+def blocks() -> Iterator[tuple[int, int, int]]:
+    """SE-ResNeXt-152's blocks: the channels that enter, the inner width, and the stride."""
+    channels = 128
+    for count, width in zip((3, 8, 36, 3), (128, 256, 512, 1024), strict=True):
+        for number in range(count):
+            yield channels, width, 2 if number == 0 and width > 128 else 1
+            channels = 2 * width
+
+
+def shapes(model: str) -> list[Shape]:
+    """In the order that the network uses them. A norm has a scale less one, and a bias."""
+
+    def dense(*widths: int) -> list[Shape]:
+        return [s for a, b in itertools.pairwise(widths) for s in ((a, b), (b,))]
+
+    def conv(size: int, inputs: int, outputs: int) -> list[Shape]:
+        return [(size, size, inputs, outputs), (outputs,), (outputs,)]
+
+    if model == "cnn":
+        return conv(5, 1, 16) + conv(5, 16, 32) + dense(7 * 7 * 32, 128, 10)
+    if model in GPTS:
+        layers, d, _, vocabulary, length, tied = GPTS[model]
+        norm: list[Shape] = [(d,), (d,)]
+        layer = norm + dense(d, 3 * d) + dense(d, d) + norm + dense(d, 4 * d, d)
+        head = [] if tied else [(d, vocabulary)]
+        return [(vocabulary, d), (length, d), *layer * layers, *norm, *head]
+    if model == "resnext":
+        found = conv(3, 3, 64) + conv(3, 64, 64) + conv(3, 64, 128)
+        for channels, f, stride in blocks():
+            found += conv(1, channels, f) + conv(3, f // GROUPS, 2 * f) + conv(1, 2 * f, 2 * f)
+            found += dense(2 * f, f // 8, 2 * f)
+            if channels != 2 * f:
+                found += conv(3 if stride == 2 else 1, channels, 2 * f)
+        return found + dense(2048, 1000)
+    return dense(*WIDTHS[model])
 
 
 def parameters(model: str) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
-    if model == "cnn":
-        shapes = [(5, 5, 1, 16), (16,), (16,), (5, 5, 16, 32), (32,), (32,)]
-        shapes += [(7 * 7 * 32, 128), (128,), (128, 10), (10,)]
-    else:
-        shapes = [s for a, b in itertools.pairwise(WIDTHS[model]) for s in ((a, b), (b,))]
     return [
-        np.float32(rng.normal(size=s) / np.sqrt(np.prod(s[:-1]) if s[1:] else 100)) for s in shapes
+        rng.standard_normal(s, np.float32) / float(np.sqrt(np.prod(s[:-1]) if s[1:] else 100))
+        for s in shapes(model)
     ]
 
 
-def rows(model: str, rank: int) -> tuple[np.ndarray, np.ndarray]:
+def megabytes(model: str) -> float:
+    return 4e-6 * sum(float(np.prod(shape)) for shape in shapes(model))
+
+
+def rows(model: str, rank: int, gpu: bool) -> tuple[np.ndarray, np.ndarray]:
+    """One device's inputs and labels."""
     rng = np.random.default_rng([1, rank])
-    shape = (28, 28, 1) if model == "cnn" else (WIDTHS[model][0],)
-    return np.float32(rng.normal(size=(ROWS, *shape))), np.int32(rng.integers(10, size=ROWS))
+    if model in GPTS:
+        gpt = GPTS[model]
+        tokens = np.int32(rng.integers(gpt.vocabulary, size=(8 if gpu else 4, gpt.length + 1)))
+        return tokens[:, :-1], tokens[:, 1:]
+    if model == "resnext":
+        shape: Shape = (16, 224, 224, 3) if gpu else (4, 64, 64, 3)
+    else:
+        shape = (32, 28, 28, 1) if model == "cnn" else (32, WIDTHS[model][0])
+    return np.float32(rng.normal(size=shape)), np.int32(rng.integers(10, size=shape[0]))

@@ -1,100 +1,127 @@
-"""The JAX variants of the step benchmark."""
+"""The JAX variants of the step benchmarks."""
 
+import dataclasses
 import functools
+import os
+import socket
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import dpjax
-from benchmarks import models, worker
+from benchmarks import models, networks_jax, worker
 from benchmarks.jax_job import join, version  # noqa: F401
 from benchmarks.worker import memory  # noqa: F401
 
-OPTIMIZER = optax.sgd(models.RATE, models.MOMENTUM)
-built: dict[str, list[Any]] = {}
-
-
-def losses(model: str, norm: nn.Module, params: list[jax.Array], batch: Any, **mask: Any) -> Any:
-    x, y = batch
-    if model == "cnn":  # The example's network, less dropout, whose masks the peers cannot share.
-        for kernel, scale, bias in (params[:3], params[3:6]):
-            x = jax.lax.conv_general_dilated(
-                x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
-            )
-            variables = {"params": {"scale": 1 + scale, "bias": bias}}
-            x, _ = norm.apply(
-                variables, nn.max_pool(x, (2, 2), (2, 2)), mutable="batch_stats", **mask
-            )
-            x = nn.relu(x)
-        x = nn.relu(x.reshape(len(x), -1) @ params[6] + params[7]) @ params[8] + params[9]
-    else:
-        for w, b in zip(params[::2], params[1::2], strict=True):
-            x = jnp.tanh(x @ w + b)
-    return optax.softmax_cross_entropy_with_integer_labels(x, y)
-
-
-def plain(model: str, variant: str) -> Callable[..., Any]:
-    mesh = dpjax.init().mesh
-    norm = nn.BatchNorm(False, axis_name="data" if variant == "pmean" else None)
-
-    def step(state: Any, batch: Any) -> Any:
-        params, opt_state = state
-        loss, grads = jax.value_and_grad(lambda p: losses(model, norm, p, batch).mean())(params)
-        if variant == "pmean":
-            loss, grads = jax.lax.pmean((loss, grads), "data")
-        updates, opt_state = OPTIMIZER.update(grads, opt_state)
-        return (optax.apply_updates(params, updates), opt_state), loss
-
-    if variant != "jit":
-        specs = (P(), P("data"))
-        step = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)
-    return jax.jit(step, donate_argnums=0, out_shardings=NamedSharding(mesh, P()))
+runners: dict[str, Callable[[int], object]] = {}
+lowerers: dict[str, Callable[[], Any]] = {}
+# All variants take turns on one (params, opt_state), or the largest model would not fit.
+shared: list[Any] = []
 
 
 def build(model: str, variant: str, options: dict[str, Any] | None = None) -> list[np.ndarray]:
-    """Compiles a variant, and returns its parameters after three steps."""
+    """Compiles a variant, and returns a sample of its parameters after three steps."""
     world = dpjax.init()
-    batch = dpjax.shard(models.rows(model, world.rank))
-    params = models.parameters(model)
-    if variant.startswith("dpjax"):
-        norm = dpjax.linen.BatchNorm(False)
-        init, step = dpjax.make_train_step(
-            lambda p, b, ctx: losses(model, norm, p, b, mask=ctx.mask), OPTIMIZER, **options or {}
+    batch = dpjax.shard(models.rows(model, world.rank, jax.default_backend() != "cpu"))
+    shared.clear()
+    init, step = networks_jax.ours(model, **options or {})
+    state = init(models.parameters(model))
+    shared.extend([state.params, state.opt_state])
+    if variant == "sockets":
+        runners[variant] = bare_exchange(sum(x.nbytes for x in state.params))
+    elif variant.startswith("dpjax"):
+        sharded = (options or {}).get("shard_optimizer")
+        rest = dataclasses.replace(
+            state, params=None, opt_state=state.opt_state if sharded else None
         )
-        state = init(params)
+        runners[variant] = functools.partial(run_ours, step, [rest], batch)
+        lowerers[variant] = lambda: step.lower(with_shared(rest), batch)
+        if sharded:
+            shared[1] = networks_jax.optimizer(model).init(state.params)
+    elif variant in ("forward", "gradient"):
+        runners[variant] = functools.partial(run_part, alone(model, variant), batch.data)
     else:
-        step, batch = plain(model, variant), batch.data
-        start = jax.jit(
-            lambda p: (p, OPTIMIZER.init(p)), out_shardings=NamedSharding(world.mesh, P())
-        )
-        state = start(params)
-    built[variant] = [step, state, batch]
-    run(variant, 3)
-    state = built[variant][1]
-    return [np.array(x) for x in (state.params if variant.startswith("dpjax") else state[0])]
+        step = networks_jax.plain(model, variant, world.mesh)
+        runners[variant] = functools.partial(run_plain, step, batch.data)
+        lowerers[variant] = lambda: step.lower(tuple(shared), batch.data)
+    del state
+    runners[variant](3)
+    return [np.asarray(x).ravel()[:4096].copy() for x in shared[0]]
 
 
-def run(variant: str, count: int) -> None:
-    step, state, batch = built[variant]
+def with_shared(rest: dpjax.TrainState) -> dpjax.TrainState:
+    return dataclasses.replace(rest, params=shared[0], opt_state=rest.opt_state or shared[1])
+
+
+def run_ours(step: Any, rest: list[dpjax.TrainState], batch: Any, count: int) -> None:
+    state = with_shared(rest[0])
     for _ in range(count):
-        state, loss = step(state, batch)
-    built[variant][1] = jax.block_until_ready((state, loss))[0]
+        state, _ = step(state, batch)
+    shared[0] = jax.block_until_ready(state).params
+    if not rest[0].opt_state:
+        shared[1], state = state.opt_state, dataclasses.replace(state, opt_state=None)
+    rest[0] = dataclasses.replace(state, params=None)
+
+
+def run_plain(step: Any, batch: Any, count: int) -> None:
+    state = tuple(shared)
+    for _ in range(count):
+        state, _ = step(state, batch)
+    shared[:] = jax.block_until_ready(state)
+
+
+def run_part(part: Any, batch: Any, count: int) -> None:
+    for _ in range(count):
+        jax.block_until_ready(part(shared[0], batch))
+
+
+def alone(model: str, part: str) -> Any:
+    """The forward pass, or that and the backward pass, on each device by itself."""
+    norm = networks_jax.batch_norm(nn.BatchNorm(False))
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return networks_jax.losses(model, norm, params, batch).mean()
+
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P(), "check_vma": False}
+    fn = loss if part == "forward" else jax.grad(loss)
+    return jax.jit(jax.shard_map(fn, mesh=dpjax.init().mesh, **specs))
+
+
+def bare_exchange(nbytes: int) -> Callable[[int], None]:
+    """Two processes send each other `nbytes` at once, over one TCP connection."""
+    main = dpjax.init().is_main
+    with socket.create_server((os.environ["MASTER_ADDR"] if main else "127.0.0.1", 0)) as server:
+        address = dpjax.host.broadcast_object(server.getsockname())
+        link = server.accept()[0] if main else socket.create_connection(address)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    given, received = np.ones((2, nbytes), np.uint8)
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            sender = threading.Thread(target=link.sendall, args=(given,))
+            sender.start()
+            link.recv_into(received, nbytes, socket.MSG_WAITALL)
+            sender.join()
+
+    return run
+
+
+def forget() -> None:
+    runners.clear()
+    lowerers.clear()
+    shared.clear()
 
 
 def time(variant: str, count: int) -> dict[str, float]:
-    return worker.timed(functools.partial(run, variant), dpjax.host.barrier, count)
+    return worker.timed(runners[variant], dpjax.host.barrier, count)
 
 
 def peak(variant: str) -> float:
     """The compiled step's arguments, results and temporaries, in MB."""
-    step, state, batch = built[variant]
-    m = step.lower(state, batch).compile().memory_analysis()
+    m = lowerers[variant]().compile().memory_analysis()
     sizes = m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes
     return (sizes - m.alias_size_in_bytes) / 1e6

@@ -1,6 +1,7 @@
 """The PyTorch variants of the step benchmark."""
 
 import functools
+import gc
 from typing import Any
 
 import numpy as np
@@ -10,51 +11,16 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import models, worker
+from benchmarks.networks_torch import Model
 from benchmarks.torch_job import DEVICE, ON_GPU, join, version  # noqa: F401
 
 built: dict[str, Any] = {}
 
 
-class Total(torch.autograd.Function):
-    """A sum over processes. PyTorch's SyncBatchNorm does not run on the CPU."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(x := x.clone())
-        return x
-
-    backward = forward
-
-
-class Model(torch.nn.Module):
-    def __init__(self, name: str, alone: bool) -> None:
-        super().__init__()
-        self.name, self.alone = name, alone
-        self.params = torch.nn.ParameterList(map(torch.from_numpy, models.parameters(name)))
-        self.flat = list(self.params)  # Indexing a ParameterList is slow.
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        p = self.flat
-        if self.name != "cnn":
-            for w, b in zip(p[::2], p[1::2], strict=True):
-                x = torch.addmm(b, x, w).tanh_()
-            return x
-        x = x.permute(0, 3, 1, 2)
-        for kernel, scale, bias in (p[:3], p[3:6]):
-            x = F.max_pool2d(F.conv2d(x, kernel.permute(3, 2, 0, 1), padding=2), 2)
-            moments = torch.stack([x.mean((0, 2, 3)), (x * x).mean((0, 2, 3))])
-            mean, square = moments if self.alone else Total.apply(moments) / dist.get_world_size()
-            factor = (1 + scale) * torch.rsqrt(square - mean * mean + 1e-5)
-            x = torch.addcmul(
-                (bias - mean * factor)[:, None, None], x, factor[:, None, None]
-            ).relu_()
-        x = torch.addmm(p[7], x.permute(0, 2, 3, 1).flatten(1), p[6]).relu_()
-        return torch.addmm(p[9], x, p[8])
-
-
 def build(name: str, variant: str) -> list[np.ndarray]:
-    """`variant` is "alone" or "DDP <bucket size> MB". Returns the parameters after three steps."""
-    model = inner = Model(name, variant == "alone").to(DEVICE)
+    """`variant` is "alone" or "DDP <bucket size> MB". Returns parameters as `step_jax.build` does."""
+    model = inner = Model(name).to(DEVICE)
+    inner.alone = variant == "alone"
     if variant != "alone":
         model = DistributedDataParallel(
             inner,
@@ -62,11 +28,21 @@ def build(name: str, variant: str) -> list[np.ndarray]:
             gradient_as_bucket_view=True,
             static_graph=True,
         )
-    optimizer = torch.optim.SGD(model.parameters(), models.RATE, models.MOMENTUM, fused=True)
-    x, y = (torch.from_numpy(a).to(DEVICE) for a in models.rows(name, dist.get_rank()))
-    built[variant] = model, optimizer, x, y.long()
+    if name == "resnext":
+        adam = {"lr": models.ADAM_RATE, "eps": models.ADAM_EPSILON}
+        optimizer = torch.optim.Adam(model.parameters(), **adam, fused=True)
+    else:
+        optimizer = torch.optim.SGD(model.parameters(), models.RATE, models.MOMENTUM, fused=True)
+    x, y = (torch.from_numpy(a).to(DEVICE) for a in models.rows(name, dist.get_rank(), ON_GPU))
+    built[variant] = model, optimizer, x, y.long().ravel()
     run(variant, 3)
-    return [p.detach().cpu().numpy().copy() for p in inner.flat]
+    params = [p.permute(2, 3, 1, 0) if p.ndim == 4 else p for p in inner.flat]
+    return [p.detach().ravel()[:4096].cpu().numpy().copy() for p in params]
+
+
+def forget() -> None:
+    built.clear()
+    gc.collect()
 
 
 def run(variant: str, count: int) -> None:

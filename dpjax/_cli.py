@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         run.error(f"there is no file {script[0]!r}. Name a Python script: dpjax run train.py")
     try:
         cluster = _cluster(args, script)
-        shares = resources.share_out(args.n, args.devices_per_process)
+        shares = resources.share_out(args.n, args.devices_per_process, cluster.nodes)
     except ValueError as error:
         run.error(str(error))
     try:

@@ -17,6 +17,7 @@ import optax
 import dpjax
 
 Arrays = dict[str, Any]
+COMPRESSIONS = {"none": None, "bf16": "bf16", "fp16": "fp16", "powersgd": dpjax.PowerSGD(4)}
 
 
 class CNN(nn.Module):
@@ -68,13 +69,16 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--checkpoint-dir", help="save after each epoch, and resume from there")
+    parser.add_argument("--compression", choices=list(COMPRESSIONS), default="none")
     args = parser.parse_args()
 
     dpjax.init()
     train, test = load()
     per_epoch = len(dpjax.batches(train, args.batch_size))
     schedule = optax.cosine_decay_schedule(3e-3, args.epochs * per_epoch)
-    init, step = dpjax.make_train_step(loss_fn, optax.adamw(schedule))
+    init, step = dpjax.make_train_step(
+        loss_fn, optax.adamw(schedule), compression=COMPRESSIONS[args.compression]
+    )
     variables = CNN().init(jax.random.key(0), train["image"][:1], train=False)
     state = init(variables.pop("params"), model_state=variables)
 

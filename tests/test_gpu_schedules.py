@@ -68,7 +68,7 @@ def test_layers_under_scan_overlap(gpus, accumulate):
 def test_half_precision_halves_the_bytes(gpus, kind, wire):
     found = schedule(gpus, compression=wire)
     assert 0 <= sent(found, kind) - 3 * LAYER < 100
-    assert max(c.nbytes for c in found) <= 3 * LAYER and overlapped(found) > 0.5
+    assert sum(c.nbytes for c in found if c.kind == kind and c.beside) > 1.5 * LAYER
 
 
 @plugin

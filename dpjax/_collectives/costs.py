@@ -37,19 +37,23 @@ class Link:
     """Bytes a second that one device sends."""
     copying: float
     """Bytes a second that one device packs."""
-    swaps: bool = False
-    """Whether two processes swap large buckets, which spares Gloo's all-reduce its copies."""
+    hosts: int | None = None
+    """Of a job on the CPU with several processes, if it is known."""
+
+    @property
+    def waits(self) -> bool:
+        """Whether a collective leaves the device free to compute. On one host, Gloo does not."""
+        return self.gpu or (self.hosts or 1) > 1
 
     def seconds(self, nbytes: float) -> float:
         """For one all-reduce."""
         return self.latency + nbytes * 2 * (self.devices - 1) / self.devices / self.bandwidth
 
 
-def link_of(platform: str, devices: int, processes: int = 1) -> Link:
+def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
     """The CPU's figures are measured on loopback. The GPU's assume hosts of eight H100s."""
     if platform == "cpu":
-        pair = devices == processes == 2
-        return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, pair)
+        return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, hosts)
     hosts = -(-devices // GPUS_PER_HOST)
     latency = 3e-6 * (min(devices, GPUS_PER_HOST) - 1) + 20e-6 * math.log2(hosts)
     return Link(True, devices, latency, 350e9 if hosts == 1 else 300e9, 1.5e12)
@@ -70,7 +74,7 @@ def bucket_sizes(bucket_bytes: BucketBytes, link: Link, total: int) -> Sizes:
         # Each bucket costs a latency, and the link idles while one fills: least at this size.
         # Nothing hides the last one, so it is small.
         largest, last = max(even, math.sqrt(total * even)), even / 4
-    else:  # Collectives take the cores from the backward pass, so latency is never hidden.
-        largest = last = 16 * even
+    else:  # On the CPU latency is work, which nothing hides. Waiting for a network can be hidden.
+        largest = last = (4 if link.waits else 16) * even
     alone = min(link.latency * link.copying, largest / 2)
     return Sizes(int(largest), int(last), int(alone), 1 << 20)

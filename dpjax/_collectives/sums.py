@@ -26,7 +26,10 @@ _LONGEST_CHAIN = 32
 def algorithm(bucket: Bucket, link: Link) -> str:
     if bucket.way.scatter:
         return "scatter"
-    if link.swaps and bucket.nbytes >= _SWAP_BYTES:
+    if bucket.way.wire and link.devices == 2 and not link.gpu:
+        return "swap by psum"
+    # This spares the copies of Gloo's all-reduce. Between hosts it sends one way, then the other.
+    if link.devices == 2 and link.hosts == 1 and bucket.nbytes >= _SWAP_BYTES:
         return "swap"
     # On the CPU, XLA would widen a half-precision psum again.
     if bucket.way.wire and not (link.gpu and link.devices <= _LONGEST_CHAIN):
@@ -71,12 +74,23 @@ def _moved(collective: Any, x: jax.Array, wire: Any) -> jax.Array:
 
 
 def _psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
-    return lax.psum(x.astype(wire or x.dtype), AXIS).astype(x.dtype)
+    total = lax.psum(x.astype(wire or x.dtype), AXIS).astype(x.dtype)
+    if link.gpu or not link.waits:
+        return total
+    # Never chosen, `x` still keeps its memory until the update. Otherwise XLA gives that to the
+    # backward pass, which must then wait for the collective.
+    return jnp.where(lax.axis_index(AXIS) < 0, x, total)
 
 
 def _swap(link: Link, wire: Any, x: jax.Array) -> jax.Array:
+    return x + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
+
+
+def _swap_by_psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
+    # Of Gloo's collectives only psum keeps a slow link busy both ways. The wrapped sum of two
+    # devices' bits, less one's own, is the other's.
     x = _rounded(x, wire)
-    return x + _moved(lambda x: lax.ppermute(x, AXIS, [(0, 1), (1, 0)]), x, wire)
+    return x + _moved(lambda bits: lax.psum(bits, AXIS) - bits, x, wire)
 
 
 def _scatter_gather(link: Link, wire: Any, x: jax.Array) -> jax.Array:
@@ -85,7 +99,12 @@ def _scatter_gather(link: Link, wire: Any, x: jax.Array) -> jax.Array:
     return total[: x.size].reshape(x.shape)
 
 
-_SUMS = {"psum": _psum, "swap": _swap, "scatter, gather": _scatter_gather}
+_SUMS = {
+    "psum": _psum,
+    "swap": _swap,
+    "swap by psum": _swap_by_psum,
+    "scatter, gather": _scatter_gather,
+}
 
 
 def _scatter(link: Link, wire: Any, rows: jax.Array) -> jax.Array:

@@ -54,12 +54,12 @@ def usable_gpus(environ: Mapping[str, str]) -> int:
     return count
 
 
-def share_out(processes: int | None, devices: int | None) -> list[Share]:
+def share_out(processes: int | None, devices: int | None, nodes: int = 1) -> list[Share]:
     """One share for each worker on this host."""
     gpus = usable_gpus(os.environ)
     if gpus:
         return _gpu_shares(gpus, processes, devices)
-    return _cpu_shares(processes or 1, devices)
+    return _cpu_shares(processes or 1, devices, nodes)
 
 
 def _gpu_shares(gpus: int, processes: int | None, devices: int | None) -> list[Share]:
@@ -74,7 +74,7 @@ def _gpu_shares(gpus: int, processes: int | None, devices: int | None) -> list[S
     return [Share({"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, own))}) for own in ids]
 
 
-def _cpu_shares(processes: int, devices: int | None) -> list[Share]:
+def _cpu_shares(processes: int, devices: int | None, nodes: int) -> list[Share]:
     environment = {}
     if "glibc.malloc" not in os.environ.get("GLIBC_TUNABLES", ""):
         environment = {k: v for k, v in ALLOCATOR.items() if k not in os.environ}
@@ -85,6 +85,6 @@ def _cpu_shares(processes: int, devices: int | None) -> list[Share]:
     cores = sorted(os.sched_getaffinity(0))
     # Under SCHED_BATCH a thread that wakes, as Gloo's does for each message, does not preempt the
     # one that is running on the worker's core.
-    batch = processes > 1 and os.sched_getscheduler(0) == os.SCHED_OTHER
+    batch = processes * nodes > 1 and os.sched_getscheduler(0) == os.SCHED_OTHER
     each = len(cores) // processes  # With fewer cores than workers, the kernel shares them out.
     return [Share(environment, cores[r * each : (r + 1) * each], batch) for r in range(processes)]

@@ -10,7 +10,7 @@ from dpjax._checks import check_count, check_flag
 from dpjax._collectives.costs import BucketBytes, Link, check_bucket_bytes, link_of
 from dpjax._collectives.low_rank import PowerSGD
 from dpjax._collectives.sums import WIRES
-from dpjax._world.mesh import owners
+from dpjax._world.join import host_count
 
 Compression = Literal["bf16", "fp16"] | PowerSGD | None
 
@@ -44,14 +44,15 @@ def make_options(
             "shard_optimizer=True does not work with sparse: every device updates the touched "
             "rows of a table, so it needs all of their state. Leave out one of the two."
         )
-    link = link_of(mesh.devices.flat[0].platform, mesh.size, len(set(owners(mesh))))
+    hosts = host_count() if mesh.is_multi_process else None
+    hosts = None if hosts == 1 and bucket_bytes != "auto" else hosts  # Only "auto" swaps.
     return Options(
         check_count("accumulate", accumulate),
         check_bucket_bytes(bucket_bytes),
         compression,
         paths,
         bool(shard_optimizer) and mesh.size > 1,
-        link if bucket_bytes == "auto" else dataclasses.replace(link, swaps=False),
+        link_of(mesh.devices.flat[0].platform, mesh.size, hosts),
     )
 
 

@@ -16,6 +16,7 @@ from dpjax._world.roll_call import call_roll, own_address, own_gpus
 from dpjax._world.watch import Watch
 
 AXIS = "data"
+_addresses: set[str] = set()  # Of the job's processes, if dpjax called their roll.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +94,11 @@ def host_mesh() -> Mesh:
     return Mesh([first[rank] for rank in sorted(first)], (AXIS,))
 
 
+def host_count() -> int | None:
+    """How many network addresses the job's processes have, if that is known."""
+    return len(_addresses) or None
+
+
 def _connect(mesh: Mesh) -> None:
     """A mesh's first collective waits only 30 s for the others, so it runs while all are here."""
     total = jax.shard_map(
@@ -146,10 +152,13 @@ def _join(job: Job) -> Watch:
         )
     try:
         entries = call_roll(job, route)
+        _addresses.update(own_address(entries, rank) for rank in range(job.size))
         if gpus := own_gpus(entries, job.rank, os.environ):
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
         if not resources.usable_gpus(os.environ):
-            _compile_alike(min(entry.threads for entry in entries))
+            # A collective blocks its thread. Between hosts, another computes meanwhile.
+            least = 2 if len(_addresses) > 1 else 1
+            _compile_alike(max(least, min(entry.threads for entry in entries)))
     except (ValueError, RuntimeError) as error:  # Raising would lead into JAX's exit barrier.
         watch.end(Fault(1, str(error)))
     compat.bind_gloo(own_address(entries, job.rank))

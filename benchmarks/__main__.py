@@ -1,0 +1,32 @@
+"""Runs every benchmark, one at a time, and draws the plots."""
+
+import os
+import subprocess
+import sys
+
+from benchmarks import harness
+from dpjax._launch.resources import has_cuda_plugin
+
+NAMES = ["step", "links", "buckets", "accuracy", "compiling", "schedules", "gather", "sparse"]
+NAMES += ["drill", "scaling", "plots"]
+
+
+def main() -> None:
+    harness.arguments(__doc__).parse_args()
+    lacking = {} if has_cuda_plugin() else {"schedules": "dpjax[explain]"}
+    lacking |= dict.fromkeys(["links", "drill"], "root") if os.geteuid() else {}
+    failed = []
+    for name in NAMES:
+        print(
+            f"\n# {name}" + (f": left out, as it needs {lacking[name]}" if name in lacking else "")
+        )
+        sys.stdout.flush()
+        command = [sys.executable, "-m", f"benchmarks.{name}", *sys.argv[1:]]
+        if name not in lacking and subprocess.call(command):
+            failed.append(name)
+    if failed:
+        raise SystemExit(f"these benchmarks failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Seconds to trace and compile a step, beside plain JAX."""
+
+import functools
+import time
+from typing import Any
+
+import jax
+
+import dpjax
+from benchmarks import harness, models
+from benchmarks.schedules import lowered
+
+
+def seconds(model: str, options: dict[str, Any] | None) -> float:
+    jax.clear_caches()
+    start = time.perf_counter()
+    lowered(model, dpjax.init().mesh, options, bool(harness.GPUS)).compile()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    args = harness.arguments(__doc__).parse_args()
+    jax.config.update("jax_num_cpu_devices", 2)
+    names = [f"{leaves} leaves" for leaves in ([200] if args.quick else [200, 600, 2000])]
+    models.WIDTHS.update({name: [64] * (int(name.split()[0]) // 2 + 1) for name in names})
+    table = {}
+    for model in names if args.quick else [*names, "resnext"]:
+        variants = {"dpjax": None, "plain JAX": {}}
+        timers = {name: functools.partial(seconds, model, o) for name, o in variants.items()}
+        times = harness.interleave(timers, 2)
+        table[model] = {name: harness.spread(values) for name, values in times.items()}
+        table[model]["ratio"] = harness.ratio(*times.values())
+    harness.report("compiling", args.out, {"Trace and compile, s": table})
+
+
+if __name__ == "__main__":
+    main()
