@@ -14,9 +14,12 @@ nav:
       - data.md
       - collectives.md
       - sparse.md
+      - communication.md
+      - language-model.md
   - Running:
       - jobs.md
       - checkpoints.md
+      - monitoring.md
   - Reference:
       - api.md
       - performance.md

@@ -23,13 +23,17 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     names = [f"{leaves} leaves" for leaves in ([200] if args.quick else [200, 600, 2000])]
     models.WIDTHS.update({name: [64] * (int(name.split()[0]) // 2 + 1) for name in names})
-    table = {}
+    table: dict[str, Any] = {}
     for model in names if args.quick else [*names, "resnext"]:
         variants = {"dpjax": None, "plain JAX": {}}
         timers = {name: functools.partial(seconds, model, o) for name, o in variants.items()}
-        times = harness.interleave(timers, 2)
-        table[model] = {name: harness.spread(values) for name, values in times.items()}
-        table[model]["ratio"] = harness.ratio(*times.values())
+        if model == "resnext":  # It takes minutes.
+            once = {name: timer() for name, timer in timers.items()}
+            table[model] = once | {"ratio": once["dpjax"] / once["plain JAX"]}
+        else:
+            times = harness.interleave(timers, 3)
+            table[model] = {name: harness.spread(values) for name, values in times.items()}
+            table[model]["ratio"] = harness.ratio(*times.values())
     harness.report("compiling", args.out, {"Trace and compile, s": table})
 
 

@@ -12,13 +12,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parent.parent
-RATE = 3e-3
 
 
-def train(processes: int, devices: int, dtype: str, rate: float = RATE) -> np.ndarray:
+def train(processes: int, devices: int, dtype: str) -> np.ndarray:
     """The loss of each step. The example prints its perplexities."""
     job = ["-n", str(processes), "--devices-per-process", str(devices)]
-    flags = ["--dtype", dtype, "--learning-rate", str(rate)]
+    flags = ["--dtype", dtype]
     print(*job, *flags, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         script = [f"{ROOT}/examples/language_model.py", *flags, "--losses", f"{folder}/losses"]
@@ -34,7 +33,7 @@ def plot(one: np.ndarray, four: np.ndarray, differences: dict[str, np.ndarray]) 
     left.plot(steps, four, linewidth=0.8, label="2 processes of 2 devices")
     left.set(xlabel="step", title="Training loss in bfloat16, nats per token")
     left.legend()
-    for (name, gap), colour in zip(differences.items(), ("C4", "C2", "C7"), strict=True):
+    for (name, gap), colour in zip(differences.items(), ("C4", "C2"), strict=True):
         right.plot(steps, gap, ".", markersize=3, color=colour, label=name)
     right.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
     right.set(xlabel="step", title="Difference from 1 device", ylim=(-5e-8, 10))
@@ -47,8 +46,6 @@ def main() -> None:
     others = {
         "2 processes, bfloat16": four - one,
         "2 processes, float32": train(2, 2, "float32") - single,
-        # The control: what training makes of a rounding error, with nothing split.
-        "1 device, float32, rate nudged": train(1, 1, "float32", RATE * (1 + 2e-7)) - single,
     }
     differences = {name: abs(gap) for name, gap in others.items()}
     for name, gap in differences.items():

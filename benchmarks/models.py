@@ -1,14 +1,14 @@
 """The benchmark's parameters and data, in NumPy so that JAX and PyTorch start alike."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 Shape = tuple[int, ...]
 RATE, MOMENTUM = 0.01, 0.9
-ADAM_RATE, ADAM_EPSILON = 1e-5, 1e-3
+ADAM_RATE, ADAM_EPSILON = 1e-4, 1e-3
 WIDTHS = {"deep": [64] * 101, "wide": [1280] * 7}
 GROUPS = 64
 
@@ -71,6 +71,17 @@ def parameters(model: str) -> list[np.ndarray]:
         rng.standard_normal(s, np.float32) / float(np.sqrt(np.prod(s[:-1]) if s[1:] else 100))
         for s in shapes(model)
     ]
+
+
+def first_steps(model: str) -> int:
+    """After which the variants are compared. The deepest network amplifies rounding."""
+    return 1 if model == "resnext" else 3
+
+
+def movement(model: str, params: Sequence[np.ndarray]) -> np.ndarray:
+    """How far a sample of each leaf has moved."""
+    pairs = zip(params, parameters(model), strict=True)
+    return np.concatenate([new.ravel()[:4096] - old.ravel()[:4096] for new, old in pairs])
 
 
 def megabytes(model: str) -> float:

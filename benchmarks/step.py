@@ -79,7 +79,7 @@ def measure(model: str, jobs: dict[str, harness.Job], rounds: int) -> dict[str, 
             for name, results in race.counters.items()
             if name.startswith("dpjax")
         }
-    return tables | {"Agreement": {"largest difference in a parameter": race.error}}
+    return tables | {"Agreement": {"largest relative difference in the first steps": race.error}}
 
 
 def main() -> None:

@@ -23,8 +23,8 @@ lowerers: dict[str, Callable[[], Any]] = {}
 shared: list[Any] = []
 
 
-def build(model: str, variant: str, options: dict[str, Any] | None = None) -> list[np.ndarray]:
-    """Compiles a variant, and returns a sample of its parameters after three steps."""
+def build(model: str, variant: str, options: dict[str, Any] | None = None) -> np.ndarray:
+    """Compiles a variant, and returns how its first steps move the parameters."""
     world = dpjax.init()
     batch = dpjax.shard(models.rows(model, world.rank, jax.default_backend() != "cpu"))
     shared.clear()
@@ -49,8 +49,8 @@ def build(model: str, variant: str, options: dict[str, Any] | None = None) -> li
         runners[variant] = functools.partial(run_plain, step, batch.data)
         lowerers[variant] = lambda: step.lower(tuple(shared), batch.data)
     del state
-    runners[variant](3)
-    return [np.asarray(x).ravel()[:4096].copy() for x in shared[0]]
+    runners[variant](models.first_steps(model))
+    return models.movement(model, [np.array(x) for x in shared[0]])
 
 
 def with_shared(rest: dpjax.TrainState) -> dpjax.TrainState:

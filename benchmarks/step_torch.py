@@ -17,8 +17,8 @@ from benchmarks.torch_job import DEVICE, ON_GPU, join, version  # noqa: F401
 built: dict[str, Any] = {}
 
 
-def build(name: str, variant: str) -> list[np.ndarray]:
-    """`variant` is "alone" or "DDP <bucket size> MB". Returns parameters as `step_jax.build` does."""
+def build(name: str, variant: str) -> np.ndarray:
+    """`variant` is "alone" or "DDP <bucket size> MB". The result is like `step_jax.build`'s."""
     model = inner = Model(name).to(DEVICE)
     inner.alone = variant == "alone"
     if variant != "alone":
@@ -35,9 +35,9 @@ def build(name: str, variant: str) -> list[np.ndarray]:
         optimizer = torch.optim.SGD(model.parameters(), models.RATE, models.MOMENTUM, fused=True)
     x, y = (torch.from_numpy(a).to(DEVICE) for a in models.rows(name, dist.get_rank(), ON_GPU))
     built[variant] = model, optimizer, x, y.long().ravel()
-    run(variant, 3)
+    run(variant, models.first_steps(name))
     params = [p.permute(2, 3, 1, 0) if p.ndim == 4 else p for p in inner.flat]
-    return [p.detach().ravel()[:4096].cpu().numpy().copy() for p in params]
+    return models.movement(name, [p.detach().cpu().numpy() for p in params])
 
 
 def forget() -> None:

@@ -7,7 +7,6 @@ sampled for the R package modeldata.
 """
 
 import argparse
-import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,7 +128,7 @@ def parse() -> argparse.Namespace:
     add("--epochs", type=int, default=1)
     add("--batch-size", type=int, default=64, help="rows in a step, over all devices")
     add("--accumulate", type=int, default=2)
-    add("--learning-rate", type=float, default=3e-3)
+    add("--learning-rate", type=float, default=1e-3)
     add("--every", type=int, default=200, help="steps between evaluations and checkpoints")
     add("--checkpoint-dir", help="save there, and resume from there")
     add("--losses", help="a file for the loss of each step of this run")
@@ -152,10 +151,8 @@ def main() -> None:
     )
     state = init(params)
 
-    with contextlib.ExitStack() as stack:
-        if args.checkpoint_dir:
-            checkpoints = stack.enter_context(dpjax.Checkpoints(args.checkpoint_dir))
-            state = checkpoints.restore(state)
+    with dpjax.Checkpoints(args.checkpoint_dir) as checkpoints:
+        state = checkpoints.restore(state)
         start, losses = int(state.step), []
         bar = dpjax.progress(
             dpjax.batches(train, args.batch_size, epochs=args.epochs, shuffle=True, start=start)
@@ -170,8 +167,7 @@ def main() -> None:
             if number % args.every == 0 or number == steps:
                 perplexity = np.exp(dpjax.evaluate(loss_fn, state, held_out)["loss"])
                 bar.write(f"step {number} of {steps}: held-out perplexity {perplexity:.5f}")
-                if args.checkpoint_dir:
-                    checkpoints.save(state)
+                checkpoints.save(state)
     if losses and world.is_main:
         np.savetxt(args.losses, jax.device_get(losses), "%d %.9g")
 

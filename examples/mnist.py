@@ -6,7 +6,6 @@ The digits are from the MNIST database by LeCun, Cortes and Burges.
 """
 
 import argparse
-import contextlib
 from typing import Any
 
 import flax.linen as nn
@@ -82,10 +81,8 @@ def main() -> None:
     variables = CNN().init(jax.random.key(0), train["image"][:1], train=False)
     state = init(variables.pop("params"), model_state=variables)
 
-    with contextlib.ExitStack() as stack:
-        if args.checkpoint_dir:
-            checkpoints = stack.enter_context(dpjax.Checkpoints(args.checkpoint_dir))
-            state = checkpoints.restore(state)
+    with dpjax.Checkpoints(args.checkpoint_dir) as checkpoints:
+        state = checkpoints.restore(state)
         start = int(state.step)
         batches = dpjax.batches(
             train, args.batch_size, epochs=args.epochs, shuffle=True, start=start
@@ -98,8 +95,7 @@ def main() -> None:
                 accuracy = dpjax.evaluate(score, state, dpjax.batches(test, 250))["accuracy"]
                 epoch, loss = number // per_epoch, metrics["loss"]
                 bar.write(f"epoch {epoch}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}")
-                if args.checkpoint_dir:
-                    checkpoints.save(state)
+                checkpoints.save(state)
 
 
 if __name__ == "__main__":

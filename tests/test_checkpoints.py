@@ -235,3 +235,12 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     _, output = finish(start("unshare", "-m", "sh", "-c", script, "-", *command, cwd=tmp_path))
     assert re.findall(r"\[0\] restored (\d)", output) == ["0", "1", "1"], output
     assert re.findall(r"(?m)^status (\d+)", output) == ["0", "1", "1"] and "free space" in output
+
+
+@everywhere
+def test_without_a_directory_nothing_is_saved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with dpjax.Checkpoints(None) as checkpoints:
+        checkpoints.save(fresh(1.5, 1))
+        assert checkpoints.restore(state := fresh()) is state
+    assert not os.listdir(tmp_path)

@@ -41,7 +41,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(names.get("metrics")))
 
 
-@pytest.mark.parametrize("name", list(public()))
+@pytest.mark.parametrize("name", [*public(), "dpjax._train.step.Step"])
 def test_every_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module, _, attribute = name.rpartition(".")

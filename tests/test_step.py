@@ -303,11 +303,14 @@ def test_buckets_stay_apart_when_compiled():
     assert outer.lower(state, x).compile().as_text().count(" all-reduce(") == 4
 
 
+@everywhere
 def test_lower_takes_shapes():
     init, step = dpjax.make_train_step(mlp_loss, SGD)
-    state, batch = jax.eval_shape(init, mlp_params()), jax.eval_shape(lambda: mlp_batch(0, 13))
+    state, batch = jax.eval_shape(init, mlp_params()), dpjax.shard(mine(mlp_batch(0, 13)))
+    if dpjax.init().size == 1:
+        batch = jax.eval_shape(lambda: mlp_batch(0, 13))
     compiled = step.lower(state, batch).compile()
-    state, metrics = compiled(init(mlp_params()), dpjax.shard(mlp_batch(0, 13)))
+    state, metrics = compiled(init(mlp_params()), dpjax.shard(mine(mlp_batch(0, 13))))
     assert_close(metrics["loss"], mlp_objective(mlp_params(), mlp_batch(0, 13)))
 
 
@@ -317,7 +320,7 @@ def test_inside_jit_and_scan():
     batches = list(dpjax.batches(data, 10))
     init, step = dpjax.make_train_step(mlp_loss, SGD)
 
-    @jax.jit
+    @jax.jit(compiler_options=step.compiler_options)
     def run(state, first, *rest):
         state, _ = step(state, first)
         return jax.lax.scan(step, state, jax.tree.map(lambda *x: jnp.stack(x), *rest))[0]

@@ -37,7 +37,8 @@ class Checkpoints:
     """The newest `keep` checkpoints of one run, in a directory that all hosts share.
 
     Every process makes the same calls. Inside `with`, saves run in the background, and SIGTERM
-    makes the job save at a step that all processes agree on and exit with status 75.
+    makes the job save at a step that all processes agree on and exit with status 75. With None for
+    the directory, nothing is saved, restored or caught.
 
     Example:
         >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1))
@@ -50,9 +51,12 @@ class Checkpoints:
         2
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, keep: int = 3) -> None:
+    def __init__(self, directory: str | os.PathLike[str] | None, *, keep: int = 3) -> None:
         init()
         self._keep = check_count("keep", keep)
+        self._off = directory is None
+        if directory is None:
+            return
         if not os.fspath(directory).strip() or "://" in os.fspath(directory):
             raise ValueError(f"directory={directory!r} is not valid. Pass a path on a file system.")
         self._directory = Path(directory).expanduser().resolve()
@@ -63,12 +67,16 @@ class Checkpoints:
         self._preempted = False
 
     def __enter__(self) -> Self:
+        if self._off:
+            return self
         if not _open:
             sigterm.catch(_save_and_stop)
         _open.append(self)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, frames: Any) -> None:
+        if self._off:
+            return
         try:
             if isinstance(error, Exception) and init().size > 1:
                 spawn(self._close).join(_LAST_SAVE_SECONDS)  # A peer that it needs may be gone.
@@ -87,11 +95,14 @@ class Checkpoints:
 
         The state may be donated to the next step at once. If a save fails, the next call raises.
         """
-        self._save(state)
+        if not self._off:
+            self._save(state)
         preemption.point(state)
 
     def restore(self, state: TrainState) -> TrainState:
         """The newest checkpoint, laid out like `state`, or `state` itself if there is none."""
+        if self._off:
+            return state
         state, step = self._agree("restore", state)
         _open.sort(key=lambda checkpoints: checkpoints is not self)
         if step is None:

@@ -12,7 +12,7 @@ from dpjax._checks import check_count, narrow
 from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import as_arrays, count_rows
-from dpjax._host.exchange import Segments, exchange
+from dpjax._host.exchange import Segments, agree, exchange
 from dpjax._host.objects import decode, encode
 from dpjax._trees import PyTree, map_named, named_leaves
 from dpjax._world.join import init
@@ -78,7 +78,7 @@ def batches(
     length = 0
     read: Callable[[np.ndarray], PyTree]
 
-    def prepare() -> tuple[dict[str, str], list[Any]]:
+    def prepare() -> dict[str, str]:
         nonlocal length, read
         check_count("batch_size", batch_size)
         counts = {"epochs": epochs, "start": start, "seed": seed if shuffle else 0}
@@ -93,9 +93,9 @@ def batches(
             )
         terms = {"call": "batches", "rows": length, "batch_size": batch_size, **counts}
         terms |= {"shuffle": shuffle, "drop_remainder": drop_remainder}
-        return {name: str(value) for name, value in terms.items()}, []
+        return {name: str(value) for name, value in terms.items()}
 
-    exchange(prepare, advice=_SAME_DATA)
+    agree(prepare, _SAME_DATA)
     per_epoch = length // batch_size if drop_remainder else -(-length // batch_size)
     per_device = -(-batch_size // mesh.size)
     mine = np.flatnonzero(np.repeat(owners(mesh), per_device) == init().rank)
@@ -105,6 +105,7 @@ def batches(
         # RandomState's stream is frozen across NumPy versions, so that a resumed run repeats it.
         return np.random.RandomState([*divmod(int(seed) % 2**64, 2**32), epoch]).permutation(length)
 
+    @functools.lru_cache(maxsize=1)
     def ids_of(number: int) -> np.ndarray:
         epoch, index = divmod(number, per_epoch)
         ids = np.arange(index * batch_size, min(length, (index + 1) * batch_size))
@@ -135,11 +136,12 @@ def _agree_on_rows(first: Callable[[], PyTree]) -> PyTree:
         return shapes, encode(jax.tree.leaves(empty))
 
     everyone = map(decode, exchange(prepare, advice="Pad the examples to one shape."))
-    return jax.tree.structure(first()).unflatten(map(np.concatenate, zip(*everyone, strict=True)))
+    like = jax.tree.structure(first()).unflatten(map(np.concatenate, zip(*everyone, strict=True)))
+    return map_named(narrow, like, "data")
 
 
 def _conform(name: str, x: np.ndarray, like: np.ndarray) -> np.ndarray:
-    x, like = narrow(name, x), narrow(name, like)
+    x = narrow(name, x)
     if x.shape[1:] != like.shape[1:] or not np.can_cast(x.dtype, like.dtype, "same_kind"):
         raise ValueError(
             f"{name} has rows of {x.dtype}{list(x.shape[1:])}, and in the first batch it had "

@@ -1,7 +1,7 @@
 """Global gradients for loops of the user's own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,17 @@ from dpjax._trees import PyTree, is_key
 from dpjax._world.mesh import data_mesh
 
 
+class ValueAndGrad(Protocol):
+    def __call__(
+        self,
+        params: PyTree,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        key: jax.Array | None = None,
+    ) -> tuple[Output, PyTree]: ...
+
+
 def value_and_grad(
     loss_fn: Callable[..., Any],
     *,
@@ -29,7 +40,7 @@ def value_and_grad(
     bucket_bytes: BucketBytes = "auto",
     compression: Literal["bf16", "fp16"] | None = None,
     sparse: Sequence[str] = (),
-) -> Callable[..., tuple[Output, PyTree]]:
+) -> ValueAndGrad:
     """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
 
     The options are those of `make_train_step`.

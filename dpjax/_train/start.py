@@ -1,7 +1,7 @@
 """The first state of a run."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,13 @@ from dpjax._world.compat import is_tracing
 from dpjax._world.mesh import shardings_of, using
 
 
+class Init(Protocol):
+    """What `make_train_step` returns beside the step."""
+
+    def __call__(self, params: PyTree, *, model_state: PyTree = None, seed: int = 0) -> TrainState:
+        """The first state, from process 0's values. The caller's arrays stay usable."""
+
+
 def first_state(
     optimizer: optax.GradientTransformation,
     mesh: Mesh,
@@ -30,8 +37,6 @@ def first_state(
     model_state: PyTree = None,
     seed: int = 0,
 ) -> TrainState:
-    """The first state, from process 0's values. The caller's arrays stay usable."""
-
     def prepare() -> dict[str, str]:
         nonlocal params, model_state, seed
         params = map_named(as_array, params, "params")

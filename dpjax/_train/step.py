@@ -18,7 +18,7 @@ from dpjax._train.gradients import global_gradients
 from dpjax._train.layout import check_fit, is_split, state_specs
 from dpjax._train.options import Compression, Options, make_options
 from dpjax._train.program import REPLICATED, Program, Report, refuse_donated
-from dpjax._train.start import first_state
+from dpjax._train.start import Init, first_state
 from dpjax._train.state import TrainState
 from dpjax._train.update import is_finite, select, updated
 from dpjax._trees import PyTree
@@ -29,9 +29,17 @@ from dpjax._world.preemption import preemption
 
 
 class Step:
-    """The compiled step that `make_train_step` returns."""
+    """The compiled step that `make_train_step` returns.
 
-    def __init__(self, build: Callable[[Mesh], tuple[Any, Program]], mesh: Mesh) -> None:
+    Example:
+        >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
+        >>> state, batch = init(0.0), dpjax.shard(np.ones(8))
+        >>> table = step.explain(state, batch)
+        >>> memory = step.lower(state, batch).compile().memory_analysis()
+        >>> state, metrics = jax.jit(step, compiler_options=step.compiler_options)(state, batch)
+    """
+
+    def __init__(self, build: Callable[[Mesh], tuple[Init, Program]], mesh: Mesh) -> None:
         self._build = build
         self._init, self._program = build(mesh)
 
@@ -80,7 +88,7 @@ def make_train_step(
     shard_optimizer: bool = False,
     skip_nonfinite: bool = False,
     donate: bool = True,
-) -> tuple[Callable[..., TrainState], Step]:
+) -> tuple[Init, Step]:
     """Builds a step that gives, on all devices, what one device gives on the whole batch.
 
     Args:
@@ -115,7 +123,7 @@ def make_train_step(
     flags = {"skip_nonfinite": skip_nonfinite, "donate": donate}
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
-    def build(mesh: Mesh) -> tuple[Callable[..., TrainState], Program]:
+    def build(mesh: Mesh) -> tuple[Init, Program]:
         options = make_options(mesh, accumulate, bucket_bytes, compression, sparse, shard_optimizer)
 
         def specs(state: TrainState) -> tuple[PyTree, PyTree]:
