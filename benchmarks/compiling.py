@@ -31,7 +31,7 @@ def main() -> None:
             once = {name: timer() for name, timer in timers.items()}
             table[model] = once | {"ratio": once["dpjax"] / once["plain JAX"]}
         else:
-            times = harness.interleave(timers, 3)
+            times = harness.interleave(timers, 2)
             table[model] = {name: harness.spread(values) for name, values in times.items()}
             table[model]["ratio"] = harness.ratio(*times.values())
     harness.report("compiling", args.out, {"Trace and compile, s": table})

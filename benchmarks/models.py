@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 RATE, MOMENTUM = 0.01, 0.9
 ADAM_RATE, ADAM_EPSILON = 1e-4, 1e-3
 WIDTHS = {"deep": [64] * 101, "wide": [1280] * 7}
-GROUPS = 64
+GROUPS, GPU_IMAGE = 64, 224
 
 
 class GPT(NamedTuple):
@@ -96,7 +96,7 @@ def rows(model: str, rank: int, gpu: bool) -> tuple[np.ndarray, np.ndarray]:
         tokens = np.int32(rng.integers(gpt.vocabulary, size=(8 if gpu else 4, gpt.length + 1)))
         return tokens[:, :-1], tokens[:, 1:]
     if model == "resnext":
-        shape: Shape = (16, 224, 224, 3) if gpu else (4, 64, 64, 3)
+        shape: Shape = (16, GPU_IMAGE, GPU_IMAGE, 3) if gpu else (4, 64, 64, 3)
     else:
         shape = (32, 28, 28, 1) if model == "cnn" else (32, WIDTHS[model][0])
     return np.float32(rng.normal(size=shape)), np.int32(rng.integers(10, size=shape[0]))

@@ -1,5 +1,6 @@
 """The benchmark's networks in JAX, and their hand-written data-parallel steps."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +44,18 @@ def conv(p: Params, x: jax.Array, stride: int = 1, groups: int = 1) -> jax.Array
     )
 
 
+def conv_by_products(p: Params, x: jax.Array, stride: int = 1, groups: int = 1) -> jax.Array:
+    """`conv` for the CPU, where XLA takes 100 times as long over a grouped one's gradient."""
+    kernel, length = next(p), x.shape[1]
+    size, edge = len(kernel), (len(kernel) // 2,) * 2
+    x = jnp.pad(x, ((0, 0), edge, edge, (0, 0)))
+    corners = itertools.product(range(size), repeat=2)
+    x = jnp.stack([x[:, i : i + length : stride, j : j + length : stride] for i, j in corners], 3)
+    kernel = kernel.reshape(size * size, kernel.shape[2], groups, -1)
+    x = jnp.einsum("bhwkgi,kigo->bhwgo", x.reshape(*x.shape[:4], groups, -1), kernel)
+    return x.reshape(*x.shape[:3], -1)
+
+
 def cnn(p: Params, x: jax.Array, norm: Norm) -> jax.Array:
     """The example's network, less dropout, whose masks the peers cannot share."""
     for _ in range(2):
@@ -53,9 +66,10 @@ def cnn(p: Params, x: jax.Array, norm: Norm) -> jax.Array:
 def resnext(p: Params, x: jax.Array) -> jax.Array:
     """SE-ResNeXt-152, less dropout. Each device has its own batch statistics."""
     norm = batch_norm(nn.BatchNorm(False))
+    convolve = conv if x.shape[1] == models.GPU_IMAGE else conv_by_products
 
     def layer(x: jax.Array, stride: int = 1, groups: int = 1) -> jax.Array:
-        return norm(conv(p, x, stride, groups), next(p), next(p))
+        return norm(convolve(p, x, stride, groups), next(p), next(p))
 
     for stride in (2, 1, 1):
         x = nn.relu(layer(x, stride))

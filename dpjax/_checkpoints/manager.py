@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import re
-import shutil
 import sys
 from pathlib import Path
 from typing import Any, Self
@@ -13,22 +11,20 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from dpjax import host
-from dpjax._checkpoints import compression, sigterm
+from dpjax._checkpoints import compression, disk, sigterm
 from dpjax._checkpoints import format as layout
 from dpjax._checks import check_count
 from dpjax._host.exchange import agree
 from dpjax._launch import faults
 from dpjax._launch.waiting import spawn
-from dpjax._train.layout import padded_like, unpadded
+from dpjax._train.layout import unpadded
 from dpjax._train.program import refuse_donated
 from dpjax._train.state import TrainState, mesh_of, on_mesh
-from dpjax._trees import differences, listing
 from dpjax._world import activity
 from dpjax._world.join import init
 from dpjax._world.preemption import preemption
 
 _SHARED = "Every process must pass the same state, and a directory that all hosts share."
-_UNFINISHED = ".orbax-checkpoint-tmp"
 _WRITE_SECONDS = 24 * 3600
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
 
@@ -107,44 +103,13 @@ class Checkpoints:
         _open.sort(key=lambda checkpoints: checkpoints is not self)
         if step is None:
             return state
-        saved = self._manifest(step)
+        saved = disk.manifest(self._directory, step)
         if state.compression and not any(map(compression.is_error, saved)):  # PowerSGD starts here.
-            restored = self._load(step, saved, dataclasses.replace(state, compression=None))
+            restored = disk.load(
+                self._directory, step, saved, dataclasses.replace(state, compression=None)
+            )
             return dataclasses.replace(restored, compression=state.compression)
-        return self._load(step, saved, state)
-
-    def _load(self, step: int, saved: dict[str, Any], state: TrainState) -> TrainState:
-        mesh = mesh_of(state)
-        whole = unpadded(state, mesh)
-        kinds = {name: kind for name, (kind, _) in saved.items()}
-        sides = kinds, layout.types(layout.flatten(whole))
-        if wrong := differences(*map(compression.for_any_devices, sides)):
-            lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
-            raise ValueError(
-                f"the checkpoint {self._directory / str(step)} does not fit this state:"
-                f"{listing(lines)}Build the same model and optimizer, or use another directory."
-            )
-        like = layout.stored(layout.flatten(whole))
-        errors = {keys: name for keys in like if compression.is_error(name := "/".join(keys))}
-        shapes = {
-            k: jax.ShapeDtypeStruct(
-                compression.saved_shape(kinds[errors[k]], x) if k in errors else x.shape,
-                x.dtype,
-                sharding=x.sharding,
-            )
-            for k, x in like.items()
-        }
-        wanted = ocp.args.StandardRestore(layout.nest(shapes), strict=not errors)
-        found = layout.flatten(self._read(step, state=wanted).state)
-        arrays = {keys: found[keys] for keys in like}
-        # Each process has read for itself, and so checks for itself.
-        changed = [
-            name for name, total in layout.checksums(arrays).items() if total != saved[name][1]
-        ]
-        if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
-            raise self._damaged(step, f"wrong checksum of {', '.join(changed[:8])}")
-        arrays |= {keys: compression.for_mesh(arrays[keys], mesh) for keys in errors}
-        return padded_like(state, layout.rebuild(whole, arrays), mesh)
+        return disk.load(self._directory, step, saved, state)
 
     def _save(self, state: TrainState) -> None:
         state, latest = self._agree("save", state)
@@ -153,7 +118,7 @@ class Checkpoints:
         sums = layout.checksums(arrays)
         leaves = {name: [kind, sums.get(name)] for name, kind in layout.types(flat).items()}
         if latest is not None and latest >= step:
-            if latest == step and self._manifest(step) == leaves:
+            if latest == step and disk.manifest(self._directory, step) == leaves:
                 return
             raise ValueError(
                 f"{self._directory} already holds step {latest}, and this is another state, at "
@@ -170,7 +135,7 @@ class Checkpoints:
             self._writer = self._writer or ocp.AsyncCheckpointer(
                 ocp.CompositeCheckpointHandler(), timeout_secs=_WRITE_SECONDS
             )
-            self._tidy()
+            disk.tidy(self._directory, None if self._preempted else self._keep)
             self._writer.save(self._directory / str(step), args=items)
         if self not in _open:
             self._close()
@@ -187,52 +152,12 @@ class Checkpoints:
 
         def prepare() -> dict[str, str]:
             nonlocal latest
-            latest = max(self._steps(), default=None)
+            latest = max(disk.steps(self._directory), default=None)
             terms = {"call": f"Checkpoints.{call}", "newest checkpoint": str(latest)}
             return terms | {"step": str(state.step)} | (self._types or {})
 
         agree(prepare, _SHARED)
         return state, latest
-
-    def _steps(self) -> list[int]:
-        names = os.listdir(self._directory) if self._directory.exists() else []
-        return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
-
-    def _tidy(self) -> None:
-        """Runs between saves. Renaming first leaves no half-deleted checkpoint."""
-        if not init().is_main:
-            return
-        # A numbered directory without a manifest is somebody else's.
-        ours = [n for n in self._steps() if (self._directory / f"{n}/manifest/metadata").exists()]
-        for step in [] if self._preempted else ours[: -self._keep]:
-            old = self._directory / str(step)
-            old.rename(old.with_suffix(_UNFINISHED))
-        for unfinished in self._directory.glob(f"[0-9]*{_UNFINISHED}"):
-            shutil.rmtree(unfinished, ignore_errors=True)
-
-    def _manifest(self, step: int) -> dict[str, Any]:
-        manifest = self._read(step, manifest=ocp.args.JsonRestore()).manifest
-        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
-            raise self._damaged(step, "its manifest has no format")
-        if manifest["format"] != layout.FORMAT:
-            raise ValueError(
-                f"the checkpoint {self._directory / str(step)} has format {manifest['format']}, "
-                f"and this dpjax reads format {layout.FORMAT}. Upgrade dpjax."
-            )
-        return manifest["leaves"]
-
-    def _read(self, step: int, **items: Any) -> Any:
-        try:
-            with activity.working(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-                return reader.restore(self._directory / str(step), ocp.args.Composite(**items))
-        except Exception as error:  # Orbax and TensorStore raise many kinds, plain ones too.
-            raise self._damaged(step, f"{type(error).__name__}: {str(error)[:300]}") from error
-
-    def _damaged(self, step: int, why: str) -> Exception:
-        return ValueError(
-            f"the checkpoint {self._directory / str(step)} is damaged or not dpjax's ({why}). "
-            "Move it away to resume from the one before."
-        )
 
     def _finish(self) -> None:
         # A failure is raised here alone, not agreed on: the others may be waiting inside Orbax.
@@ -253,7 +178,7 @@ class Checkpoints:
             self._writer.close()
             self._writer = None
             with activity.working():
-                self._tidy()
+                disk.tidy(self._directory, None if self._preempted else self._keep)
 
 
 _open: list[Checkpoints] = []

@@ -47,8 +47,8 @@ def is_sparse(node: Any) -> bool:
 
 
 def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
-    """`fn` on an array, or on the values of `SparseRows`."""
-    return dataclasses.replace(x, values=fn(x.values)) if is_sparse(x) else fn(x)
+    """`fn` on the arrays in `x`, or on the values of `SparseRows`."""
+    return dataclasses.replace(x, values=fn(x.values)) if is_sparse(x) else jax.tree.map(fn, x)
 
 
 def dense_is_cheaper(num_rows: int, rows_over_devices: int) -> bool:

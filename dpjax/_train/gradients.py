@@ -50,12 +50,12 @@ def global_gradients(
 
     weight, structure = sums.loss.weight, jax.tree.structure(params)
     factor = 1 if local.scale is None else local.scale / weight
-    grads = [_map(lambda x: x * factor, g) for g in structure.flatten_up_to(sums.grads)]
+    grads = [map_values(lambda x: x * factor, g) for g in structure.flatten_up_to(sums.grads)]
     if memory:
         grads, memory, factors = _low_rank(grads, memory, routes, params)
         sent += factors
     grads = jax.tree.map(
-        lambda p, g: _map(lambda x: x.astype(p.dtype), g), params, structure.unflatten(grads)
+        lambda p, g: map_values(lambda x: x.astype(p.dtype), g), params, structure.unflatten(grads)
     )
     output = Output(
         sums.loss.value(),
@@ -66,10 +66,6 @@ def global_gradients(
     report = Report(loss.blind, sent, local.tables.warnings)
     counts = True if batch._filled and not loss.weighted else weight != 0
     return Gradients(output, grads, local.tables.paths, report, counts, memory, routes)
-
-
-def _map(fn: Callable[[jax.Array], jax.Array], grad: Any) -> Any:
-    return map_values(fn, grad) if is_sparse(grad) else jax.tree.map(fn, grad)
 
 
 def _reduce(

@@ -44,7 +44,7 @@ class _Partial:
     total: jax.Array | None = None
 
 
-def in_pieces(update: Update, optimizer: optax.GradientTransformation, sizes: Sizes) -> Update:
+def on_pieces(update: Update, optimizer: optax.GradientTransformation, sizes: Sizes) -> Update:
     """`update`, for gradients that may be `Piece`s and this device's part of the state."""
 
     def run(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:

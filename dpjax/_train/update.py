@@ -16,7 +16,7 @@ from dpjax._train.gradients import Gradients
 from dpjax._train.jaxprs import bind, interpret
 from dpjax._train.lazy import lazily
 from dpjax._train.objective import Output
-from dpjax._train.sharded import in_pieces
+from dpjax._train.sharded import on_pieces
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_inexact, map_named
 from dpjax._world.join import AXIS
@@ -81,7 +81,7 @@ def updated(
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)
 
     update = lazily(guarded, plain, optimizer, gradients.tables) if gradients.tables else guarded
-    update = in_pieces(update, optimizer, gradients.routes.sizes) if sharded else update
+    update = on_pieces(update, optimizer, gradients.routes.sizes) if sharded else update
     with jax.named_scope("dpjax_optimizer"):
         params, opt_state = update(gradients.grads, state.params, state.opt_state)
     memory = select(accept, gradients.memory, state.compression)

@@ -1,0 +1,98 @@
+"""A run's directory: listing, reading and removing its checkpoints."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from dpjax import host
+from dpjax._checkpoints import compression
+from dpjax._checkpoints import format as layout
+from dpjax._train.layout import padded_like, unpadded
+from dpjax._train.state import TrainState, mesh_of
+from dpjax._trees import differences, listing
+from dpjax._world import activity
+from dpjax._world.join import init
+
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+def steps(directory: Path) -> list[int]:
+    names = os.listdir(directory) if directory.exists() else []
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+
+def tidy(directory: Path, keep: int | None) -> None:
+    """Runs between saves. Renaming first leaves no half-deleted checkpoint."""
+    if not init().is_main:
+        return
+    # A numbered directory without a manifest is somebody else's.
+    ours = [n for n in steps(directory) if (directory / f"{n}/manifest/metadata").exists()]
+    for step in ours[:-keep] if keep else []:
+        old = directory / str(step)
+        old.rename(old.with_suffix(_UNFINISHED))
+    for unfinished in directory.glob(f"[0-9]*{_UNFINISHED}"):
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def manifest(directory: Path, step: int) -> dict[str, Any]:
+    found = _read(directory, step, manifest=ocp.args.JsonRestore()).manifest
+    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
+        raise _damaged(directory, step, "its manifest has no format")
+    if found["format"] != layout.FORMAT:
+        raise ValueError(
+            f"the checkpoint {directory / str(step)} has format {found['format']}, "
+            f"and this dpjax reads format {layout.FORMAT}. Upgrade dpjax."
+        )
+    return found["leaves"]
+
+
+def _read(directory: Path, step: int, **items: Any) -> Any:
+    try:
+        with activity.working(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+            return reader.restore(directory / str(step), ocp.args.Composite(**items))
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain ones too.
+        raise _damaged(directory, step, f"{type(error).__name__}: {str(error)[:300]}") from error
+
+
+def _damaged(directory: Path, step: int, why: str) -> Exception:
+    return ValueError(
+        f"the checkpoint {directory / str(step)} is damaged or not dpjax's ({why}). "
+        "Move it away to resume from the one before."
+    )
+
+
+def load(directory: Path, step: int, saved: dict[str, Any], state: TrainState) -> TrainState:
+    mesh = mesh_of(state)
+    whole = unpadded(state, mesh)
+    kinds = {name: kind for name, (kind, _) in saved.items()}
+    sides = kinds, layout.types(layout.flatten(whole))
+    if wrong := differences(*map(compression.for_any_devices, sides)):
+        lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
+        raise ValueError(
+            f"the checkpoint {directory / str(step)} does not fit this state:"
+            f"{listing(lines)}Build the same model and optimizer, or use another directory."
+        )
+    like = layout.stored(layout.flatten(whole))
+    errors = {keys: name for keys in like if compression.is_error(name := "/".join(keys))}
+    shapes = {
+        k: jax.ShapeDtypeStruct(
+            compression.saved_shape(kinds[errors[k]], x) if k in errors else x.shape,
+            x.dtype,
+            sharding=x.sharding,
+        )
+        for k, x in like.items()
+    }
+    wanted = ocp.args.StandardRestore(layout.nest(shapes), strict=not errors)
+    found = layout.flatten(_read(directory, step, state=wanted).state)
+    arrays = {keys: found[keys] for keys in like}
+    # Each process has read for itself, and so checks for itself.
+    changed = [name for name, total in layout.checksums(arrays).items() if total != saved[name][1]]
+    if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
+        raise _damaged(directory, step, f"wrong checksum of {', '.join(changed[:8])}")
+    arrays |= {keys: compression.for_mesh(arrays[keys], mesh) for keys in errors}
+    return padded_like(state, layout.rebuild(whole, arrays), mesh)
