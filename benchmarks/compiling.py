@@ -1,4 +1,4 @@
-"""Seconds to trace and compile a step, beside plain JAX."""
+"""Seconds to trace and compile a step of many leaves, beside plain JAX."""
 
 import functools
 import time
@@ -24,16 +24,12 @@ def main() -> None:
     names = [f"{leaves} leaves" for leaves in ([200] if args.quick else [200, 600, 2000])]
     models.WIDTHS.update({name: [64] * (int(name.split()[0]) // 2 + 1) for name in names})
     table: dict[str, Any] = {}
-    for model in names if args.quick else [*names, "resnext"]:
+    for model in names:
         variants = {"dpjax": None, "plain JAX": {}}
         timers = {name: functools.partial(seconds, model, o) for name, o in variants.items()}
-        if model == "resnext":  # It takes minutes.
-            once = {name: timer() for name, timer in timers.items()}
-            table[model] = once | {"ratio": once["dpjax"] / once["plain JAX"]}
-        else:
-            times = harness.interleave(timers, 2)
-            table[model] = {name: harness.spread(values) for name, values in times.items()}
-            table[model]["ratio"] = harness.ratio(*times.values())
+        times = harness.interleave(timers, 2)
+        table[model] = {name: harness.spread(values) for name, values in times.items()}
+        table[model]["ratio"] = harness.ratio(*times.values())
     harness.report("compiling", args.out, {"Trace and compile, s": table})
 
 

@@ -10,7 +10,7 @@ import dpjax
 from benchmarks import harness, models
 from benchmarks.harness import fastest, ratio, spread
 from benchmarks.hosts import two_hosts
-from benchmarks.race import Race, overhead, overheads
+from benchmarks.race import STEPS, Race, overhead, overheads
 
 COMPRESSIONS = {"bf16": "bf16", "fp16": "fp16", "PowerSGD(4)": dpjax.PowerSGD(4)}
 DDP = ["DDP 1 MB", "DDP 4 MB", "DDP 25 MB"]
@@ -79,16 +79,21 @@ def hidden(model: str, ours: harness.Job, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    args = harness.arguments(__doc__).parse_args()
+    parser = harness.arguments(__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(STEPS))
+    args = parser.parse_args()
+    names = args.models or (["wide"] if args.quick else ["deep", "wide", "cnn", "gpt"])
     rounds = 3 if args.quick else 7
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     with linked(1000, args.torch) as (ours, theirs):
-        for model in ["wide"] if args.quick else ["deep", "wide", "cnn", "gpt"]:
-            for title, column in at_a_gigabit(model, ours, theirs, rounds).items():
+        for model in names:
+            for title, column in at_a_gigabit(
+                model, ours, theirs, rounds * (1 if model in ("wide", "gpt") else 3)
+            ).items():
                 tables[title][model] = column
             for job in filter(None, (ours, theirs)):
                 job("forget")
-        for model in ["wide"] if args.quick else ["wide", "gpt"]:
+        for model in [name for name in names if name in ("wide", "gpt")]:
             tables["As long as the backward pass"][model] = hidden(model, ours, rounds)
     harness.report("links", args.out, tables)
 

@@ -69,6 +69,7 @@ def measure(model: str, jobs: dict[str, harness.Job], rounds: int) -> dict[str, 
     tables: dict[str, dict[str, Any]] = {"dpjax's time against": ratios}
     tables["Step, ms"] = {name: spread(values) for name, values in times.items()}
     tables["Overhead, ms"] = overheads(times, "dpjax run")
+    tables["First steps, s"] = {v: jobs["dpjax run"]("start_up", v)[0] for v in ("dpjax", "pmean")}
     if model in SMALL:
         memory = {v: jobs["dpjax run"]("peak", v)[0] for v in ("dpjax", "pmean", "jit")}
         memory["resident growth while timing"] = jobs["dpjax run"]("memory")[0] - memory_before

@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import flax.linen as nn
@@ -19,6 +20,7 @@ from benchmarks.worker import memory  # noqa: F401
 
 runners: dict[str, Callable[[int], object]] = {}
 lowerers: dict[str, Callable[[], Any]] = {}
+first_seconds: dict[str, float] = {}
 # All variants take turns on one (params, opt_state), or the largest model would not fit.
 shared: list[Any] = []
 
@@ -49,7 +51,9 @@ def build(model: str, variant: str, options: dict[str, Any] | None = None) -> np
         runners[variant] = functools.partial(run_plain, step, batch.data)
         lowerers[variant] = lambda: step.lower(tuple(shared), batch.data)
     del state
+    start = perf_counter()
     runners[variant](models.first_steps(model))
+    first_seconds[variant] = perf_counter() - start
     return models.movement(model, [np.array(x) for x in shared[0]])
 
 
@@ -108,6 +112,11 @@ def bare_exchange(nbytes: int) -> Callable[[int], None]:
             sender.join()
 
     return run
+
+
+def start_up(variant: str) -> float:
+    """Seconds for the first steps, with tracing and compiling."""
+    return first_seconds[variant]
 
 
 def forget() -> None:

@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax import host
+from dpjax._collectives.pieces import unpadded
 from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
 from dpjax._host.objects import to_host
-from dpjax._train.layout import unpadded
 from dpjax._train.lazy import touched
 from dpjax._train.objective import Context, Output, call
 from dpjax._train.options import table_paths

@@ -133,7 +133,9 @@ def test_powersgd_resumes_from_a_checkpoint(tmp_path, devices):
     first, second = (mine(normal(i, 8, 20, 12)) for i in range(2))
     state, _ = step(init(np.zeros((20, 12))), first)
     checkpoints.save(state)
-    resumed, _ = other_step(checkpoints.restore(other_init(np.ones((20, 12)))), second)
+    resumed = checkpoints.restore(other_init(np.ones((20, 12))))
+    checkpoints.save(resumed)  # As on a SIGTERM before the first step.
+    resumed, _ = other_step(resumed, second)
     assert_close(resumed.params, step(state, second)[0].params, 0 if devices == 4 else 1e-5)
 
 

@@ -86,6 +86,31 @@ def test_a_line_search_works():
     assert_close(state.params, optax.apply_updates(PARAMS, updates))
 
 
+def test_an_optimizer_may_evaluate_the_loss_and_print(capfd):
+    def update(grads, state, params, *, value_fn, **_):  # The gradient a little way uphill.
+        jax.debug.print("norm {n:.3f}", n=optax.tree.norm(grads))
+        return -0.1 * jax.grad(value_fn)(params + 0.1 * grads), state
+
+    def loss_fn(w, x):
+        return jnp.stack([jnp.sin(w * row).sum() for row in x])
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    w, x = normal(0, 8), normal(1, 8, 8)
+    state, _ = train(loss_fn, optimizer, w, [x], mesh=mesh_of(4), shard_optimizer=True)
+    gradient = jax.grad(lambda w: loss_fn(w, x).mean())
+    assert_close(state.params, w - 0.1 * gradient(w + 0.1 * gradient(w)))
+    jax.effects_barrier()
+    assert f"norm {jnp.linalg.norm(gradient(w)):.3f}" in capfd.readouterr().out
+
+
+@everywhere
+def test_weights_in_the_state_can_be_evaluated():
+    keep = optax.GradientTransformation(lambda params: params, lambda g, state, _: (g, state))
+    init, _ = dpjax.make_train_step(losses, keep, mesh=mesh_of(8), shard_optimizer=True)
+    result = dpjax.evaluate(losses, init(PARAMS).opt_state, [mine(BATCHES[0])])
+    assert_close(result["loss"], objective(PARAMS, BATCHES[0]))
+
+
 @everywhere
 @pytest.mark.parametrize("devices", [3, 8])
 def test_each_device_holds_its_share_of_the_state(devices):
@@ -99,13 +124,10 @@ def test_each_device_holds_its_share_of_the_state(devices):
 
 def test_a_global_norm_costs_one_collective_and_nothing_compiles_twice():
     init, step = dpjax.make_train_step(losses, CLIPPED, mesh=mesh_of(4), shard_optimizer=True)
-    state = init(PARAMS)
+    state = init(PARAMS | {"a0": np.ones(2), "b0": jnp.ones(8, jnp.bfloat16)})
     compiled = str(step.explain(state, BATCHES[0])).split("compiled collective")[1]
-    assert [compiled.count(kind) for kind in ("all-reduce", "all-to-all", "all-gather")] == [
-        2,
-        1,
-        1,
-    ]
+    assert [compiled.count(kind) for kind in ("all-reduce", "all-to-all")] == [2, 1]
+    assert compiled.count("all-gather") == 2  # One for each dtype.
     state, _ = step(state, BATCHES[0])
     with Compilations() as compilations:
         step(state, BATCHES[1])

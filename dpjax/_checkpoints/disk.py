@@ -12,7 +12,8 @@ import orbax.checkpoint as ocp
 from dpjax import host
 from dpjax._checkpoints import compression
 from dpjax._checkpoints import format as layout
-from dpjax._train.layout import padded_like, unpadded
+from dpjax._collectives.pieces import unpadded
+from dpjax._train.layout import padded_like
 from dpjax._train.state import TrainState, mesh_of
 from dpjax._trees import differences, listing
 from dpjax._world import activity

@@ -14,10 +14,10 @@ from dpjax import host
 from dpjax._checkpoints import compression, disk, sigterm
 from dpjax._checkpoints import format as layout
 from dpjax._checks import check_count
+from dpjax._collectives.pieces import unpadded
 from dpjax._host.exchange import agree
 from dpjax._launch import faults
 from dpjax._launch.waiting import spawn
-from dpjax._train.layout import unpadded
 from dpjax._train.program import refuse_donated
 from dpjax._train.state import TrainState, mesh_of, on_mesh
 from dpjax._world import activity
@@ -118,7 +118,10 @@ class Checkpoints:
         sums = layout.checksums(arrays)
         leaves = {name: [kind, sums.get(name)] for name, kind in layout.types(flat).items()}
         if latest is not None and latest >= step:
-            if latest == step and disk.manifest(self._directory, step) == leaves:
+            # PowerSGD's state is laid out anew by a restore on other devices.
+            sides = disk.manifest(self._directory, latest), leaves
+            theirs, ours = ({k: x[k] for k in x if not k.startswith("compression/")} for x in sides)
+            if latest == step and theirs == ours:
                 return
             raise ValueError(
                 f"{self._directory} already holds step {latest}, and this is another state, at "

@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
 from dpjax._collectives.costs import Sizes
 from dpjax._collectives.plan import plan_buckets
 from dpjax._collectives.words import from_words, to_words
+from dpjax._trees import PyTree
 from dpjax._world.join import AXIS
+from dpjax._world.mesh import replicated, using
 
 Shape = tuple[int, ...]
 
@@ -83,3 +86,18 @@ def wholes(pieces: Sequence[Piece], sizes: Sizes) -> list[jax.Array]:
             x = lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
             results[i] = uncut(x, pieces[i].shape)
     return [results[i] for i in range(len(pieces))]
+
+
+def unpadded(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Outside a step, `tree` with each leaf in its own shape. Padded ones end on every device."""
+    leaves, structure = jax.tree.flatten(tree, is_piece)
+    padded = {i: x for i, x in enumerate(leaves) if is_piece(x)}
+    if not padded:
+        return tree
+    with using(mesh):
+        whole = jax.jit(_uncut_all, out_shardings=replicated(mesh))(padded)
+    return structure.unflatten(whole.get(i, x) for i, x in enumerate(leaves))
+
+
+def _uncut_all(pieces: dict[int, Piece]) -> dict[int, jax.Array]:
+    return {i: uncut(piece.data, piece.shape) for i, piece in pieces.items()}

@@ -83,7 +83,12 @@ def _psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
 
 
 def _swap(link: Link, wire: Any, x: jax.Array) -> jax.Array:
-    return x + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
+    # XLA would compute `x` again in each part of the update, and fuse a product into this sum,
+    # which then rounds differently on the two devices. On jax 0.10 only the detour by bits helps.
+    zero = (lax.axis_index(AXIS) >> 30).astype(f"uint{8 * x.real.dtype.itemsize}")
+    x = lax.optimization_barrier(x)
+    own = x if jnp.iscomplexobj(x) else (x.view(zero.dtype) | zero).view(x.dtype)
+    return own + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
 
 
 def _swap_by_psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:

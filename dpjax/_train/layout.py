@@ -9,13 +9,13 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.low_rank import Memory, PowerSGD
-from dpjax._collectives.pieces import Piece, cuttable, even_axis, is_piece, uncut
+from dpjax._collectives.pieces import Piece, cuttable, even_axis, is_piece
 from dpjax._train.options import Options
 from dpjax._train.sending import is_shared_out
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree
 from dpjax._world.join import AXIS
-from dpjax._world.mesh import replicated, shardings_of, using
+from dpjax._world.mesh import shardings_of, using
 
 _OTHER_STEP = (
     "Start from the init that came with this step. To carry a run over, save it with "
@@ -73,21 +73,6 @@ def check_fit(options: Options, state: TrainState, rows: int) -> None:
     found = {(len(e), memory.bases[k].shape[1]) for k, e in memory.errors.items()} if memory else {}
     if (memory is None) != (rank is None) or any(pair != (rows, rank) for pair in found):
         raise ValueError(f"the state is not for compression={options.compression}. {_OTHER_STEP}")
-
-
-def unpadded(tree: PyTree, mesh: Mesh) -> PyTree:
-    """`tree` with each leaf in its own shape. Those that were padded are on every device."""
-    leaves, structure = jax.tree.flatten(tree, is_piece)
-    padded = {i: x for i, x in enumerate(leaves) if is_piece(x)}
-    if not padded:
-        return tree
-    with using(mesh):
-        whole = jax.jit(_uncut_all, out_shardings=replicated(mesh))(padded)
-    return structure.unflatten(whole.get(i, x) for i, x in enumerate(leaves))
-
-
-def _uncut_all(pieces: dict[int, Piece]) -> dict[int, jax.Array]:
-    return {i: uncut(piece.data, piece.shape) for i, piece in pieces.items()}
 
 
 def padded_like(like: PyTree, tree: PyTree, mesh: Mesh) -> PyTree:

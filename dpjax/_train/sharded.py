@@ -22,9 +22,11 @@ from dpjax._collectives.reduce import all_reduce
 from dpjax._train.jaxprs import ELEMENTWISE, bind, interpret
 from dpjax._train.lazy import Update
 from dpjax._train.sending import is_shared_out
-from dpjax._trees import PyTree
+from dpjax._trees import PyTree, is_inexact
 from dpjax._world.join import AXIS
 
+OBJECTIVE = "dpjax_objective"
+"""The name of the `jit` around a loss that the optimizer evaluates."""
 # How devices combine each reduction, and a value that does not change it.
 _REDUCTIONS: dict[str, tuple[Any, Any]] = {
     "reduce_sum": ("sum", 0),
@@ -87,6 +89,9 @@ class _Scope:
         name = eqn.primitive.name
         if not any(isinstance(x, Piece | _Partial) for x in args):
             return bind(eqn, args)
+        # The loss has values that differ by device, so it must see whole parameters.
+        if not eqn.outvars or eqn.params.get("name") == OBJECTIVE:
+            return bind(eqn, self.whole(args))
         if name in ("jit", "custom_jvp_call"):
             return self.run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
         if name == "cond":
@@ -96,8 +101,10 @@ class _Scope:
             op, neutral = _REDUCTIONS[name]
             if math.isfinite(neutral) or jnp.issubdtype(args[0].data.dtype, jnp.floating):
                 return [self.partial(getattr(jnp, op)(padded_with(args[0], neutral)), op)]
-        if name == "add" and shape == () and all(map(_adds, args)):
-            return [self.partial(sum(getattr(x, "term", x) for x in args), "sum")]
+        if name == "add" and shape == () and any(map(_is_term, args)):
+            return [self.partial(self.term(args[0]) + self.term(args[1]), "sum")]
+        if name == "convert_element_type" and _is_term(args[0]) and is_inexact(eqn.outvars[0].aval):
+            return [self.partial(bind(eqn, [args[0].term])[0], "sum")]
         if ELEMENTWISE.fullmatch(name) and any(is_piece(x) and x.shape == shape for x in args):
             operands = [self.operand(x, shape) for x in args]
             return [Piece(bind(eqn, operands)[0], shape)]
@@ -125,6 +132,13 @@ class _Scope:
         self.waiting.append(_Partial(term, op))
         return self.waiting[-1]
 
+    def term(self, x: Any) -> jax.Array:
+        """What this device adds, for the sum over all to be `x`."""
+        if _is_term(x):
+            return x.term
+        (x,) = self.whole([x])
+        return jnp.where(lax.axis_index(AXIS) == 0, x, jnp.zeros_like(x))
+
     def operand(self, x: Any, shape: tuple[int, ...]) -> Any:
         if is_piece(x) or jnp.shape(x := self.whole([x])[0]):
             return self.piece(x, shape).data
@@ -149,8 +163,5 @@ class _Scope:
         return [self.gathered[id(x)][1] if is_piece(x) else getattr(x, "total", x) for x in values]
 
 
-def _adds(x: Any) -> bool:
-    """Whether adding each device's `x` gives the whole: a term of a sum, or a constant zero."""
-    if isinstance(x, _Partial):
-        return x.op == "sum" and x.total is None
-    return not isinstance(x, jax.core.Tracer) and bool(x == 0)
+def _is_term(x: Any) -> bool:
+    return isinstance(x, _Partial) and x.op == "sum" and x.total is None

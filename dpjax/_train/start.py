@@ -60,7 +60,10 @@ def first_state(
         step = jnp.zeros((), jnp.int32)
         return TrainState(None, opt_state, None, step, jax.random.key_data(key), memory)
 
-    agree(prepare, "Every process must build the same model.")
+    if is_tracing():  # As for `explain`, which one process may call alone.
+        prepare()
+    else:
+        agree(prepare, "Every process must build the same model.")
     first = params, model_state, np.array(divmod(seed % 2**64, 2**32), np.uint32)
     params, model_state, words = first if is_tracing() else from_main(first, mesh)
     with using(mesh):

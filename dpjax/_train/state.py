@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from dpjax import host
 from dpjax._agreement import checksum
 from dpjax._checks import narrow
+from dpjax._collectives.pieces import unpadded
 from dpjax._host.exchange import agree
 from dpjax._host.objects import to_host
 from dpjax._trees import PyTree, is_inexact, is_key, listing, map_named, named_leaves
@@ -116,6 +117,7 @@ def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, 
         digests[name] = f"values with checksum {digest(x)}"
         return replicate(x, mesh)
 
+    trees = trees if keep_split else unpadded(trees, mesh)
     placed = {root: map_named(one, tree, root) for root, tree in trees.items()}
     if digests:
         advice = "Use the same seed on every process, or dpjax.host.broadcast_object."

@@ -16,7 +16,7 @@ from dpjax._train.gradients import Gradients
 from dpjax._train.jaxprs import bind, interpret
 from dpjax._train.lazy import lazily
 from dpjax._train.objective import Output
-from dpjax._train.sharded import on_pieces
+from dpjax._train.sharded import OBJECTIVE, on_pieces
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_inexact, map_named
 from dpjax._world.join import AXIS
@@ -57,6 +57,8 @@ def updated(
     sharded: bool,
 ) -> TrainState:
     """Applies the optimizer if `accept`. `objective` gives line searches a loss and gradient."""
+    objective.__name__ = OBJECTIVE
+    objective = jax.jit(objective)
 
     @jax.custom_jvp
     def value_fn(params: PyTree) -> jax.Array:
