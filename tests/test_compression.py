@@ -174,3 +174,16 @@ def test_other_compressions_are_refused(compression):
 def test_a_rank_is_a_count(rank):
     with pytest.raises(ValueError, match="rank="):
         dpjax.PowerSGD(rank)
+
+
+@pytest.mark.parametrize("compression", ["fp16", dpjax.PowerSGD(1)], ids=str)
+def test_a_table_that_travels_whole_is_not_compressed(compression):
+    batch = {"ids": np.arange(16) % 12, "x": normal(0, 16, 12)}
+    options = {"sparse": ["table"], "compression": compression}
+    params = {"table": np.zeros((12, 12), np.float32)}
+
+    def losses(params, batch):
+        return params["table"][batch["ids"]] * batch["x"] * 192
+
+    expected, _ = train_plainly(lambda p, b: losses(p, b).mean(), SGD, params, [batch])
+    assert_close(train(losses, SGD, params, [batch], **options)[0].params, expected)

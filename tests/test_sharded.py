@@ -54,7 +54,9 @@ OPTIMIZERS = {
     ),
     "centred": optax.chain(optax.centralize(), optax.add_noise(0.01, 0.5, key=0), optax.sgd(0.1)),
     "largest": optax.chain(
-        optax.stateless_with_tree_map(lambda g, _: g / (g - 9).max() + (g + 9).min() / 99),
+        optax.stateless_with_tree_map(
+            lambda g, _: g / (g - 9).max() + (g + 9).min() / (g + 9).sum()
+        ),
         optax.sgd(0.1),
     ),
 }
