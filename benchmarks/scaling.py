@@ -33,7 +33,7 @@ def predicted_overhead(
     total = int(1e6 * models.megabytes(model))
     plan = plan_buckets(leaves, bucket_sizes("auto", link, total))
     real = dataclasses.replace(link, bandwidth=bandwidth or link.bandwidth)
-    backward = BACKWARD * step if link.waits else 0
+    backward = BACKWARD * step if link.overlaps else 0
     made = free = 0.0
     for bucket in plan:
         made += backward * bucket.nbytes / total

@@ -70,6 +70,9 @@ class Progress(Generic[_T]):
                     display.started.append((_real_rows(batch), self._metrics))
             display.catch_up()
 
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
     def show(self, metrics: Mapping[str, Any]) -> None:
         """Hands over this step's metrics and returns at once. Their scalars appear when ready."""
         if not isinstance(metrics, Mapping):
@@ -78,10 +81,10 @@ class Progress(Generic[_T]):
             )
         self._metrics = dict(metrics)
 
-    def write(self, text: str) -> None:
+    def write(self, text: object) -> None:
         """Prints a line above the bar, from the main process only, with or without a terminal."""
         if self._is_main:
-            tqdm.write(text)
+            tqdm.write(str(text))
             sys.stdout.flush()
 
 

@@ -71,7 +71,7 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_forgotten(compression, bad
 def test_the_gpus_algorithms_give_the_sum(monkeypatch, chain, options):
     options = options or {"compression": "bf16", "shard_optimizer": True, "bucket_bytes": 200}
     monkeypatch.setattr("dpjax._train.options.link_of", lambda _, n, __: link_of("gpu", n))
-    monkeypatch.setattr(sums, "_LONGEST_CHAIN", chain)
+    monkeypatch.setattr(sums, "_longest_chain", lambda _: chain)
     monkeypatch.setattr(sums, "GPUS_PER_HOST", 2)
     rows = [np.round(4 * normal(i, 8, *shape)) for i, shape in enumerate([(3, 16), (21,), (2,)])]
     assert_close(mean_rows(rows, mesh_of(8), **options), [x.mean(0) for x in rows], 0)

@@ -63,12 +63,17 @@ def test_layers_under_scan_overlap(gpus, accumulate):
 
 
 @plugin
-@pytest.mark.parametrize(("gpus", "kind"), [(8, "all-reduce"), (64, "all-gather")])
+@clusters
 @pytest.mark.parametrize("wire", ["bf16", "fp16"])
-def test_half_precision_halves_the_bytes(gpus, kind, wire):
+def test_half_precision_halves_the_bytes(gpus, wire):
     found = schedule(gpus, compression=wire)
-    assert 0 <= sent(found, kind) - 3 * LAYER < 100
-    assert sum(c.nbytes for c in found if c.kind == kind and c.beside) > 1.5 * LAYER
+    assert 0 <= sent(found, "all-reduce") - 3 * LAYER < 100 and overlapped(found) > 0.6
+
+
+@plugin
+def test_a_long_bfloat16_sum_takes_two_levels():
+    found = schedule(128, compression="bf16")
+    assert sent(found, "all-gather") == 3 * LAYER == sent(found, "reduce-scatter") * 8 / 9
 
 
 @plugin
@@ -122,7 +127,7 @@ def test_an_impossible_cluster_is_refused(gpus):
 
 def test_a_missing_plugin_is_named(monkeypatch):
     monkeypatch.setattr("dpjax._world.h100.has_cuda_plugin", lambda: False)
-    with pytest.raises(RuntimeError, match="jax-cuda12-plugin"):
+    with pytest.raises(RuntimeError, match=r"dpjax\[explain\]"):
         imagined_mesh(8)
 
 

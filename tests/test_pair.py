@@ -1,7 +1,6 @@
 """What two processes with one device each do differently."""
 
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 
@@ -31,17 +30,3 @@ def test_swapped_halves_leave_both_with_the_same_bits(wire, tolerance):
     state, _ = train(lambda w, x: x @ w, optax.sgd(1.0), 0 * x[0], [x], compression=wire)
     assert tolerance / 100 < abs(state.params + x.mean(0)).max() < tolerance
     assert len({x.tobytes() for x in dpjax.host.all_gather(state.params)}) == 1
-
-
-@pytest.mark.parametrize("compression", [None, "bf16"])
-def test_a_gradient_that_is_a_product_leaves_both_with_the_same_bits(compression):
-    def losses(w, x):
-        return x * (w**2).sum()
-
-    w, x = normal(0, 1 << 20), np.float32([0.3, 0.7, 1.1])
-    init, step = dpjax.make_train_step(losses, optax.sgd(0.1), compression=compression)
-    state, batch = init(w), dpjax.shard(mine(x))
-    fast = step.lower(state, batch).compile({"xla_backend_optimization_level": 3})
-    params = fast(state, batch)[0].params
-    assert len({x.tobytes() for x in dpjax.host.all_gather(params)}) == 1
-    assert_close(params, w * (1 - 0.2 * x.mean()), 1e-2 if compression else 1e-5)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.jobs import ROOT, succeed
+from tests.jobs import ROOT, succeed, write
 
 TWO_BY_TWO = ["all_reduce", "step", "models", "data", "testing", "host", "evaluate", "ragged"]
 TWO_BY_TWO += ["sparse", "checkpoints", "sharded", "compression", "overlap"]
@@ -21,3 +21,22 @@ def test_on_real_processes(processes, devices, name):
     job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
     output = succeed(*job, f"tests/test_{name}.py", cwd=ROOT, PYTHONHASHSEED="random")
     assert len(re.findall(r"\d+ passed", output)) == processes, output
+
+
+def test_two_processes_keep_the_same_bits_in_optimised_code(tmp_path):
+    script = """
+        import dpjax, jax, jax.numpy as jnp, numpy as np, optax
+
+        w = np.random.default_rng(0).normal(size=(1024, 512)) / 32
+        x = np.random.default_rng(1 + dpjax.init().rank).normal(size=(4, 1024))
+        for compression in (None, "bf16", "fp16", dpjax.PowerSGD(2)):
+            init, step = dpjax.make_train_step(
+                lambda w, x: jnp.tanh(x @ (w * 0.3)) ** 2, optax.adam(1e-3), compression=compression
+            )
+            state, _ = step(init(w), x)
+            assert np.array_equal(*dpjax.host.all_gather(state.opt_state[0].mu)), compression
+        if dpjax.init().is_main:  # Shapes alone need no other process.
+            jax.eval_shape(init, w)
+        dpjax.host.barrier()
+    """
+    succeed("-n", 2, write(tmp_path, script), XLA_FLAGS="")

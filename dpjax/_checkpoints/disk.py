@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 
 from dpjax import host
 from dpjax._checkpoints import compression
-from dpjax._checkpoints import format as layout
+from dpjax._checkpoints import format as contents
 from dpjax._collectives.pieces import unpadded
 from dpjax._train.layout import padded_like
 from dpjax._train.state import TrainState, mesh_of
@@ -44,10 +44,10 @@ def manifest(directory: Path, step: int) -> dict[str, Any]:
     found = _read(directory, step, manifest=ocp.args.JsonRestore()).manifest
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise _damaged(directory, step, "its manifest has no format")
-    if found["format"] != layout.FORMAT:
+    if found["format"] != contents.FORMAT:
         raise ValueError(
             f"the checkpoint {directory / str(step)} has format {found['format']}, "
-            f"and this dpjax reads format {layout.FORMAT}. Upgrade dpjax."
+            f"and this dpjax reads format {contents.FORMAT}. Upgrade dpjax."
         )
     return found["leaves"]
 
@@ -71,14 +71,14 @@ def load(directory: Path, step: int, saved: dict[str, Any], state: TrainState) -
     mesh = mesh_of(state)
     whole = unpadded(state, mesh)
     kinds = {name: kind for name, (kind, _) in saved.items()}
-    sides = kinds, layout.types(layout.flatten(whole))
+    sides = kinds, contents.types(contents.flatten(whole))
     if wrong := differences(*map(compression.for_any_devices, sides)):
         lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
         raise ValueError(
             f"the checkpoint {directory / str(step)} does not fit this state:"
             f"{listing(lines)}Build the same model and optimizer, or use another directory."
         )
-    like = layout.stored(layout.flatten(whole))
+    like = contents.stored(contents.flatten(whole))
     errors = {keys: name for keys in like if compression.is_error(name := "/".join(keys))}
     shapes = {
         k: jax.ShapeDtypeStruct(
@@ -88,12 +88,14 @@ def load(directory: Path, step: int, saved: dict[str, Any], state: TrainState) -
         )
         for k, x in like.items()
     }
-    wanted = ocp.args.StandardRestore(layout.nest(shapes), strict=not errors)
-    found = layout.flatten(_read(directory, step, state=wanted).state)
+    wanted = ocp.args.StandardRestore(contents.nest(shapes), strict=not errors)
+    found = contents.flatten(_read(directory, step, state=wanted).state)
     arrays = {keys: found[keys] for keys in like}
     # Each process has read for itself, and so checks for itself.
-    changed = [name for name, total in layout.checksums(arrays).items() if total != saved[name][1]]
+    changed = [
+        name for name, total in contents.checksums(arrays).items() if total != saved[name][1]
+    ]
     if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
         raise _damaged(directory, step, f"wrong checksum of {', '.join(changed[:8])}")
     arrays |= {keys: compression.for_mesh(arrays[keys], mesh) for keys in errors}
-    return padded_like(state, layout.rebuild(whole, arrays), mesh)
+    return padded_like(state, contents.rebuild(whole, arrays), mesh)

@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from dpjax import host
 from dpjax._checkpoints import compression, disk, sigterm
-from dpjax._checkpoints import format as layout
+from dpjax._checkpoints import format as contents
 from dpjax._checks import check_count
 from dpjax._collectives.pieces import unpadded
 from dpjax._host.exchange import agree
@@ -113,10 +113,10 @@ class Checkpoints:
 
     def _save(self, state: TrainState) -> None:
         state, latest = self._agree("save", state)
-        step, flat = int(state.step), layout.flatten(unpadded(state, mesh_of(state)))
-        arrays = layout.stored(flat)
-        sums = layout.checksums(arrays)
-        leaves = {name: [kind, sums.get(name)] for name, kind in layout.types(flat).items()}
+        step, flat = int(state.step), contents.flatten(unpadded(state, mesh_of(state)))
+        arrays = contents.stored(flat)
+        sums = contents.checksums(arrays)
+        leaves = {name: [kind, sums.get(name)] for name, kind in contents.types(flat).items()}
         if latest is not None and latest >= step:
             # PowerSGD's state is laid out anew by a restore on other devices.
             sides = disk.manifest(self._directory, latest), leaves
@@ -130,8 +130,8 @@ class Checkpoints:
         if mesh_of(state).devices.flat[0].platform == "cpu":
             arrays = jax.tree.map(jnp.copy, arrays)  # Orbax would read memory that a step reuses.
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(layout.nest(arrays)),
-            manifest=ocp.args.JsonSave({"format": layout.FORMAT, "leaves": leaves}),
+            state=ocp.args.StandardSave(contents.nest(arrays)),
+            manifest=ocp.args.JsonSave({"format": contents.FORMAT, "leaves": leaves}),
         )
         with activity.working():
             # Not Orbax's CheckpointManager: when one process fails to write, all hang in it.
@@ -151,7 +151,7 @@ class Checkpoints:
         refuse_donated(state)
         self._finish()
         state = on_mesh(mesh_of(state), keep_split=True, state=state)["state"]
-        self._types, latest = layout.types(layout.flatten(state)), None
+        self._types, latest = contents.types(contents.flatten(state)), None
 
         def prepare() -> dict[str, str]:
             nonlocal latest
@@ -190,7 +190,7 @@ _open: list[Checkpoints] = []
 
 def _save_and_stop(state: TrainState) -> None:
     """Saves each kind of state once, as a GAN has two, where it would be resumed from."""
-    types = layout.types(layout.flatten(state))
+    types = contents.types(contents.flatten(state))
     target = next((c for c in _open if c._types in (None, types)), None)
     if target is None:
         return

@@ -41,7 +41,7 @@ class Link:
     """Of a job on the CPU with several processes, if it is known."""
 
     @property
-    def waits(self) -> bool:
+    def overlaps(self) -> bool:
         """Whether a collective leaves the device free to compute. On one host, Gloo does not."""
         return self.gpu or (self.hosts or 1) > 1
 
@@ -75,7 +75,7 @@ def bucket_sizes(bucket_bytes: BucketBytes, link: Link, total: int) -> Sizes:
         # Nothing hides the last one, so it is small.
         largest, last = max(even, math.sqrt(total * even)), even / 4
     else:  # On the CPU latency is work, which nothing hides. Waiting for a network can be hidden.
-        size = (4 if link.waits else 16) * even
+        size = (4 if link.overlaps else 16) * even
         largest = last = size if total > 2 * size else 2 * size + even  # Not worth splitting.
     alone = min(link.latency * link.copying, largest / 2)
     return Sizes(int(largest), int(last), int(alone), 1 << 20)

@@ -18,9 +18,11 @@ from dpjax._world.join import AXIS
 
 WIRES = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
 _SWAP_BYTES = 128 << 10
-# NCCL rounds after each addition, and bfloat16 stops counting at 256. Longer sums take two levels:
-# within hosts, then between them.
-_LONGEST_CHAIN = 32
+
+
+def _longest_chain(wire: Any) -> int:
+    """NCCL rounds after each addition, and a type stops counting at four times this many terms."""
+    return 1 << (jnp.finfo(wire).nmant - 1)
 
 
 def algorithm(bucket: Bucket, link: Link) -> str:
@@ -32,7 +34,9 @@ def algorithm(bucket: Bucket, link: Link) -> str:
     if link.devices == 2 and link.hosts == 1 and bucket.nbytes >= _SWAP_BYTES:
         return "swap"
     # On the CPU, XLA would widen a half-precision psum again.
-    if bucket.way.wire and not (link.gpu and link.devices <= _LONGEST_CHAIN):
+    if bucket.way.wire and not (
+        link.gpu and link.devices <= _longest_chain(WIRES[bucket.way.wire])
+    ):
         return "scatter, gather"
     return "psum"
 
@@ -61,11 +65,6 @@ def _scales(parts: list[jax.Array]) -> jax.Array:
     return jnp.ldexp(jnp.ones_like(own), jnp.clip(top - exponents, -limit, limit))
 
 
-def _rounded(x: jax.Array, wire: Any) -> jax.Array:
-    # XLA may drop a pair of casts, and then a device would add more bits than it sent.
-    return lax.reduce_precision(x, jnp.finfo(wire).nexp, jnp.finfo(wire).nmant) if wire else x
-
-
 def _moved(collective: Any, x: jax.Array, wire: Any) -> jax.Array:
     """A collective that only moves `x`. As integers, narrow floats stay narrow on the CPU."""
     if not wire:
@@ -75,7 +74,7 @@ def _moved(collective: Any, x: jax.Array, wire: Any) -> jax.Array:
 
 def _psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
     total = lax.psum(x.astype(wire or x.dtype), AXIS).astype(x.dtype)
-    if link.gpu or not link.waits:
+    if link.gpu or not link.overlaps:
         return total
     # Never chosen, `x` still keeps its memory until the update. Otherwise XLA gives that to the
     # backward pass, which must then wait for the collective.
@@ -84,18 +83,17 @@ def _psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
 
 def _swap(link: Link, wire: Any, x: jax.Array) -> jax.Array:
     # XLA would compute `x` again in each part of the update, and fuse a product into this sum,
-    # which then rounds differently on the two devices. On jax 0.10 only the detour by bits helps.
-    zero = (lax.axis_index(AXIS) >> 30).astype(f"uint{8 * x.real.dtype.itemsize}")
+    # which then rounds differently on the two devices.
     x = lax.optimization_barrier(x)
-    own = x if jnp.iscomplexobj(x) else (x.view(zero.dtype) | zero).view(x.dtype)
-    return own + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
+    return x + lax.ppermute(x, AXIS, [(0, 1), (1, 0)])
 
 
 def _swap_by_psum(link: Link, wire: Any, x: jax.Array) -> jax.Array:
     # Of Gloo's collectives only psum keeps a slow link busy both ways. The wrapped sum of two
     # devices' bits, less one's own, is the other's.
-    x = _rounded(x, wire)
-    return x + _moved(lambda bits: lax.psum(bits, AXIS) - bits, x, wire)
+    own = lax.optimization_barrier(x.astype(wire).view(jnp.uint16))
+    other = lax.psum(own, AXIS) - own
+    return own.view(wire).astype(x.dtype) + other.view(wire).astype(x.dtype)
 
 
 def _scatter_gather(link: Link, wire: Any, x: jax.Array) -> jax.Array:
@@ -117,12 +115,13 @@ def _scatter(link: Link, wire: Any, rows: jax.Array) -> jax.Array:
     if not link.gpu:
         return _moved(lambda x: lax.all_to_all(x, AXIS, 0, 0), rows, wire).sum(0)
     x = rows.astype(wire or rows.dtype)
-    if not wire or link.devices <= _LONGEST_CHAIN:
+    if not wire or link.devices <= _longest_chain(wire):
         return lax.psum_scatter(x, AXIS).astype(rows.dtype)
+    # Within hosts, and then between them.
     near = math.gcd(link.devices, GPUS_PER_HOST)
     grid = np.arange(link.devices).reshape(-1, near)
     x = lax.psum_scatter(x[grid.T], AXIS, axis_index_groups=grid.tolist())
-    x = x if len(grid) <= _LONGEST_CHAIN else x.astype(rows.dtype)
+    x = x if len(grid) <= _longest_chain(wire) else x.astype(rows.dtype)
     return lax.psum_scatter(x, AXIS, axis_index_groups=grid.T.tolist()).astype(rows.dtype)
 
 

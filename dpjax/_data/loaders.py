@@ -9,7 +9,7 @@ from dpjax._checks import check_count
 from dpjax._data.batch import Batch
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import own_rows
-from dpjax._data.shard import Sizes, shard_together
+from dpjax._data.shard import RowCounts, shard_together
 from dpjax._trees import PyTree
 from dpjax._world.mesh import data_mesh
 
@@ -34,7 +34,7 @@ def shard_batches(
         [4, 4, 1]
     """
     size = None if size is None else check_count("size", size)
-    sizes: Sizes = {}
+    sizes: RowCounts = {}
     # `map` starts the loader here, so that its worker processes fork from the caller's thread.
     fetch = functools.partial(next, prefetched(map(own_rows, iterable)), None)
     return iter(functools.partial(shard_together, fetch, data_mesh(mesh), size, sizes), None)

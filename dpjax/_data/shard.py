@@ -19,7 +19,7 @@ from dpjax._world.compat import is_tracing
 from dpjax._world.join import init
 from dpjax._world.mesh import by_rows, data_mesh, owners
 
-Sizes = dict[Any, set[int]]
+RowCounts = dict[Any, set[int]]
 """The rows per device that have been used so far, for each type of row."""
 
 
@@ -41,7 +41,7 @@ def shard(batch: PyTree, *, size: int | None = None, mesh: Mesh | None = None) -
 
 
 def to_batch(
-    batch: PyTree, mesh: Mesh, *, size: int | None = None, sizes: Sizes | None = None
+    batch: PyTree, mesh: Mesh, *, size: int | None = None, sizes: RowCounts | None = None
 ) -> Batch:
     """Whatever a step accepts, as a `Batch` on `mesh`."""
     if isinstance(batch, Batch):
@@ -60,7 +60,7 @@ def to_batch(
 
 
 def shard_together(
-    fetch: Callable[[], PyTree | None], mesh: Mesh, size: int | None, sizes: Sizes | None
+    fetch: Callable[[], PyTree | None], mesh: Mesh, size: int | None, sizes: RowCounts | None
 ) -> Batch | None:
     """Exchanges counts, then places the rows that `fetch` returns. None if no process has any.
 

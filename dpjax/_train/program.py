@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from dpjax._agreement import checksum
 from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import count_rows
-from dpjax._data.shard import Sizes, to_batch
+from dpjax._data.shard import RowCounts, to_batch
 from dpjax._host.exchange import agree
 from dpjax._train.padding import Blind, refuse_padding
 from dpjax._train.sending import Sent
@@ -68,7 +68,7 @@ class Program:
         self._reports: dict[Any, Report] = {}
         self._ready: dict[Any, tuple[str, bool]] = {}
         self._rows = by_rows(mesh)
-        self._sizes: Sizes | None = {}
+        self._sizes: RowCounts | None = {}
 
     def _jitted(self, state: PyTree) -> tuple[Any, Any]:
         """The program as the outermost `jit`, and for use inside the user's."""

@@ -39,14 +39,12 @@ class Step:
         >>> state, metrics = jax.jit(step, compiler_options=step.compiler_options)(state, batch)
     """
 
-    def __init__(self, build: Callable[[Mesh], tuple[Init, Program]], mesh: Mesh) -> None:
-        self._build = build
-        self._init, self._program = build(mesh)
+    def __init__(self, program: Program, build: Callable[[Mesh], tuple[Init, Program]]) -> None:
+        self._program, self._build = program, build
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows."""
-        if not isinstance(state, TrainState):
-            raise TypeError(f"state is a {type(state).__name__}. Pass what init(params) returned.")
+        _check_state(state)
         if not is_tracing():
             # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
             if getattr(state.key, "is_deleted", bool)():
@@ -61,6 +59,7 @@ class Step:
 
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """JAX's `lower`. Both arguments may hold `ShapeDtypeStruct`s."""
+        _check_state(state)
         return self._program.trace(state, batch)[0].lower()
 
     def explain(self, state: TrainState, batch: PyTree, *, gpus: int | None = None) -> Explanation:
@@ -69,11 +68,17 @@ class Step:
         With `gpus`, the step is compiled for that many H100s, eight to a host, and `batch` is the
         global batch. That needs JAX's CUDA plugin and no GPU, and only shapes are read.
         """
+        _check_state(state)
         program = self._program
         if gpus is not None:
             init, program = self._build(imagined_mesh(gpus))
             state, batch = outline_for(init, state, batch)
         return explain(*program.trace(state, batch), program.mesh)
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, TrainState):
+        raise TypeError(f"state is a {type(state).__name__}. Pass what init(params) returned.")
 
 
 def make_train_step(
@@ -139,8 +144,8 @@ def make_train_step(
         )
         return functools.partial(first_state, optimizer, mesh, options), program
 
-    step = Step(build, data_mesh(mesh))
-    return step._init, step
+    init, program = build(data_mesh(mesh))
+    return init, Step(program, build)
 
 
 def _advance(

@@ -53,7 +53,7 @@ def imagined_mesh(gpus: int) -> Mesh:
     if not has_cuda_plugin():
         raise RuntimeError(
             "compiling for GPUs needs JAX's CUDA plugin, though no GPU. Install it with "
-            f"`pip install jax-cuda12-plugin=={jax.__version__} nvidia-cuda-nvcc-cu12`."
+            f"`pip install 'dpjax[explain]' jax-cuda12-plugin=={jax.__version__}`."
         )
     card = " ".join(f"{name}: {value}" for name, value in _CARD.items())
     target = (
