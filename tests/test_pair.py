@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import dpjax
+from dpjax._world.compat import barriers_stop_fusion
 from tests.oracle import assert_close, mine, normal, train, train_plainly
 
 pytestmark = [pytest.mark.everywhere, pytest.mark.several]
@@ -21,7 +22,7 @@ def test_large_buckets_are_swapped_unless_the_user_chose_a_size(bucket_bytes):
     assert len({x.tobytes() for x in dpjax.host.all_gather(state.params)}) == 1
     _, step = dpjax.make_train_step(losses, sgd, bucket_bytes=bucket_bytes)
     table = str(step.explain(state, mine(batches[0])))
-    assert ("collective-permute" in table) == (bucket_bytes == "auto")
+    assert ("collective-permute" in table) == (bucket_bytes == "auto" and barriers_stop_fusion())
 
 
 @pytest.mark.parametrize(("wire", "tolerance"), [("bf16", 2e-2), ("fp16", 3e-3)])

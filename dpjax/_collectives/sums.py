@@ -13,6 +13,7 @@ from dpjax._collectives.costs import Link
 from dpjax._collectives.pieces import Piece, all_pieces
 from dpjax._collectives.plan import Bucket
 from dpjax._collectives.reduce import packed
+from dpjax._world.compat import barriers_stop_fusion
 from dpjax._world.h100 import GPUS_PER_HOST
 from dpjax._world.join import AXIS
 
@@ -28,10 +29,11 @@ def _longest_chain(wire: Any) -> int:
 def algorithm(bucket: Bucket, link: Link) -> str:
     if bucket.way.scatter:
         return "scatter"
-    if bucket.way.wire and link.devices == 2 and not link.gpu:
+    pair = link.devices == 2 and not link.gpu and barriers_stop_fusion()
+    if pair and bucket.way.wire:
         return "swap by psum"
     # This spares the copies of Gloo's all-reduce. Between hosts it sends one way, then the other.
-    if link.devices == 2 and link.hosts == 1 and bucket.nbytes >= _SWAP_BYTES:
+    if pair and link.hosts == 1 and bucket.nbytes >= _SWAP_BYTES:
         return "swap"
     # On the CPU, XLA would widen a half-precision psum again.
     if bucket.way.wire and not (

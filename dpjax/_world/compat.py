@@ -49,6 +49,11 @@ def has_compiler_option(name: str, value: Any) -> bool:
     return True
 
 
+def barriers_stop_fusion() -> bool:
+    """On the CPU. Older versions remove an `optimization_barrier` before they fuse."""
+    return jax.__version_info__ >= (0, 12, 1)
+
+
 def is_tracing() -> bool:
     """Whether the caller is inside `jit`, `scan` or another transformation."""
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
