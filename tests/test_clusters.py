@@ -111,6 +111,17 @@ def test_two_hosts_whose_names_do_not_help_restart_together(tmp_path):
             assert "rank 1 on unresolvable failed first" in output and "restart 1" in output
 
 
+@system
+@pytest.mark.newest
+def test_two_hosts_overlap_and_compress_to_the_one_device_result():
+    need("ip", root=True)
+    tests = ["tests/scripts/in_job.py", "tests/test_options.py", "-k", "sparse and not fp16"]
+    with two_hosts(megabits=100) as hosts:
+        jobs = [node(i, f"{ADDRESSES[0]}:29400", *tests, prefix=hosts[i], cwd=ROOT) for i in (0, 1)]
+        for status, output in map(finish, jobs):
+            assert status == 0 and "4 passed" in output, output
+
+
 def test_a_lost_launcher_ends_the_other_node(tmp_path):
     script = write(tmp_path, "import time; print('ready'); time.sleep(300)")
     for lost in (0, 1):

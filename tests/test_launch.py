@@ -186,6 +186,7 @@ def test_gpus_are_shared_out_without_cpu_settings(four_gpus, monkeypatch):
     assert resources.usable_gpus(os.environ) == 0
 
 
+@pytest.mark.newest
 def test_the_mnist_example_learns_and_resumes(tmp_path):
     command = ["examples/mnist.py", "--checkpoint-dir", tmp_path, "--epochs"]
     assert "epoch 1" in succeed("-n", 2, *command, 1, cwd=ROOT, XLA_FLAGS="")

@@ -5,6 +5,7 @@ import re
 import sys
 
 import numpy as np
+import pytest
 
 from tests.jobs import ROOT, finish, start, succeed, write
 
@@ -33,6 +34,7 @@ def test_at_most_six_lines_change():
     assert sum(max(run.count("-"), run.count("+")) for run in runs) <= 6
 
 
+@pytest.mark.newest
 def test_both_sides_train_alike(tmp_path):
     old = write(tmp_path, side("-") + SAVE, "old.py")
     new = write(tmp_path, side("+") + SAVE, "new.py")

@@ -83,6 +83,22 @@ def test_the_last_micro_batch_is_outside_the_loop_and_sees_the_model_state():
     assert_close((state.params, state.model_state), (-(x.T * [1, 2, 4, 1, 2, 4]).mean(1), 8))
 
 
+def test_between_hosts_buckets_are_smaller_and_the_sum_is_the_same(monkeypatch):
+    def losses(params, x):
+        return sum(jnp.tanh(x @ w) for w in params)
+
+    params, x = [normal(i, 512, 256) / 9 for i in range(8)], normal(9, 6, 512)
+    expected, _ = train_plainly(lambda p, x: losses(p, x).mean(), SGD, params, [x])
+    counts = []
+    for hosts in (None, 2):
+        link = link_of("cpu", 2, hosts)
+        monkeypatch.setattr("dpjax._train.options.link_of", lambda *_, link=link: link)
+        init, step = dpjax.make_train_step(losses, SGD, mesh=mesh_of(2))
+        counts.append(planned(step, init(params), x).count("psum"))
+        assert_close(step(init(params), x)[0].params, expected)
+    assert counts == [1, 4]
+
+
 @given(st.lists(st.integers(1, 1 << 26), min_size=1, max_size=40), st.sampled_from([2, 8, 1024]))
 def test_auto_on_gpus_sends_each_leaf_once_and_ends_small(counts, gpus):
     leaves = [jax.ShapeDtypeStruct((n,), np.float32) for n in [*counts, 3]]

@@ -14,7 +14,7 @@ THREE = ["data", "host", "evaluate"]
 @pytest.mark.parametrize(
     ("processes", "devices", "name"),
     [(2, 2, name) for name in TWO_BY_TWO]
-    + [(3, 1, name) for name in THREE]
+    + [pytest.param(3, 1, name, marks=pytest.mark.newest) for name in THREE]
     + [(2, 1, "pair"), (2, 1, "options")],
 )
 def test_on_real_processes(processes, devices, name):
