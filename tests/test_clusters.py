@@ -46,6 +46,7 @@ def check_launcher(tmp_path, *command):
 
 
 @system
+@pytest.mark.newest
 def test_open_mpi(tmp_path):
     need("mpirun")
     options = ["--allow-run-as-root", "--oversubscribe", "-n", 2]
@@ -61,6 +62,7 @@ def test_torchrun(tmp_path):
 
 
 @system
+@pytest.mark.newest
 def test_slurm(tmp_path):
     need("slurmd", "slurmctld", "ip", root=True)
     (tmp_path / "slurm").mkdir()
@@ -122,6 +124,7 @@ def test_two_hosts_overlap_and_compress_to_the_one_device_result():
             assert status == 0 and "4 passed" in output, output
 
 
+@pytest.mark.newest
 def test_a_lost_launcher_ends_the_other_node(tmp_path):
     script = write(tmp_path, "import time; print('ready'); time.sleep(300)")
     for lost in (0, 1):
@@ -135,6 +138,7 @@ def test_a_lost_launcher_ends_the_other_node(tmp_path):
 
 
 @pytest.mark.parametrize("identical", [False, True])
+@pytest.mark.newest
 def test_two_jobs_with_one_coordinator_never_mix(tmp_path, identical):
     script, address = write(tmp_path, SCRIPT), f"127.0.0.1:{free_port('127.0.0.1')}"
     jobs = [

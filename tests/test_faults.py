@@ -55,6 +55,7 @@ def test_only_rank_zero_calls_a_collective(tmp_path):
     ("rest", "message"),
     [("sys.exit()", "ended without calling dpjax.init"), ("time.sleep(300)", "did not join")],
 )
+@pytest.mark.newest
 def test_a_process_that_never_joins_is_named(tmp_path, rest, message):
     source = f"""
         import dpjax, sys, time
@@ -66,6 +67,7 @@ def test_a_process_that_never_joins_is_named(tmp_path, rest, message):
     assert status == 124 and f"rank 1 on {HOST} {message}" in output, output
 
 
+@pytest.mark.newest
 def test_long_compiles_slow_steps_and_late_work_are_not_stalls(tmp_path):
     source = """
 def slow_trace(w, x):
@@ -80,6 +82,7 @@ if world.is_main:
     assert "written -1.0" in succeed("-n", 2, "--timeout", 4, write(tmp_path, START + source))
 
 
+@pytest.mark.newest
 def test_a_process_may_reach_its_first_step_40_seconds_late(tmp_path):
     source = """
         import dpjax, jax, time
@@ -106,12 +109,14 @@ dpjax.host.barrier()
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.newest
 def test_a_failing_script_keeps_what_it_wrote(tmp_path, processes):
     source = "log = open('log', 'a'); log.write('kept'); raise ConnectionResetError('by peer')"
     assert run("-n", processes, write(tmp_path, source), cwd=tmp_path)[0] == 1
     assert "kept" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.newest
 def test_restarts_are_counted(tmp_path):
     script = write(tmp_path, "print('tried'); raise SystemExit(5)")
     status, output = run("--max-restarts", 2, script)

@@ -56,6 +56,7 @@ def test_arguments_output_and_settings(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.newest
 def test_no_process_outlives_the_launcher(tmp_path, number):
     source = """
         import signal, subprocess, time
@@ -194,6 +195,7 @@ def test_the_mnist_example_learns_and_resumes(tmp_path):
     assert "epoch 1" not in output and float(re.findall(r"accuracy ([\d.]+)%", output)[0]) > 90
 
 
+@pytest.mark.newest
 def test_doctor():
     output = succeed("-n", 2, "-m", "dpjax", "doctor", http_proxy="http://127.0.0.1:9")
     assert output.count(": ok") == 12 and "Gloo" in output and "GB/s" in output

@@ -6,16 +6,16 @@ import pytest
 
 from tests.jobs import ROOT, succeed, write
 
-TWO_BY_TWO = ["all_reduce", "step", "models", "data", "testing", "host", "evaluate", "ragged"]
-TWO_BY_TWO += ["sparse", "checkpoints", "sharded", "compression", "overlap"]
-THREE = ["data", "host", "evaluate"]
+JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
+JOBS += [(2, 1, "pair"), (2, 1, "options")]
+MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
+MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap")]
+MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
 
 
 @pytest.mark.parametrize(
     ("processes", "devices", "name"),
-    [(2, 2, name) for name in TWO_BY_TWO]
-    + [pytest.param(3, 1, name, marks=pytest.mark.newest) for name in THREE]
-    + [(2, 1, "pair"), (2, 1, "options")],
+    JOBS + [pytest.param(*job, marks=pytest.mark.newest) for job in MORE],
 )
 def test_on_real_processes(processes, devices, name):
     job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
