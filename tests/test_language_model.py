@@ -33,7 +33,7 @@ def test_two_processes_resume_one_device_and_go_on_alike(tmp_path):
     (tmp_path / "text").write_text("\n\n".join(train[:30]), "utf-8")
     flags = ["--text", tmp_path / "text", "--checkpoint-dir", tmp_path / "run", "--every", 20]
     flags += ["--layers", 1, "--width", 16, "--context", 16, "--batch-size", 22]
-    flags += ["--dtype", "float32", "--losses", tmp_path / "losses"]
+    flags += ["--dtype", "float32", "--learning-rate", 3e-3, "--losses", tmp_path / "losses"]
 
     def run(*job):
         output = succeed(*job, "examples/language_model.py", *flags, cwd=ROOT)
