@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpjax
+from dpjax._world.compat import barriers_stop_fusion
 from tests.jobs import ROOT, succeed
 from tests.oracle import assert_close, mesh_of, mine, normal, on_each, train, train_plainly
 
@@ -223,6 +224,42 @@ def test_adamw_is_lazy(num_rows):
     assert_close((state.params, state.opt_state[0].mu), (params, mean))
 
 
+def two_tables(params, batch):
+    return jnp.tanh(params["a"][batch[:, 0]] * params["b"][batch[:, 1:]].sum(1) * params["w"])
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        OPTIMIZERS["adagrad"],
+        OPTIMIZERS["clipped"],
+        OPTIMIZERS["wrapped"],
+        optax.chain(SGD, optax.masked(optax.scale(0.1), lambda p: large(p, 20_000))),
+    ],
+)
+def test_many_rows_are_each_updated_once(optimizer):
+    """In chunks, unless the optimizer takes a norm or would take a chunk for a small array."""
+    params = {"a": normal(0, 5000, 64), "b": normal(1, 5000, 64), "w": normal(2, 64)}
+    distinct = np.random.default_rng(0).permutation(5000)[:3600].reshape(1200, 3)
+    batches = [distinct, distinct % 700, distinct % 2]
+
+    def loss_fn(params, batch):
+        return 1000 * two_tables(params, batch)
+
+    check_dense(loss_fn, params, batches, optimizer, 1e-4, sparse=["a", "b"])
+
+
+def test_chunks_copy_no_table_and_load_their_rows_first():
+    options = {"sparse": ["a", "b"], "skip_nonfinite": True, "mesh": mesh_of(2)}
+    init, step = dpjax.make_train_step(two_tables, optax.adamw(1), **options)
+    params = dict.fromkeys("ab", jax.ShapeDtypeStruct((10**6, 64), np.float32)) | {"w": 1.0}
+    compiled = step.lower(jax.eval_shape(init, params), np.zeros((1200, 3), int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**7
+    if barriers_stop_fusion():  # A number from each of 4 cache lines, for 2 tables and 2 moments.
+        assert len(re.findall(r"f32\[1024,1,1\]\S* gather", compiled.as_text())) == 6
+
+
 def test_padding_and_masked_tokens_touch_no_row():
     def loss_fn(table, ids, ctx):
         ids = jnp.where(ctx.mask[:, None], ids, 9)
@@ -270,8 +307,8 @@ def test_no_array_of_the_tables_shape_is_made(accumulate, dtype):
     assert temporary(10**7) - 100 < temporary(10**5) < 10**5  # Buffers are aligned.
 
 
-def large(params):
-    return jax.tree.map(lambda x: x.size > 1000, params)
+def large(params, limit=1000):
+    return jax.tree.map(lambda x: x.size > limit, params)
 
 
 @pytest.mark.parametrize(

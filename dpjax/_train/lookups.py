@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._collectives.sparse import SparseRows, as_row_numbers
+from dpjax._train.cache import after_loading
 from dpjax._train.jaxprs import bind, interpret, rescan
 from dpjax._world.compat import scan_layout
 
@@ -116,7 +117,7 @@ def _gather(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any],
         rows = rows.reshape(*ids.shape, *kept)
         return jnp.moveaxis(rows, tuple(range(ids.ndim, rows.ndim)), dims.offset_dims)
 
-    return _nudged(eqn, args, ids, zeros, arrange)
+    return _nudged(eqn, [table, after_loading(table.array, ids, args[1])], ids, zeros, arrange)
 
 
 def _slice(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], SparseRows]:

@@ -36,31 +36,32 @@ class _Kind(NamedTuple):
     """Whether it is the same all along its first axis."""
 
 
-def row_owners(
+def read_optimizer(
     optimizer: optax.GradientTransformation,
     update: Callable[[PyTree, PyTree, PyTree], PyTree],
     params: PyTree,
     paths: Mapping[int, str],
-    counts: Mapping[int, int],
-) -> list[int | None]:
-    """For each leaf of the optimizer's state, the table whose rows it has, if any.
+    counts: dict[int, int],
+    chunks: dict[int, int],
+) -> tuple[list[int | None], bool]:
+    """The table whose rows each leaf of the state has, and whether rows may go in `chunks`.
 
     Raises unless `update(grads, params, opt_state)` on `counts` rows of each table gives what it
     would give for those rows of the whole table.
     """
     leaves, structure = jax.tree.flatten(jax.eval_shape(lambda: params))
 
-    def resized(numbers: Any) -> PyTree:
+    def resized(counts: Mapping[int, int]) -> PyTree:
         return structure.unflatten(
             # The probe needs a length unlike the table's own.
-            x.update(shape=(counts[n] + (counts[n] == len(x)), *x.shape[1:])) if n in numbers else x
+            x.update(shape=(counts[n] + (counts[n] == len(x)), *x.shape[1:])) if n in counts else x
             for n, x in enumerate(leaves)
         )
 
-    whole = jax.eval_shape(optimizer.init, resized(()))
+    whole = jax.eval_shape(optimizer.init, resized({}))
     owners: list[int | None] = [None] * len(jax.tree.leaves(whole))
     for n, path in paths.items():
-        part = jax.eval_shape(optimizer.init, resized([n]))
+        part = jax.eval_shape(optimizer.init, resized({n: counts[n]}))
         if jax.tree.structure(part) != jax.tree.structure(whole):
             _refuse(path, "the optimizer", "chooses by the table's size; label it by its path")
         for i, (a, b) in enumerate(zip(*map(jax.tree.leaves, (whole, part)), strict=True)):
@@ -82,13 +83,21 @@ def row_owners(
 
     kinds = [_Kind(n, 0) if n in paths else _Kind() for n in range(len(leaves))]
     kinds += [_Kind(kind.table) for kind in kinds] + [_Kind(n) for n in owners]
-    traces = [trace(resized(numbers)) for numbers in ((), paths)]
-    _check(traces[0], kinds, paths)
-    for a, b in itertools.zip_longest(*map(_outline, traces)):
+    full = trace(resized({}))
+    takes_norms = _check(full, kinds, paths)
+    if name := _first_difference(full, trace(resized(counts))):
+        _refuse("', '".join(paths.values()), name, "depends on the number of rows")
+    if takes_norms or not chunks:
+        return owners, False
+    return owners, not _first_difference(full, trace(resized(counts | chunks)))
+
+
+def _first_difference(*jaxprs: Any) -> str | None:
+    """The name of the transformation in which two traces part, if they do."""
+    for a, b in itertools.zip_longest(*map(_outline, jaxprs)):
         if not a or not b or a[1:] != b[1:]:
-            name = _transformation((a or b)[0])
-            _refuse("', '".join(paths.values()), name, "depends on the number of rows")
-    return owners
+            return _transformation((a or b)[0])
+    return None
 
 
 def _outline(jaxpr: Any, outer: Any = None) -> Iterator[tuple[Any, ...]]:
@@ -138,8 +147,9 @@ def _transformation(eqn: core.JaxprEqn | None) -> str:
     return next((name[1] for name in names if name and name[1] != "chain"), "the optimizer")
 
 
-def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> None:
-    """Refuses what mixes rows."""
+def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> bool:
+    """Refuses what mixes rows, but for a reduction of the gradient. Tells if there is one."""
+    reductions = []
 
     def constant(value: Any) -> _Kind:
         known = not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0
@@ -165,9 +175,12 @@ def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> None:
                 who,
                 "mixes the table's rows (a norm may be taken only of the bare gradient)",
             )
+        if kind.table is None and any(arg.table is not None for arg in args):
+            reductions.append(eqn)
         return [kind] * len(eqn.outvars)
 
     interpret(jaxpr, kinds, rule, constant)
+    return bool(reductions)
 
 
 def _either(kinds: Any) -> _Kind:

@@ -14,7 +14,7 @@ from jax.extend import core
 from dpjax._collectives.pieces import is_piece
 from dpjax._train.gradients import Gradients
 from dpjax._train.jaxprs import bind, interpret
-from dpjax._train.lazy import lazily
+from dpjax._train.lazy import Update, lazily
 from dpjax._train.objective import Output
 from dpjax._train.sharded import OBJECTIVE, on_pieces
 from dpjax._train.state import TrainState
@@ -82,7 +82,9 @@ def updated(
     def guarded(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)
 
-    update = lazily(guarded, plain, optimizer, gradients.tables) if gradients.tables else guarded
+    update: Update = guarded
+    if gradients.tables:
+        update = lazily(update, plain, optimizer, gradients.tables, gradients.routes.link.gpu)
     update = on_pieces(update, optimizer, gradients.routes.sizes) if sharded else update
     with jax.named_scope("dpjax_optimizer"):
         params, opt_state = update(gradients.grads, state.params, state.opt_state)
