@@ -93,8 +93,8 @@ def _send_bulk(segments: Segments, sizes: list[int], target: int | None) -> dict
             left = sizes[sender] - start
             if target not in (None, rank) or left <= 0:
                 continue
-            if start == 0 and size // 2 <= left <= size:  # It has come whole, in its own memory.
-                payloads[sender] = row[:left]
+            if start == 0 and size // 2 <= left <= size and source != rank:
+                payloads[sender] = row[:left]  # It has come whole, in its own memory.
                 continue
             if start == 0:
                 payloads[sender] = aligned(left)

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from dpjax._collectives.broadcast import broadcast
+from dpjax._collectives.broadcast import Pairs, tree
 from dpjax._host.plan import CHUNK, SMALLEST
-from dpjax._world.join import AXIS, host_mesh
+from dpjax._world.join import AXIS, host_mesh, init
 from dpjax._world.mesh import by_rows
 
 
@@ -32,15 +32,25 @@ def outbox() -> np.ndarray:
 def move(size: int, source: int | None, target: int | None) -> np.ndarray:
     """Sends the outbox's first `size` bytes from `source` to `target`. None is every process.
 
-    Every process calls it. The result has a row for each sender, and is the caller's to keep.
+    Every process calls it. The result has a row for each sender, and is the caller's to keep,
+    except on `source`, where it is the outbox.
     """
+    world = init()
     with jax.core.eval_context():  # The caller may be tracing.
-        result = _program(size, source, target)(
-            _wrapped(size) if (shared := _shared(size)) is None else shared
-        )
-        # Nobody else holds this buffer, so it may be written to, which spares a copy.
-        memory = (ctypes.c_uint8 * result.size).from_address(np.asarray(result).ctypes.data)
-    memory.owner = result  # type: ignore[attr-defined]
+        held = _wrapped(size) if (shared := _shared(size)) is None else shared
+        if source is None:
+            held = _program(size, None)(held)
+        else:
+            # A program for each round: choosing what to pass on costs a copy in XLA, and none here.
+            for pairs in tree(source, world.size) if target is None else [((source, target),)]:
+                received = _program(size, pairs)(held).block_until_ready()
+                held = received if any(to == world.rank for _, to in pairs) else held
+        if source == world.rank:
+            return outbox()[None, :size]
+        own = np.asarray(held.addressable_data(0))
+    # Nobody else holds this buffer, so it may be written to, which spares a copy.
+    memory = (ctypes.c_uint8 * own.size).from_address(own.ctypes.data)
+    memory.owner = own  # type: ignore[attr-defined]
     return np.frombuffer(memory, np.uint8).reshape(-1, size)
 
 
@@ -60,20 +70,18 @@ def _shared(size: int) -> jax.Array | None:
 
 
 @functools.cache
-def _program(size: int, source: int | None, target: int | None) -> Any:
+def _program(size: int, pairs: Pairs | None) -> Any:
+    """From each sender to its receiver, or from all to all."""
+
     def send(piece: jax.Array) -> jax.Array:
-        if (
-            source is None and size <= SMALLEST
-        ):  # In one hop, where an all-gather goes round a ring.
+        if pairs:
+            return lax.ppermute(piece, AXIS, pairs)
+        if size <= SMALLEST:  # In one hop, where an all-gather goes round a ring.
             return lax.all_to_all(jnp.tile(piece, mesh.size), AXIS, 0, 0, tiled=True)
-        if source is None:
-            return lax.all_gather(piece, AXIS, tiled=True)
-        if target is None:
-            return broadcast(piece, source, AXIS)
-        return lax.ppermute(piece, AXIS, [(source, target)])
+        return lax.all_gather(piece, AXIS, tiled=True)
 
     mesh = host_mesh()
-    mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
+    mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
     pieces = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
     with jax.set_mesh(mesh):
         # Unsplit, so that processes with different numbers of cores compile the same program.
