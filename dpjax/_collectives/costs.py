@@ -39,6 +39,8 @@ class Link:
     """Bytes a second that one device packs."""
     hosts: int | None = None
     """Of a job on the CPU with several processes, if it is known."""
+    swaps: bool = False
+    """Whether two devices may exchange a bucket, which spares the copies of Gloo's all-reduce."""
 
     @property
     def overlaps(self) -> bool:
@@ -53,7 +55,8 @@ class Link:
 def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
     """The CPU's figures are measured on loopback. The GPU's assume hosts of eight H100s."""
     if platform == "cpu":
-        return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, hosts)
+        # Between hosts, Gloo would swap by sending one way and then the other.
+        return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, hosts, hosts == 1)
     hosts = -(-devices // GPUS_PER_HOST)
     latency = 3e-6 * (min(devices, GPUS_PER_HOST) - 1) + 20e-6 * math.log2(hosts)
     return Link(True, devices, latency, 350e9 if hosts == 1 else 300e9, 1.5e12)

@@ -32,8 +32,7 @@ def algorithm(bucket: Bucket, link: Link) -> str:
     pair = link.devices == 2 and not link.gpu and barriers_stop_fusion()
     if pair and bucket.way.wire:
         return "swap by psum"
-    # This spares the copies of Gloo's all-reduce. Between hosts it sends one way, then the other.
-    if pair and link.hosts == 1 and bucket.nbytes >= _SWAP_BYTES:
+    if pair and link.swaps and bucket.nbytes >= _SWAP_BYTES:
         return "swap"
     # On the CPU, XLA would widen a half-precision psum again.
     if bucket.way.wire and not (

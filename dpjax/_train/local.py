@@ -102,7 +102,7 @@ def local_sums(
         return jax.tree.leaves(sums), state
 
     # No gradient leaves a loop before it ends, so the last micro-batch runs after the loop.
-    looped = accumulate - 1 if routes.overlaps or accumulate == 1 else accumulate
+    looped = accumulate - 1 if routes.several or accumulate == 1 else accumulate
     totals: dict[int, jax.Array] = {}
     state = model_state
     if looped:

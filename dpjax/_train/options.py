@@ -45,14 +45,14 @@ def make_options(
             "rows of a table, so it needs all of their state. Leave out one of the two."
         )
     hosts = host_count() if mesh.is_multi_process else None
-    hosts = None if hosts == 1 and bucket_bytes != "auto" else hosts  # Only "auto" swaps.
+    link = link_of(mesh.devices.flat[0].platform, mesh.size, hosts)
     return Options(
         check_count("accumulate", accumulate),
         check_bucket_bytes(bucket_bytes),
         compression,
         paths,
         bool(shard_optimizer) and mesh.size > 1,
-        link_of(mesh.devices.flat[0].platform, mesh.size, hosts),
+        link if bucket_bytes == "auto" else dataclasses.replace(link, swaps=False),
     )
 
 

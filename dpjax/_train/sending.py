@@ -35,7 +35,7 @@ class Routes:
     sizes: Sizes
     ways: Mapping[int, Way]
     """Of the gradients that travel in buckets."""
-    overlaps: bool
+    several: bool
     """Whether there is more than one bucket's worth to send."""
 
 
@@ -74,7 +74,7 @@ def send(
 
 def leaves_by_layer(routes: Routes, n: int, stacked: Any) -> bool:
     """Whether gradient `n`, which a scan stacks, is worth a collective for each layer."""
-    if not routes.overlaps or n not in routes.ways or routes.ways[n].scatter:
+    if not routes.several or n not in routes.ways or routes.ways[n].scatter:
         return False
     return wide_bytes(stacked) > routes.sizes.layer * len(stacked)
 
