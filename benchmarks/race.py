@@ -29,6 +29,7 @@ class Race:
             first = self._expected.setdefault(len(job.workers), moved)
             error = float(np.linalg.norm(moved - first) / np.linalg.norm(first))
             self.error = max(self.error, error)
+            # Changing the last bit of SE-ResNeXt's inputs changes its first update by 15%.
             if not error < (0.2 if self.model == "resnext" else 0.01):
                 raise SystemExit(f"{self.model}: {variant}, {name} ends {error:.1%} off")
         self.timers[f"{variant}, {name}"] = functools.partial(self._time, name, job, variant)
