@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dpjax import host, linen, nnx, testing
+    from dpjax import host, linen, testing
+    from dpjax import nnx as nnx
     from dpjax._checkpoints.manager import Checkpoints
     from dpjax._collectives.low_rank import PowerSGD
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
@@ -47,6 +48,7 @@ _HOMES = {
     "value_and_grad": "_train.custom",
 }
 
+# Without "nnx": `help` and `import *` load all of these, and flax.nnx fails on some JAX releases.
 __all__ = [
     "Batch",
     "Checkpoints",
@@ -65,7 +67,6 @@ __all__ = [
     "init",
     "linen",
     "make_train_step",
-    "nnx",
     "predict",
     "progress",
     "shard",
@@ -77,7 +78,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in __all__ and name != "nnx":
         raise AttributeError(f"module 'dpjax' has no attribute {name!r}")
     module = importlib.import_module(f"dpjax.{_HOMES.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _HOMES else module

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,13 +66,6 @@ def test_weights_losses_and_model_state():
     assert math.isnan(result["none"])
     result = dpjax.evaluate(mlp_loss, state, dpjax.batches(data, 8))
     assert_close(result, {"loss": mlp_objective(mlp_params(), data)})
-
-
-def test_nnx_models():
-    model, x = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), normal(0, 11, 3)
-    fn, params, _ = dpjax.nnx.split(model, lambda model, x: {"y": model(x)})
-    assert_close(dpjax.evaluate(fn, params, dpjax.batches(x, 4)), {"y": model(x).mean()})
-    assert_close(dpjax.predict(fn, params, dpjax.batches(x, 4)), {"y": model(x)})
 
 
 def test_sums_keep_their_accuracy_over_1e8_rows():

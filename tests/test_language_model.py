@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 import tokenizers
 
-from examples import language_model
+from tests.flax_nnx import need_nnx
 from tests.jobs import ROOT, succeed
+
+need_nnx()
+
+from examples import language_model  # noqa: E402
 
 
 def test_every_token_is_predicted_once_from_those_before_it():

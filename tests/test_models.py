@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import dpjax
-from tests.oracle import assert_close, by_hand, mesh_of, mine, normal, train, train_plainly
+from tests.oracle import assert_close, by_hand, mesh_of, normal, train, train_plainly
 
 everywhere = pytest.mark.everywhere
 SGD = optax.sgd(0.1)
@@ -123,53 +122,6 @@ def test_outside_a_step_batch_norm_is_flaxs(frozen, dtype):
     results = [m.apply(variables, x, mask=mask, mutable=["batch_stats"]) for m in (ours, plain)]
     assert_close(*results, tolerance)
     assert results[0][0].dtype == results[1][0].dtype
-    layers = [c(3, dtype=dtype, rngs=nnx.Rngs(0)) for c in (dpjax.nnx.BatchNorm, nnx.BatchNorm)]
-    results = [(m(x, frozen, mask=mask), m.mean[...], m.var[...]) for m in layers]
-    assert_close(*results, tolerance)
-    assert results[0][0].dtype == results[1][0].dtype
-
-
-class Block(nnx.Module):
-    def __init__(self, norm):
-        self.linear = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
-        self.norm = norm(4, momentum=0.5, rngs=nnx.Rngs(0))
-
-    def __call__(self, batch, mask=None):
-        return (jnp.tanh(self.norm(self.linear(batch["x"]), mask=mask)) - batch["y"]) ** 2
-
-
-@everywhere
-def test_nnx_trains_and_writes_back():
-    batches = images(13, 3, 8)
-    model, plain = Block(dpjax.nnx.BatchNorm), Block(nnx.BatchNorm)
-    loss_fn, params, stats = dpjax.nnx.split(model, lambda m, batch, ctx: m(batch, ctx.mask))
-    init, step = dpjax.make_train_step(loss_fn, SGD)
-    state = init(params, model_state=stats)
-    optimizer = nnx.Optimizer(plain, SGD, wrt=nnx.Param)
-    for batch in batches:
-        state, _ = step(state, mine(batch))
-        optimizer.update(plain, nnx.grad(lambda m, b: m(b).mean())(plain, batch))
-    dpjax.nnx.update(model, state)
-    step(state, mine(batches[0]))  # Donates the state; the model keeps its own arrays.
-    assert_close(nnx.state(model), nnx.state(plain))
-    with pytest.raises(ValueError, match="model_state=model_state"):
-        step(init(params), mine(batches[0]))
-
-
-@everywhere
-def test_nnx_dropout_differs_by_device_and_step():
-    class Noisy(nnx.Module):
-        def __init__(self):
-            self.w = nnx.Param(jnp.zeros((4, 64)))
-            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(dpjax.init().rank))
-
-    loss_fn, params, rest = dpjax.nnx.split(Noisy(), lambda m, row: m.dropout(m.w[row]))
-    init, step = dpjax.make_train_step(loss_fn, SGD, mesh=mesh_of(4), donate=False)
-    states = [init(params, model_state=rest)]
-    for _ in range(2):
-        states.append(step(states[-1], by_hand(np.arange(4), [1] * 4, mesh_of(4)))[0])
-    moved = np.diff([np.asarray(jax.tree.leaves(s.params)[0]) for s in states], axis=0) != 0
-    assert len({row.tobytes() for row in moved.reshape(8, 64)}) == 8
 
 
 @everywhere

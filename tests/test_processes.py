@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+from tests.flax_nnx import need_nnx
 from tests.jobs import ROOT, succeed, write
 
 JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
-JOBS += [(2, 1, "pair"), (2, 1, "options")]
+JOBS += [(2, 2, "nnx"), (2, 1, "pair"), (2, 1, "options")]
 MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
 MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap")]
 MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
@@ -18,6 +19,8 @@ MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
     JOBS + [pytest.param(*job, marks=pytest.mark.newest) for job in MORE],
 )
 def test_on_real_processes(processes, devices, name):
+    if name == "nnx":
+        need_nnx()
     job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
     output = succeed(*job, f"tests/test_{name}.py", cwd=ROOT, PYTHONHASHSEED="random")
     assert len(re.findall(r"\d+ passed", output)) == processes, output
