@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import dpjax
+from dpjax._world.preemption import preemption
 from tests.jobs import DPJAX, ROOT, finish, run, start, succeed
 from tests.oracle import assert_close, mesh_of, normal
 
@@ -66,10 +67,8 @@ def test_the_stored_format_1_checkpoint_opens():
 
 
 def test_a_saved_state_may_be_donated_at_once(folder):
-    model = nnx.Linear(1000, 1000, rngs=nnx.Rngs(0))
-    loss_fn, params, _ = dpjax.nnx.split(model, lambda model, x: model(x) ** 2)
-    init, step = dpjax.make_train_step(loss_fn, optax.sgd(1), mesh=mesh_of(1))
-    state, _ = step(init(params), normal(0, 2, 1000))
+    init, step = dpjax.make_train_step(lambda w, x: (x @ w) ** 2, optax.sgd(1), mesh=mesh_of(1))
+    state, _ = step(init(normal(1, 1000, 1000) / 32), normal(0, 2, 1000))
     expected = jax.tree.map(np.array, state.params)
     with dpjax.Checkpoints(folder) as checkpoints:
         checkpoints.save(state)
@@ -131,6 +130,65 @@ def test_sigterm_spares_the_best_checkpoint_and_is_never_swallowed(tmp_path, las
         *saved,
         "best",
     ]
+
+
+def with_sigterm(rounds):
+    """Counts to `rounds`, with a SIGTERM after the third."""
+    for number in range(rounds):
+        yield number
+        if number == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.fixture
+def counting(monkeypatch):
+    """A step that adds one to its parameter, in a process whose SIGTERM is then forgotten."""
+    for name in ("requested", "_stop_at"):
+        monkeypatch.setattr(preemption, name, getattr(preemption, name))
+    return dpjax.make_train_step(lambda w, x: -w * x, optax.sgd(1), mesh=mesh_of(1))
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_sigterm_never_puts_a_state_in_another_ones_directory(tmp_path, counting, capsys, copied):
+    init, step = counting
+    a, b = (dpjax.Checkpoints(tmp_path / name) for name in "ab")
+    with pytest.raises(SystemExit, match="75"), a, b:
+        states = [init(900.0), a.restore(init(100.0)), b.restore(init(-100.0))]
+        for _ in with_sigterm(40):
+            for i in (0, 1, 1, 1, 2)[copied:]:  # The first has no directory.
+                state = jax.tree.map(jnp.copy, states[i]) if copied else states[i]
+                states[i] = step(state, [1.0])[0]
+    assert [a.restore(init(0.0)).params, b.restore(init(0.0)).params] == (
+        [0, 0] if copied else [109, -97]
+    )
+    assert ("is not saved" in capsys.readouterr().err) == copied
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sigterm_leaves_a_pretrained_run_alone(tmp_path, counting, order):
+    init, step = counting
+    dpjax.Checkpoints(tmp_path / "old").save(init(50.0))
+    new, old = (dpjax.Checkpoints(tmp_path / name) for name in ("new", "old"))
+    with pytest.raises(SystemExit, match="75"), new, old:
+        state = init(0.0)
+        for checkpoints in [new, old][::order]:
+            state = checkpoints.restore(state)
+        for number in with_sigterm(40):
+            state, _ = step(state, [1.0])
+            if number == 0:
+                new.save(state)
+    assert os.listdir(tmp_path / "old") == ["0"] and new.restore(init(0.0)).params == 53
+
+
+@everywhere
+def test_a_path_that_looks_like_a_pattern(folder):
+    dpjax.Checkpoints(folder / "hidden=[64,64]").save(fresh(1.5, 7))
+    assert_same(dpjax.Checkpoints(folder / "hidden=[64,64]").restore(fresh()), fresh(1.5, 7))
+
+
+def test_one_checkpoint_is_not_taken_for_an_empty_run():
+    with pytest.raises(ValueError, match="is one checkpoint. Pass the directory above"):
+        dpjax.Checkpoints(ROOT / "tests/fixtures/format1/7")
 
 
 def flip_a_bit(step):

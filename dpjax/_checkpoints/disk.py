@@ -1,5 +1,6 @@
-"""A run's directory: listing, reading and removing its checkpoints."""
+"""A run's directory: listing, writing, reading and removing its checkpoints."""
 
+import glob
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ from dpjax._world import activity
 from dpjax._world.join import init
 
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_WRITE_SECONDS = 24 * 3600
 
 
 def steps(directory: Path) -> list[int]:
@@ -27,12 +29,31 @@ def steps(directory: Path) -> list[int]:
     return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
+def is_checkpoint(directory: Path) -> bool:
+    return (directory / "manifest/metadata").exists()
+
+
+def writer(directory: Path) -> ocp.AsyncCheckpointer:
+    """Not Orbax's CheckpointManager: when one process fails to write, all hang in it."""
+    # To merge what the processes wrote, Orbax reads the path as a pattern. With "[64,64]" in it,
+    # it finds nothing and leaves a checkpoint that cannot be read. A folder for each array works.
+    merged = glob.escape(str(directory)) == str(directory)
+    handlers = {
+        "state": ocp.StandardCheckpointHandler(use_ocdbt=merged),
+        "manifest": ocp.JsonCheckpointHandler(),
+    }
+    handler = ocp.CompositeCheckpointHandler(
+        handler_registry=ocp.handlers.create_default_handler_registry(**handlers)
+    )
+    return ocp.AsyncCheckpointer(handler, timeout_secs=_WRITE_SECONDS)
+
+
 def tidy(directory: Path, keep: int | None) -> None:
     """Runs between saves. Renaming first leaves no half-deleted checkpoint."""
     if not init().is_main:
         return
     # A numbered directory without a manifest is somebody else's.
-    ours = [n for n in steps(directory) if (directory / f"{n}/manifest/metadata").exists()]
+    ours = [n for n in steps(directory) if is_checkpoint(directory / str(n))]
     for step in ours[:-keep] if keep else []:
         old = directory / str(step)
         old.rename(old.with_suffix(_UNFINISHED))

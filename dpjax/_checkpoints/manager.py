@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from dpjax import host
-from dpjax._checkpoints import compression, disk, sigterm
+from dpjax._checkpoints import compression, disk, sigterm, trails
 from dpjax._checkpoints import format as contents
 from dpjax._checks import check_count
 from dpjax._collectives.pieces import unpadded
@@ -25,7 +25,6 @@ from dpjax._world.join import init
 from dpjax._world.preemption import preemption
 
 _SHARED = "Every process must pass the same state, and a directory that all hosts share."
-_WRITE_SECONDS = 24 * 3600
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
 
 
@@ -58,15 +57,16 @@ class Checkpoints:
         self._directory = Path(directory).expanduser().resolve()
         if self._directory.is_file():
             raise ValueError(f"{self._directory} is a file. Pass a directory.")
+        if disk.is_checkpoint(self._directory):
+            raise ValueError(f"{self._directory} is one checkpoint. Pass the directory above it.")
         self._writer: ocp.AsyncCheckpointer | None = None
-        self._types: dict[str, str] | None = None
-        self._preempted = False
+        self._trail = trails.Trail()
 
     def __enter__(self) -> Self:
         if self._off:
             return self
         if not _open:
-            sigterm.catch(_save_and_stop)
+            sigterm.catch(_save_and_stop, _follow)
         _open.append(self)
         return self
 
@@ -93,14 +93,20 @@ class Checkpoints:
         """
         if not self._off:
             self._save(state)
+            self._trail.key, self._trail.saved = state.key, True
         preemption.point(state)
 
     def restore(self, state: TrainState) -> TrainState:
         """The newest checkpoint, laid out like `state`, or `state` itself if there is none."""
         if self._off:
             return state
+        restored = self._restore(state)
+        _follow(state, restored)
+        self._trail.key, self._trail.restored = restored.key, True
+        return restored
+
+    def _restore(self, state: TrainState) -> TrainState:
         state, step = self._agree("restore", state)
-        _open.sort(key=lambda checkpoints: checkpoints is not self)
         if step is None:
             return state
         saved = disk.manifest(self._directory, step)
@@ -134,11 +140,8 @@ class Checkpoints:
             manifest=ocp.args.JsonSave({"format": contents.FORMAT, "leaves": leaves}),
         )
         with activity.working():
-            # Not Orbax's CheckpointManager: when one process fails to write, all hang in it.
-            self._writer = self._writer or ocp.AsyncCheckpointer(
-                ocp.CompositeCheckpointHandler(), timeout_secs=_WRITE_SECONDS
-            )
-            disk.tidy(self._directory, None if self._preempted else self._keep)
+            self._writer = self._writer or disk.writer(self._directory)
+            self._tidy()
             self._writer.save(self._directory / str(step), args=items)
         if self not in _open:
             self._close()
@@ -151,13 +154,13 @@ class Checkpoints:
         refuse_donated(state)
         self._finish()
         state = on_mesh(mesh_of(state), keep_split=True, state=state)["state"]
-        self._types, latest = contents.types(contents.flatten(state)), None
+        self._trail.types, latest = contents.types(contents.flatten(state)), None
 
         def prepare() -> dict[str, str]:
             nonlocal latest
             latest = max(disk.steps(self._directory), default=None)
             terms = {"call": f"Checkpoints.{call}", "newest checkpoint": str(latest)}
-            return terms | {"step": str(state.step)} | (self._types or {})
+            return terms | {"step": str(state.step)} | (self._trail.types or {})
 
         agree(prepare, _SHARED)
         return state, latest
@@ -181,27 +184,41 @@ class Checkpoints:
             self._writer.close()
             self._writer = None
             with activity.working():
-                disk.tidy(self._directory, None if self._preempted else self._keep)
+                self._tidy()
+
+    def _tidy(self) -> None:
+        disk.tidy(self._directory, None if self._trail.stopped else self._keep)
 
 
 _open: list[Checkpoints] = []
-"""Those inside `with`. The one restored from last comes first."""
+"""Those inside `with`."""
+
+
+def _follow(old: TrainState, new: TrainState) -> None:
+    for checkpoints in _open:
+        if checkpoints._trail.key is old.key:
+            checkpoints._trail.key, checkpoints._trail.stepped_at = new.key, preemption.points
 
 
 def _save_and_stop(state: TrainState) -> None:
-    """Saves each kind of state once, as a GAN has two, where it would be resumed from."""
+    """Saves each state once, as a GAN has two, where it would be resumed from."""
+    owners = {checkpoints._trail: checkpoints for checkpoints in _open}
     types = contents.types(contents.flatten(state))
-    target = next((c for c in _open if c._types in (None, types)), None)
-    if target is None:
+    found = trails.candidates(list(owners), types, state.key, preemption.points)
+    if (trail := trails.chosen(found, state.key)) and not trail.stopped:
+        trail.stopped = True
+        owners[trail]._save(state)
+        owners[trail]._close()
+        _say(f"saved step {state.step} in {owners[trail]._directory}")
+    done = [t for t in owners if t.stopped or t in found or t.types is None]
+    if len(done) < len(owners) and preemption.overdue() < trails.PATIENCE:
         return
-    if not target._preempted:
-        target._preempted = True
-        target._save(state)
-        target._close()
-        if init().is_main:
-            print(
-                f"dpjax: SIGTERM: saved step {state.step} in {target._directory}", file=sys.stderr
-            )
-        if any(c._types not in (None, types) and not c._preempted for c in _open):
-            return
+    if found and not trail:
+        places = " or ".join(str(owners[t]._directory) for t in found)
+        _say(f"step {state.step} is not saved, as it could belong in {places}. Open one at a time")
     raise SystemExit(faults.PREEMPTED)
+
+
+def _say(text: str) -> None:
+    if init().is_main:
+        print(f"dpjax: SIGTERM: {text}", file=sys.stderr)

@@ -13,7 +13,7 @@ from dpjax._world.preemption import preemption
 _previous: list[Any] = []
 
 
-def catch(on_stop: Callable[[Any], None]) -> None:
+def catch(on_stop: Callable[[Any], None], on_step: Callable[[Any, Any], None]) -> None:
     owner = os.getpid()
 
     def handle(*_: Any) -> None:
@@ -21,14 +21,14 @@ def catch(on_stop: Callable[[Any], None]) -> None:
             die(128 + signal.SIGTERM)
         preemption.requested = True
         if init().size == 1:
-            preemption.stop_at(0)
+            preemption.stop_at(preemption.points + 1)
 
-    preemption.on_stop = on_stop
+    preemption.on_stop, preemption.on_step = on_stop, on_step
     if threading.current_thread() is threading.main_thread():
         _previous.append(signal.signal(signal.SIGTERM, handle))
 
 
 def release() -> None:
-    preemption.on_stop = None
+    preemption.on_stop = preemption.on_step = None
     if _previous:
         signal.signal(signal.SIGTERM, _previous.pop() or signal.SIG_DFL)

@@ -45,12 +45,16 @@ class Step:
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows."""
         _check_state(state)
-        if not is_tracing():
-            # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
-            if getattr(state.key, "is_deleted", bool)():
-                refuse_donated(state)
-            preemption.point(state)
-        return self._program(state, batch)
+        if is_tracing():
+            return self._program(state, batch)
+        # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
+        if getattr(state.key, "is_deleted", bool)():
+            refuse_donated(state)
+        preemption.point(state)
+        results = self._program(state, batch)
+        if preemption.on_step:
+            preemption.on_step(state, results[0])
+        return results
 
     @property
     def compiler_options(self) -> dict[str, Any]:

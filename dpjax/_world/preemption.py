@@ -15,7 +15,9 @@ class Preemption:
         self.held_at: int | None = None
         self.on_stop: Callable[[Any], None] | None = None
         """Called with the state at the agreed point, and at each after it."""
-        self._points = 0
+        self.on_step: Callable[[Any, Any], None] | None = None
+        """Called with the states before and after each step."""
+        self.points = 0
         self._stop_at: int | None = None
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -24,14 +26,18 @@ class Preemption:
         with self._lock:
             while self.held_at is not None and self._stop_at is None:
                 self._changed.wait()
-            self._points += 1
-        if self.on_stop and self._stop_at is not None and self._points >= self._stop_at:
+            self.points += 1
+        if self.on_stop and self._stop_at is not None and self.points >= self._stop_at:
             self.on_stop(state)
+
+    def overdue(self) -> int:
+        """The number of points since the agreed one."""
+        return self.points - (self._stop_at or self.points)
 
     def hold(self) -> None:
         with self._changed:
             if self.held_at is None:
-                self.held_at = self._points
+                self.held_at = self.points
 
     def stop_at(self, point: int) -> None:
         with self._changed:
