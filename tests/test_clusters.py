@@ -61,6 +61,18 @@ def test_torchrun(tmp_path):
     check_launcher(tmp_path, *torchrun, *options, "script.py")
 
 
+WITH_A_CHILD = """
+    import dpjax, optax, pathlib, subprocess
+    loader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1))
+    with dpjax.Checkpoints("run") as checkpoints:
+        state = checkpoints.restore(init(0.0))
+        while loader.poll() is None:
+            state, _ = step(state, [1.0])
+            pathlib.Path("running").touch()
+"""
+
+
 @system
 @pytest.mark.newest
 def test_slurm(tmp_path):
@@ -70,9 +82,15 @@ def test_slurm(tmp_path):
     lines = (ROOT / "examples/train.sbatch").read_text().splitlines(keepends=True)
     write(tmp_path, "".join(line for line in lines if "--gpus" not in line), "train.sbatch")
     write(tmp_path, SCRIPT)
+    write(tmp_path, WITH_A_CHILD, "endless.py")
     script = f"""
         export PATH={Path(sys.executable).parent}:$PATH
         sbatch --wait -N 1 --ntasks-per-node=2 -o job.out train.sbatch script.py; cat job.out
+        job=$(sbatch --parsable -N 1 --ntasks-per-node=2 -o long.out train.sbatch endless.py)
+        until [ -e running ]; do sleep 0.2; done
+        scancel --batch --signal=TERM "$job"  # As --signal=B:TERM does, near the time limit.
+        until scontrol show job "$job" | grep -q Restarts=1; do sleep 0.2; done
+        scancel "$job"; cat long.out
         salloc -n 2 python script.py
         touch fail; srun -n 2 python script.py; echo status $?
     """
@@ -80,6 +98,7 @@ def test_slurm(tmp_path):
     _, output = finish(start(*slurm, "sh", "-c", script, cwd=tmp_path))
     assert output.count("result -2.0 of 2") == 2 and output.count("result 0.0 of 1") == 1, output
     assert "rank 1 on localhost failed first" in output and "status 1" in output, output
+    assert "SIGTERM: saved step" in output, output
 
 
 def node(rank, coordinator, *command, prefix=(), **options):
