@@ -165,3 +165,12 @@ def test_one_process_with_bad_input_is_an_error_on_all():
         dpjax.batches(np.ones(8 + odd), 4)
     with pytest.raises(ValueError, match="on rank 1: the dataset is empty"):
         dpjax.batches(np.ones(0 if odd else 8), 4)
+
+
+@pytest.mark.everywhere
+@pytest.mark.several
+def test_a_share_of_the_data_is_not_taken_for_the_whole():
+    world = dpjax.init()
+    share = np.arange(60.0)[world.rank :: world.size]
+    with pytest.raises(ValueError, match=r"(?s)data\['x'\]: rows with checksum.*shard_batches"):
+        dpjax.batches({"x": share}, 4)

@@ -461,6 +461,20 @@ def test_steps_that_differ_are_named_before_compiling(what):
 
 @everywhere
 @pytest.mark.several
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_a_large_constant_that_differs_is_named(array):
+    def first_loss(last):
+        frozen = array(np.float32([*[1] * 999, last]))
+        init, step = dpjax.make_train_step(jax.jit(lambda w, x: w * x * frozen.mean()), SGD)
+        return step(init(1.0), np.ones(4))[1]["loss"]
+
+    with pytest.raises(ValueError, match=r"program: \w+ on rank 0; \w+ on rank 1"):
+        first_loss(dpjax.init().rank)
+    assert first_loss(1001) == pytest.approx(2)
+
+
+@everywhere
+@pytest.mark.several
 def test_processes_that_differ_are_named():
     rank = dpjax.init().rank
     init, _ = dpjax.make_train_step(linear, SGD)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from dpjax._agreement import checksum
 from dpjax._checks import check_count, narrow
 from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.prefetch import prefetched
@@ -18,6 +19,7 @@ from dpjax._trees import PyTree, map_named, named_leaves
 from dpjax._world.join import init
 from dpjax._world.mesh import data_mesh, owners
 
+_SAMPLED_ROWS = 16
 _SAME_DATA = (
     "Give batches the whole dataset and the same arguments on every process. For data that each "
     "process loads for itself, use shard_batches."
@@ -93,6 +95,10 @@ def batches(
             )
         terms = {"call": "batches", "rows": length, "batch_size": batch_size, **counts}
         terms |= {"shuffle": shuffle, "drop_remainder": drop_remainder}
+        if init().size > 1 and not _is_source(data):  # A source's rows may be random.
+            sample = read(np.linspace(0, length - 1, _SAMPLED_ROWS).astype(int))
+            for name, x in named_leaves(sample, "data").items():
+                terms[name] = f"rows with checksum {checksum(x.tobytes())}"
         return {name: str(value) for name, value in terms.items()}
 
     agree(prepare, _SAME_DATA)

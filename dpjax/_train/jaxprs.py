@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
@@ -27,6 +28,18 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def constants(jaxpr: Any) -> Iterator[Any]:
+    """Every value that is part of the program, in nested jaxprs too."""
+    yield from getattr(jaxpr, "consts", ())
+    jaxpr = open_jaxpr(jaxpr)
+    atoms = [*(v for eqn in jaxpr.eqns for v in eqn.invars), *jaxpr.outvars]
+    yield from (v.val for v in atoms if isinstance(v, core.Literal))
+    for eqn in jaxpr.eqns:
+        for value in jax.tree.leaves(eqn.params):
+            if hasattr(value, "eqns"):
+                yield from constants(value)
 
 
 def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:

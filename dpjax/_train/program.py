@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -16,8 +17,10 @@ from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import RowCounts, to_batch
 from dpjax._host.exchange import agree
+from dpjax._train.jaxprs import constants
 from dpjax._train.padding import Blind, refuse_padding
 from dpjax._train.sending import Sent
+from dpjax._train.state import digest
 from dpjax._trees import PyTree, describe, named_leaves
 from dpjax._world import activity
 from dpjax._world.compat import is_tracing
@@ -175,11 +178,24 @@ class Program:
                 terms.update(describe(traced.args_info[0][0], "state") | describe(batch, "batch"))
                 terms["compiler options"] = repr(self.compiler_options)
                 terms["bucket plan"] = checksum(repr(report.sent))
-                terms["program"] = checksum(traced.lower().as_text())
+                terms["program"] = _fingerprint(traced)
             return terms
 
         agree(prepare, _SAME_PROGRAM)
         return f"step #{terms.get('program')}"
+
+
+def _fingerprint(traced: jax.stages.Traced) -> str:
+    # JAX may pass a large constant as a hidden argument, which leaves it out of the text.
+    found = [x for x in constants(traced.jaxpr) if _is_whole_array(x)]
+    digests = {key: digest(x) for key, x in {id(x): x for x in found}.items()}
+    return checksum(traced.lower().as_text() + "".join(digests[id(x)] for x in found))
+
+
+def _is_whole_array(x: Any) -> bool:
+    if isinstance(x, jax.Array):
+        return x.is_fully_addressable or x.is_fully_replicated
+    return isinstance(x, np.ndarray)
 
 
 def _signature(batch: Batch) -> Any:
