@@ -40,8 +40,8 @@ _REDUCTIONS: dict[str, Any] = {
 def all_gather(array: Any) -> list[np.ndarray]:
     """One array for each process, in rank order. First axes may differ; nothing is padded.
 
-    Every dtype arrives exactly, 64-bit ones too. An empty list, which has neither a dtype nor a
-    trailing shape of its own, takes those of the other processes.
+    Every dtype arrives exactly, 64-bit ones too. `[]` and `np.array([])` take the dtype and the
+    trailing shape of the other processes.
 
     Example:
         >>> dpjax.host.all_gather(np.array([2**40 + 5]))
@@ -49,9 +49,11 @@ def all_gather(array: Any) -> list[np.ndarray]:
     """
 
     def prepare() -> _Prepared:
-        if isinstance(array, list | tuple) and not array:
-            return {"call": "all_gather"}, encode(None)
         x = to_host(array)
+        if x.shape == (0,) and x.dtype == float:
+            return {"call": "all_gather"}, encode(None)
+        if np.ma.is_masked(array):
+            raise TypeError("the array has a mask. Send it with all_gather_object.")
         if x.dtype.hasobject:
             raise TypeError("the array holds Python objects. Send it with all_gather_object.")
         # As bytes, since NumPy copies the dtypes it does not know, such as bfloat16, into a pickle.

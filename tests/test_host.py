@@ -189,3 +189,25 @@ def test_host_collectives_between_running_steps():
     for i in range(30):
         w = fn(w, batch)[1]
         assert host.all_gather_object((i, RANK)) == [(i, rank) for rank in range(SIZE)]
+
+
+@everywhere
+def test_inside_a_loss_and_with_jit_disabled():
+    wire._program.cache_clear()
+    fn = dpjax.value_and_grad(lambda w, x: w * x * host.broadcast_object(np.ones(5000)).sum())
+    assert fn(1.0, np.ones(4))[1] == 5000
+    with jax.disable_jit():
+        assert host.broadcast_object(np.arange(9000) + RANK)[-1] == 8999
+    wire._program.cache_clear()
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("mine",))):
+        assert host.broadcast_object(np.arange(9000) + RANK)[-1] == 8999
+
+
+@everywhere
+def test_an_empty_array_fits_any_and_a_mask_is_not_dropped():
+    rows = [[1, 2]] if RANK == 0 else []
+    np.testing.assert_array_equal(
+        np.concatenate(host.all_gather(np.array(rows))), np.array([[1, 2]]), strict=True
+    )
+    with pytest.raises(TypeError, match="mask.*all_gather_object"):
+        host.all_gather(np.ma.masked_invalid([1, np.nan]))

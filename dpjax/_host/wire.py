@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ def move(size: int, source: int | None, target: int | None) -> np.ndarray:
     except on `source`, where it is the outbox.
     """
     world = init()
-    with jax.core.eval_context():  # The caller may be tracing.
+    with jax.core.eval_context(), jax.disable_jit(False):  # Whatever the caller is inside.
         held = _wrapped(size) if (shared := _shared(size)) is None else shared
         if source is None:
             held = _program(size, None)(held)
@@ -83,7 +84,12 @@ def _program(size: int, pairs: Pairs | None) -> Any:
     mesh = host_mesh()
     mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
     pieces = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
-    with jax.set_mesh(mesh):
-        # Unsplit, so that processes with different numbers of cores compile the same program.
-        options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-        return jax.jit(mapped, compiler_options=options).lower(pieces).compile()
+    # Unsplit, so that processes with different numbers of cores compile the same program.
+    jitted = jax.jit(
+        mapped, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    )
+    if jax.sharding.get_abstract_mesh().empty:
+        return jitted.lower(pieces).compile()
+    # The caller's mesh holds for its thread, and inside shard_map it cannot be changed.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: jitted.lower(pieces).compile()).result()
