@@ -31,7 +31,9 @@ def raised(rank: int, error: BaseException) -> Fault:
     trace = "".join(traceback.format_exception(error)).rstrip()[-20_000:]
     # The name comes again at the end, where a long traceback cannot push it off the screen.
     who = f"rank {rank} on {socket.gethostname()}"
-    summary = f"{type(error).__name__}: {str(error).partition(os.linesep)[0][:300]}"
+    lines = str(error).splitlines() or [""]
+    cause = lines[-1] if "Traceback" in lines[0] else lines[0]  # XLA quotes a callback's.
+    summary = f"{type(error).__name__}: {cause[:300]}"
     return Fault(
         1, f"{who} raised an exception:\n{trace}\ndpjax: {who} failed first, with {summary}"
     )

@@ -92,7 +92,8 @@ def _out_of_order(statuses: Mapping[int, Status]) -> Fault:
     return Fault(
         STALLED,
         f"the ranks have entered steps and collectives in different orders:{lines}\nEvery process "
-        "must make the same calls. For loaders of different lengths, use dpjax.shard_batches.",
+        "must make the same calls, `evaluate` and `Checkpoints.save` among them. For loaders of "
+        "different lengths, use dpjax.shard_batches.",
     )
 
 
