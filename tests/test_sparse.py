@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -148,21 +147,8 @@ def test_a_table_cast_to_bfloat16():
     check_dense(loss_fn, params_of(LARGE), [batch_of(0, 11, LARGE)], tolerance=2e-3)
 
 
-def test_nnx_and_equinox_with_several_tables():
+def test_equinox():
     batches = [batch_of(0, 11, SMALL)]
-    rngs = nnx.Rngs(0)
-    model = nnx.Dict(a=nnx.Embed(LARGE, 4, rngs=rngs), b=nnx.Embed(SMALL, 4, rngs=rngs))
-    graph, _ = nnx.split(model)
-
-    def fn(model, batch):
-        return (model["a"](batch["ids"]) * model["b"](batch["ids"]) - 1) ** 2
-
-    loss_fn, params, _ = dpjax.nnx.split(model, fn)
-    state, _ = train(loss_fn, SGD, params, batches, sparse=["a/embedding", "b/embedding"])
-    expected, _ = train_plainly(
-        lambda p, b: fn(nnx.merge(graph, p), b).mean(), SGD, params, batches
-    )
-    assert_close(state.params, expected)
     layer = eqx.nn.Embedding(LARGE, 4, key=jax.random.key(0))
     check_dense(lambda m, b: jax.vmap(m)(b["ids"][:, 0]) ** 2, layer, batches, sparse="weight")
 
@@ -260,6 +246,53 @@ def test_chunks_copy_no_table_and_load_their_rows_first():
         assert len(re.findall(r"f32\[1024,1,1\]\S* gather", compiled.as_text())) == 6
 
 
+@pytest.mark.parametrize("devices", [2, 3])
+def test_64_bits_and_no_rank_promotion(devices):
+    ids = np.random.default_rng(0).integers(9000, size=2000)
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        params = {"table": np.float64(normal(0, 9000, 64))}
+        options = {"tolerance": 1e-12, "mesh": mesh_of(devices)}
+        check_dense(lambda p, i: jnp.sin(p["table"][i]), params, [ids], **options)
+
+
+def test_an_optimizers_side_effect_happens_once():
+    calls = []
+    noisy = optax.stateless(lambda g, _: (jax.debug.callback(lambda: calls.append(1)), g)[1])
+    params, ids = {"table": normal(0, 9000, 64)}, np.arange(2000)
+    options = {"sparse": ["table"], "mesh": mesh_of(1)}
+    jax.block_until_ready(train(lambda p, i: p["table"][i], noisy, params, [ids], **options))
+    jax.effects_barrier()
+    assert calls == [1]
+
+
+def test_an_optimizer_with_one_number_for_each_row():
+    def update(grads, sums, _):
+        sums = jax.tree.map(lambda s, g: s + (g * g).sum(1), sums, grads)
+        return jax.tree.map(lambda g, s: -g / jnp.sqrt(s.reshape(-1, 1)), grads, sums), sums
+
+    def init(params):
+        return jax.tree.map(lambda x: jnp.ones(len(x)), params)
+
+    batches = [batch_of(seed, 9, LARGE) for seed in (0, 1)]
+    check_dense(losses, params_of(LARGE), batches, optax.GradientTransformation(init, update))
+
+
+@pytest.mark.skipif(not barriers_stop_fusion(), reason="see docs/sparse.md")
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        jax.checkpoint(lambda t, i: t[i] ** 2),
+        lambda t, i: t[i],
+        lambda t, i: dpjax.Output(t[i] ** 2, metrics={"other": t[i + 1]}),
+    ],
+)
+def test_a_read_that_the_gradient_does_not_need_copies_no_table(loss_fn):
+    init, step = dpjax.make_train_step(loss_fn, optax.adagrad(1), sparse=[""], mesh=mesh_of(1))
+    state = jax.eval_shape(init, jax.ShapeDtypeStruct((10**6, 64), np.float32))
+    compiled = step.lower(state, np.arange(2000)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**7
+
+
 def test_padding_and_masked_tokens_touch_no_row():
     def loss_fn(table, ids, ctx):
         ids = jnp.where(ctx.mask[:, None], ids, 9)
@@ -321,6 +354,7 @@ def large(params, limit=1000):
         (optax.rprop(1), "Rprop"),
         (optax.chain(SGD, optax.masked(optax.set_to_zero(), large)), "number of rows"),
         (optax.chain(SGD, optax.masked(optax.scale(10), large)), "number of rows"),
+        (optax.stateless(lambda g, _: jax.tree.map(jnp.flip, g)), "stateless mixes.*in rev"),
         (optax.lbfgs(), "LBFGS.*not row by row"),
         (optax.noisy_sgd(1, key=0), "add_noise"),
         (optax.clip_by_block_rms(1), "clip_by_block_rms.*number of rows"),

@@ -145,7 +145,8 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
     def from_all(out: Rows, at: jax.Array) -> Rows:
         words = to_words(read(leaves, at))
         pieces = from_words([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
-        return write(out, (offsets[:, None] + at).ravel(), (at < sizes[:, None]).ravel(), pieces)
+        places, valid = offsets[:, None] + at[None], at[None] < sizes[:, None]
+        return write(out, places.ravel(), valid.ravel(), pieces)
 
     def from_one(out: Rows, source: jax.Array, at: jax.Array) -> Rows:
         pieces = from_words(from_device(to_words(read(leaves, at)), source, axis), leaves)
@@ -169,7 +170,7 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
         zero,
         common[None],
         share,
-        lambda c, _, at: (from_all(c[0], at), at[-1:] + 1),
+        lambda c, _, at: (from_all(c[0], at), at[-1:].astype(zero.dtype) + 1),
         (out, zero),
     )
     if devices <= _MOST_SOURCES:
@@ -183,7 +184,7 @@ def _common_rows(sizes: jax.Array, free_rows: int) -> jax.Array:
     """How many rows of every device go by all-gather, padding the devices that have fewer."""
     if len(sizes) > _MOST_SOURCES:  # The alternative, a psum, sends every row twice.
         return jnp.where(sizes.max() <= sizes.sum() // len(sizes) * 2, sizes.max(), 0)
-    padding = jnp.maximum(sizes[:, None] - sizes, 0).sum(1)
+    padding = jnp.maximum(sizes[:, None] - sizes[None], 0).sum(1)
     return jnp.where(padding <= jnp.maximum(sizes.sum() // 10, free_rows), sizes, 0).max()
 
 

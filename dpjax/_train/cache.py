@@ -10,7 +10,7 @@ _LONGEST_ROW_BYTES = 1 << 10  # The hardware sees the rest of a longer row comin
 _MOST_BYTES = 2 << 20  # More would push the first rows out again.
 
 
-def after_loading(table: jax.Array, rows: jax.Array, indices: jax.Array) -> jax.Array:
+def after_loading(indices: jax.Array, table: jax.Array, rows: jax.Array) -> jax.Array:
     """`indices` as they are, but not before `rows` of `table` are in the cache.
 
     XLA's gather waits for memory one row at a time. Reading a single number from each cache line
@@ -23,7 +23,7 @@ def after_loading(table: jax.Array, rows: jax.Array, indices: jax.Array) -> jax.
 
     def load(table: jax.Array, rows: jax.Array, indices: jax.Array) -> jax.Array:
         columns = np.arange(0, table.shape[1], _LINE_BYTES // table.dtype.itemsize)
-        loaded = table.at[rows.reshape(-1, 1), columns].get(mode="clip")
+        loaded = table.at[rows.reshape(-1, 1), columns[None]].get(mode="clip")
         first = lax.optimization_barrier(loaded)[0, 0].real
         never = (first > 1) & (first < 0)  # XLA does not see that, so it keeps the loads.
         return jnp.where(never, jnp.zeros_like(indices), indices)

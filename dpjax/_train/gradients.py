@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from dpjax._collectives.low_rank import Arrays, Memory, approximate
 from dpjax._collectives.plan import Way
@@ -47,6 +48,9 @@ def global_gradients(
     loss, own_state = local.loss, local.model_state
     state = states.contribution(own_state, loss.state_changes, loss.state_varies, local.sums.rows)
     (sums, state), sent = _reduce(local, state, routes)
+    if local.tables.by_rows:
+        # Whatever reads a table must end before its update, or XLA copies the table.
+        sums, state, own_state = lax.optimization_barrier((sums, state, own_state))
 
     weight, structure = sums.loss.weight, jax.tree.structure(params)
     factor = 1 if local.scale is None else local.scale / weight

@@ -102,7 +102,7 @@ def _values(grad: Any) -> jax.Array:
 def _take(x: jax.Array, grad: Any) -> jax.Array:
     if not is_sparse(grad):
         return x
-    return x.at[after_loading(x, grad.indices, grad.indices)].get(mode="clip")
+    return x.at[after_loading(grad.indices, x, grad.indices)].get(mode="clip")
 
 
 def _put(x: jax.Array, rows: jax.Array, grad: SparseRows | jax.Array) -> jax.Array:

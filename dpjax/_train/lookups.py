@@ -104,7 +104,7 @@ def _gather(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any],
     if not whole_rows or 0 not in dims.start_index_map or dims.operand_batching_dims:
         raise Unfollowable(table, "indexed by something other than whole rows")
     indices = as_row_numbers(indices, -1, len(table.array))
-    first = jnp.array(dims.start_index_map) == 0
+    first = jnp.broadcast_to(jnp.array(dims.start_index_map) == 0, indices.shape)
     ids = indices[..., dims.start_index_map.index(0)]
     if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
         ids = jnp.clip(ids, 0, shape[0] - 1)
@@ -117,7 +117,7 @@ def _gather(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any],
         rows = rows.reshape(*ids.shape, *kept)
         return jnp.moveaxis(rows, tuple(range(ids.ndim, rows.ndim)), dims.offset_dims)
 
-    return _nudged(eqn, [table, after_loading(table.array, ids, args[1])], ids, zeros, arrange)
+    return _nudged(eqn, [table, after_loading(args[1], table.array, ids)], ids, zeros, arrange)
 
 
 def _slice(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], SparseRows]:

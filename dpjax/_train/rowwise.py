@@ -22,6 +22,7 @@ _KNOWN_AS = {
 }
 # These apply at a later step what they were given at this one, when the row may not be there.
 _DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
+_WRAPPERS = ("chain", "with_extra_args_support")
 _NEUTRAL = {"reduce_sum": 0, "reduce_or": False, "reduce_and": True}
 
 
@@ -87,7 +88,7 @@ def read_optimizer(
     takes_norms = _check(full, kinds, paths)
     if name := _first_difference(full, trace(resized(counts))):
         _refuse("', '".join(paths.values()), name, "depends on the number of rows")
-    if takes_norms or not chunks:
+    if takes_norms or full.effects or not chunks:
         return owners, False
     return owners, not _first_difference(full, trace(resized(counts | chunks)))
 
@@ -144,7 +145,7 @@ def _transformation(eqn: core.JaxprEqn | None) -> str:
     """The name of the Optax transformation that made `eqn`."""
     frames: Any = eqn.source_info.traceback.frames if eqn and eqn.source_info.traceback else []
     names = (re.match(r"(\w+)\.(<locals>\.)?_?update(_fn)?\b", f.function_name) for f in frames)
-    return next((name[1] for name in names if name and name[1] != "chain"), "the optimizer")
+    return next((name[1] for name in names if name and name[1] not in _WRAPPERS), "the optimizer")
 
 
 def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> bool:
@@ -173,7 +174,8 @@ def _check(jaxpr: Any, kinds: list[_Kind], paths: Mapping[int, str]) -> bool:
             _refuse(
                 paths[table],
                 who,
-                "mixes the table's rows (a norm may be taken only of the bare gradient)",
+                f"mixes rows or treats them by their position, in {name} (a norm over rows must "
+                "be a sum over the bare gradient)",
             )
         if kind.table is None and any(arg.table is not None for arg in args):
             reductions.append(eqn)
@@ -207,6 +209,10 @@ def _through(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
         return args[0] if in_place else None
     if not tables:
         return _Kind()
+    if name in ("reshape", "squeeze"):
+        moved = 0 in params["dimensions"] if name == "squeeze" else params["dimensions"]
+        same = eqn.outvars[0].aval.shape[:1] == shapes[0][:1]  # type: ignore[attr-defined]
+        return args[0] if same and not moved else None
     if name.startswith("reduce_") and "axes" in params:
         if 0 not in params["axes"]:
             return _Kind(args[0].table, 0 if args[0].idle == 0 and "sum" in name else None)
