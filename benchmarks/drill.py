@@ -167,8 +167,10 @@ def resharded(folder: Path) -> float:
 
 def watching(steps: int) -> dict[str, float]:
     with harness.start("benchmarks.watch_jax", 2) as job:
+        everything, watch = 100 * np.max(job("idle_shares", 10), axis=0)
         return {
-            "share of a core that an idle job uses, %": 100 * max(job("idle_share", 10)),
+            "share of a core that an idle job uses, %": everything,
+            "of which the watch's threads, %": watch,
             "work in each step, us": max(job("hook_microseconds")),
             **{
                 f"resident MB after {number * steps // 4:,} steps": max(

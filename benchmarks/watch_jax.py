@@ -1,6 +1,7 @@
 """A small step, for the cost of watching and for memory over a long run."""
 
 import functools
+import threading
 import time as clock
 
 import jax
@@ -28,11 +29,16 @@ def memory_after(steps: int) -> float:
     return memory()
 
 
-def idle_share(seconds: float) -> float:
-    """The share of a core that all threads use while the script does nothing: watch and store."""
-    before = clock.process_time()
+def idle_shares(seconds: float) -> list[float]:
+    """Of a core, while the script does nothing: all threads, and Python's (the watch's)."""
+    threads = [clock.pthread_getcpuclockid(t.ident) for t in threading.enumerate()]
+
+    def used() -> np.ndarray:
+        return np.array([clock.process_time(), sum(map(clock.clock_gettime, threads))])
+
+    before = used()
     clock.sleep(seconds)
-    return (clock.process_time() - before) / seconds
+    return ((used() - before) / seconds).tolist()
 
 
 def hook_microseconds() -> float:
