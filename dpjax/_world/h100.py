@@ -1,6 +1,5 @@
 """Devices that XLA can compile for without having them."""
 
-import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
@@ -53,7 +52,7 @@ def imagined_mesh(gpus: int) -> Mesh:
     if not has_cuda_plugin():
         raise RuntimeError(
             "compiling for GPUs needs JAX's CUDA plugin, though no GPU. Install it with "
-            f"`pip install 'dpjax[explain]' jax-cuda12-plugin=={jax.__version__}`."
+            "`pip install 'dpjax[explain]'`."
         )
     card = " ".join(f"{name}: {value}" for name, value in _CARD.items())
     target = (
