@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import dpjax
 from dpjax._collectives import ragged
+from tests.failing import raises_when_run
 from tests.jobs import ROOT, succeed
 from tests.oracle import Compilations, assert_close, mesh_of, mine, normal, on_each
 
@@ -126,10 +127,8 @@ def test_memory_follows_capacity():
 
 def test_overflow_is_an_error():
     gather = jax.pmap(lambda x, n: dpjax.all_gather_ragged(x, n, "i", capacity=3).values, "i")
-    with pytest.raises(Exception, match="got 4 rows, more than capacity=3"):
+    with raises_when_run("got 4 rows, more than capacity=3"):
         np.asarray(gather(np.ones((2, 2)), np.array([2, 2])))
-    with pytest.raises(Exception, match="capacity=3"):
-        jax.effects_barrier()
 
 
 @pytest.mark.parametrize(

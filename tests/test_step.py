@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpjax
+from tests.failing import raises_when_run
 from tests.oracle import (
     Compilations,
     assert_close,
@@ -379,10 +380,8 @@ def test_a_scalar_loss_is_exact_or_refused():
 def test_a_padded_scalar_loss_is_refused_inside_jit():
     init, step = dpjax.make_train_step(lambda w, x: (w * x).mean(), optax.sgd(1))
     assert jax.jit(step)(init(0.0), dpjax.shard(np.ones(8)))[0].params == -1
-    with pytest.raises(Exception, match="one loss per row"):
+    with raises_when_run("one loss per row"):
         jax.block_until_ready(jax.jit(step)(init(0.0), dpjax.shard(np.ones(7))))
-    with pytest.raises(Exception, match="one loss per row"):
-        jax.effects_barrier()
 
 
 def test_a_weighted_scalar_must_use_the_mask():
