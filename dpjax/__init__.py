@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from dpjax._data.batches import batches
     from dpjax._data.loaders import shard_batches
     from dpjax._data.shard import shard
+    from dpjax._loss.types import Context, Output
     from dpjax._progress import progress
     from dpjax._train.custom import value_and_grad
     from dpjax._train.evaluate import evaluate, predict
-    from dpjax._train.objective import Context, Output
     from dpjax._train.state import TrainState
     from dpjax._train.step import make_train_step
     from dpjax._world.join import World, init
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Batch": "_data.batch",
     "Checkpoints": "_checkpoints.manager",
-    "Context": "_train.objective",
-    "Output": "_train.objective",
+    "Context": "_loss.types",
+    "Output": "_loss.types",
     "PowerSGD": "_collectives.low_rank",
     "Ragged": "_collectives.ragged",
     "SparseRows": "_collectives.sparse",

@@ -1,5 +1,6 @@
 """Flax NNX models in a step, and cross-device layers for them."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from dpjax._collectives import moments
-from dpjax._train.objective import Context, Output, call
+from dpjax._loss.types import Context, Output, call
 from dpjax._train.program import refuse_donated
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_key
@@ -42,7 +43,7 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
         model_key, own_key = jax.random.split(ctx.key)
         rest = [ctx.model_state] if carried else []
         model = nnx.merge(graph, params, _reseeded(streams, model_key), *rest, copy=True)
-        result = call(fn, model, batch, Context(own_key, ctx.model_state, ctx.mask))
+        result = call(fn, model, batch, dataclasses.replace(ctx, key=own_key))
         out = result if isinstance(result, Output) else Output(result)
         if out.model_state is not None:
             raise ValueError("Output.model_state is set. Keep state in the model's own variables.")

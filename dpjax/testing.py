@@ -1,5 +1,6 @@
 """Checks that a loss keeps the rule: many devices give what one device gives."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,14 @@ from dpjax._collectives.pieces import unpadded
 from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
 from dpjax._host.objects import to_host
+from dpjax._jaxpr.interpret import equations
+from dpjax._jaxpr.primitives import is_collective
+from dpjax._loss.micro_batches import row_keys
+from dpjax._loss.traces import overwritten
+from dpjax._loss.padding import PaddingError
+from dpjax._loss.types import Context, Output, call
 from dpjax._train.lazy import touched
-from dpjax._train.objective import Context, Output, call
 from dpjax._train.options import table_paths
-from dpjax._train.padding import PaddingError
 from dpjax._train.state import digest
 from dpjax._train.step import make_train_step
 from dpjax._train.tables import find_tables
@@ -29,10 +34,9 @@ from dpjax._world.mesh import data_mesh, replicated
 __all__ = ["assert_matches_single_device"]
 
 _COUPLED = (
-    "Likely cause: the loss couples rows, and so sees only one device's or micro-batch's. For "
-    "BatchNorm, use dpjax.linen.BatchNorm or dpjax.nnx.BatchNorm with mask=ctx.mask, and "
-    "accumulate=1. A scalar loss must be the mean over the rows, not their sum; a mean over "
-    "tokens needs Output(losses, weight=token_mask)."
+    "Likely cause: rows see other rows, as in BatchNorm or in-batch negatives, and each device or "
+    "micro-batch sees only its own. Pass global_batch=True. With global_batch=False, a scalar loss "
+    "must also be the mean over the rows, not their sum or a mean over tokens."
 )
 _COLLECTIVE = (
     "Likely cause: a psum or another collective inside the loss. dpjax reduces over devices "
@@ -40,8 +44,12 @@ _COLLECTIVE = (
     "it needs ctx.mask and accumulate=1, and nothing else may couple the rows."
 )
 _STATE = (
-    "Likely cause: unsynchronised BatchNorm or other statistics of one device's rows. Use "
-    "dpjax.linen.BatchNorm or dpjax.nnx.BatchNorm with mask=ctx.mask, and accumulate=1."
+    "Likely cause: unsynchronised BatchNorm, or other statistics of one device's or micro-batch's "
+    "rows. Pass global_batch=True."
+)
+_METRIC = (
+    "Likely cause: in a metric, rows see other rows, as in a variance. Pass global_batch=True. With "
+    "global_batch=False, a scalar metric that is not a mean is wrong too."
 )
 _OPTIMIZER = (
     "The gradient is right. Likely cause: a collective inside the optimizer, which already sees "
@@ -49,6 +57,8 @@ _OPTIMIZER = (
 )
 
 
+# On GPUs the default is TF32, which rounds the two sides' cotangents differently, by 1e-3.
+@jax.default_matmul_precision("highest")
 def assert_matches_single_device(
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
@@ -56,13 +66,16 @@ def assert_matches_single_device(
     batch: PyTree,
     *,
     model_state: PyTree = None,
-    rtol: float = 1e-4,
+    extra: PyTree = None,
+    rtol: float | None = None,
     **step_options: Any,
 ) -> None:
     """Compares one step with plain JAX on one device and the whole batch. Every process calls it.
 
     It compares the loss, the gradient, the model state and the new parameters, and checks that all
-    replicas are equal before and after. It needs two devices or more, and a loss without dropout.
+    replicas are equal before and after. It needs two devices or more. The loss may draw from
+    `ctx.row_keys`, but not from `ctx.key`. Products are taken at the highest precision, unless the
+    loss asks for another.
 
     Args:
         loss_fn: As for `make_train_step`.
@@ -70,7 +83,9 @@ def assert_matches_single_device(
         params: The parameters, such as `state.params`.
         batch: A `Batch`, or this process's rows. They should differ from each other.
         model_state: As for `init`.
-        rtol: The error allowed, relative to a leaf's largest entry. Raise it for bfloat16 compute.
+        extra: As for the step.
+        rtol: The error allowed, relative to a leaf's largest entry. By default it is 1e-4, or more
+            if the loss computes in a lower precision than float32.
         **step_options: Passed to `make_train_step`, except `compression`, which is not exact.
 
     Raises:
@@ -94,22 +109,36 @@ def assert_matches_single_device(
     init, step = make_train_step(loss_fn, optax.chain(keep, optimizer), **step_options)
     state = init(params, model_state=model_state)
     params, model_state = jax.tree.map(jnp.array, jax.device_get((state.params, state.model_state)))
-    batch = shard(batch, mesh=mesh)
+    batch, seed = shard(batch, mesh=mesh), jax.random.wrap_key_data(to_host(state.key))
     try:
-        state, metrics = step(state, batch)
+        state, metrics = step(state, batch, extra)
     except PaddingError as error:
         raise AssertionError(str(error)) from None
     after = {"params": state.params, "model_state": state.model_state}
     _assert_replicas_equal(after, "in the step")
 
     rows = _all_rows(batch)
+    places = jnp.arange(len(jax.tree.leaves(rows)[0]))
+    keys = row_keys(jax.random.fold_in(seed, 0), places)
+    extra = jax.device_get(extra)
+    ctx = Context(jax.random.key(0), model_state, places >= 0, keys, jnp.int32(0), extra)
     reference = _one_device(loss_fn, mesh)
-    expected = reference(params, model_state, rows, jax.random.key(0))
-    other = reference(params, model_state, rows, jax.random.key(1))
+    program = jax.make_jaxpr(reference)(params, rows, ctx)
+    rtol = _tolerance(program) if rtol is None else rtol
+    expected = reference(params, rows, ctx)
+    other = reference(params, rows, dataclasses.replace(ctx, key=jax.random.key(1)))
+    # These leaves are not optimised, but replaced by their gradients.
+    replaced = [] if step_options.get("global_batch") is False else overwritten(params)
+    leaves, structure = jax.tree.flatten(expected["grads"])
+    replacements = {n: leaves[n] for n in replaced}
+    expected["grads"] = structure.unflatten(
+        0 * x if n in replaced else x for n, x in enumerate(leaves)
+    )
     if _mismatches(other["loss"], expected["loss"], "loss", rtol / 10):
         raise AssertionError(
             "the loss depends on ctx.key, whose streams differ by device, so one device cannot "
-            "repeat it. Switch off dropout and other noise for this check."
+            "repeat it. Switch off dropout and other noise for this check, or draw them from "
+            "ctx.row_keys."
         )
     grads = jax.device_put(unpadded(state.opt_state[0], mesh), replicated(mesh))
     actual = {"loss": metrics["loss"], "grads": grads, **after}
@@ -120,17 +149,16 @@ def assert_matches_single_device(
         if name in actual
     }
     if lines := [line for name in ("loss", "grads", "model_state") for line in found[name]]:
-        program = str(jax.make_jaxpr(reference)(params, model_state, rows, jax.random.key(0)))
-        collective = "psum" in program or "all_gather" in program
+        collective = any(map(is_collective, equations(program)))
         _fail(lines, _COLLECTIVE if collective else _STATE if found["model_state"] else _COUPLED)
 
     ours = {name: metrics[name] for name in expected["metrics"]}
     if lines := _mismatches(ours, expected["metrics"], "metrics", rtol):
-        _fail(lines, "Likely cause: a scalar metric that is not a mean. Return one value per row.")
+        _fail(lines, _METRIC)
 
     def apply(params: PyTree, grads: PyTree, loss: jax.Array) -> PyTree:
         def value_fn(params: PyTree) -> jax.Array:
-            return _objective(params, loss_fn, model_state, rows, jax.random.key(0))[0]
+            return _objective(params, loss_fn, rows, ctx)[0]
 
         updates, _ = optax.with_extra_args_support(optimizer).update(
             grads, optimizer.init(params), params, value=loss, grad=grads, value_fn=value_fn
@@ -143,9 +171,23 @@ def assert_matches_single_device(
     for n in tables:  # Idle rows may be left alone.
         grad, own = (jax.tree.leaves(actual[name])[n] for name in ("grads", "params"))
         leaves[n] = jnp.where(on_rows(touched(grad), own), leaves[n], own)
-    moved = structure.unflatten(leaves)
+    moved = structure.unflatten(replacements.get(n, x) for n, x in enumerate(leaves))
     if lines := _mismatches(actual["params"], moved, "params", rtol):
         _fail(lines, _OPTIMIZER)
+
+
+def _tolerance(program: Any) -> float:
+    """A few roundings of the coarsest type that the program computes in."""
+    bits = [23]
+    for eqn in equations(program):
+        types = [getattr(v.aval, "dtype", bool) for v in eqn.outvars]
+        bits += [jnp.finfo(t).nmant for t in types if t in (jnp.bfloat16, jnp.float16)]
+        bits.append(eqn.params.get("mantissa_bits", 23))
+        # An explicit precision, such as DEFAULT or TF32_TF32_F32, wins over the highest.
+        asked = str(eqn.params.get("precision") or "HIGHEST")
+        if not ("HIGHEST" in asked or asked.endswith(("F32_F32_F32", "F64_F64_F64"))):
+            bits.append(7 if "BF16" in asked else 10)
+    return max(1e-4, 8 * 2.0 ** -min(bits))
 
 
 def _fail(lines: list[str], cause: str) -> None:
@@ -162,17 +204,16 @@ def _all_rows(batch: Batch) -> PyTree:
 
 
 def _objective(
-    params: PyTree, loss_fn: Callable[..., Any], model_state: PyTree, rows: PyTree, key: jax.Array
+    params: PyTree, loss_fn: Callable[..., Any], rows: PyTree, ctx: Context
 ) -> tuple[jax.Array, PyTree]:
-    mask = jnp.ones(len(jax.tree.leaves(rows)[0]), bool)
-    out = call(loss_fn, params, rows, Context(key, model_state, mask))
+    out = call(loss_fn, params, rows, jax.tree.map(lambda x: x, ctx))
     out = out if isinstance(out, Output) else Output(out)
     weight = jnp.ones(out.loss.shape) if out.weight is None else jnp.asarray(out.weight, float)
     total = (jnp.where(weight != 0, out.loss, 0) * weight).sum()
     # Per-row metrics are averaged by dpjax, so only scalars can be wrong.
     scalars = {k: x for k, x in (out.metrics or {}).items() if getattr(x, "shape", None) == ()}
     scalars = jax.tree.map(lambda x: x.astype(float), scalars)
-    state = model_state if out.model_state is None else out.model_state
+    state = ctx.model_state if out.model_state is None else out.model_state
     return total / weight.sum(), {"model_state": state, "metrics": scalars}
 
 

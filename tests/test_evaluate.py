@@ -1,3 +1,4 @@
+import functools
 import math
 
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from tests.test_data import real
 
 everywhere = pytest.mark.everywhere
 RANK, SIZE = dpjax.init().rank, dpjax.init().size
+
+as_released = functools.partial(dpjax.evaluate, global_batch=False)
 
 
 def identity(params, x):
@@ -153,10 +156,11 @@ def test_pytorch(workers):
     [
         (dpjax.evaluate, mean, [], "batches is empty"),
         (dpjax.evaluate, mean, {"x": np.ones(3)}, r"dpjax\.batches\(data"),
-        (dpjax.evaluate, lambda _, x: {"m": x.sum()}, [np.ones(16)], r"\['m'\] is a scalar"),
+        (as_released, lambda _, x: {"m": x.sum()}, [np.ones(16)], r"\['m'\] is a scalar"),
         (dpjax.evaluate, lambda _, x: dpjax.Output({"m": x}, x), [np.ones(8)], "is a dict"),
         (dpjax.predict, lambda _, x: x.sum(), [np.ones(8)], "is a scalar"),
         (dpjax.predict, lambda _, x: x.T, [np.ones((8, 3))], r"shape \(3, 1\)"),
+        (dpjax.predict, lambda _, x: x.T, [np.ones((24, 3))], "only happens to be as long"),
         (dpjax.predict, identity, [np.ones((8, 3)), np.ones((8, 4))], "Pad them to one shape"),
     ],
 )

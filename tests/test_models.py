@@ -62,6 +62,7 @@ def test_linen_with_padded_rows_and_empty_devices(options):
 
 
 @everywhere
+@pytest.mark.filterwarnings("ignore:with accumulate")
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_batch_statistics_count_rows_not_devices(accumulate):
     layer = dpjax.linen.BatchNorm(False, momentum=0.0)
@@ -100,7 +101,8 @@ def test_one_masked_layer_does_not_excuse_the_rest(slip):
         return dpjax.Output(y, metrics={"m": y.mean()} if slip == "scalar metric" else {})
 
     with pytest.raises(ValueError, match="without ctx.mask"):
-        dpjax.value_and_grad(loss_fn, mesh=mesh_of(4))(1.0, normal(0, 5, 2))
+        options = {"global_batch": False} if slip == "scalar metric" else {}
+        dpjax.value_and_grad(loss_fn, mesh=mesh_of(4), **options)(1.0, normal(0, 5, 2))
 
 
 def test_state_that_counts_padding_warns():
@@ -108,7 +110,7 @@ def test_state_that_counts_padding_warns():
         return dpjax.Output(w * x, model_state={"mean": x.mean()})
 
     with pytest.warns(UserWarning, match=r"model_state\['mean'\].*counts rows twice"):
-        train(loss_fn, SGD, 1.0, [np.ones(5)], {"mean": 0.0}, mesh=mesh_of(4))
+        train(loss_fn, SGD, 1.0, [np.ones(5)], {"mean": 0.0}, mesh=mesh_of(4), global_batch=False)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -157,5 +159,7 @@ def test_integer_state_that_differs_by_device_warns_and_does_not_drift():
         return dpjax.Output(w * x, model_state={"first": x[0].astype(int)})
 
     with pytest.warns(UserWarning, match=r"model_state\['first'\].*first device"):
-        state, _ = train(loss_fn, SGD, 1.0, [np.arange(5.0, 21.0)], {"first": 0})
+        state, _ = train(
+            loss_fn, SGD, 1.0, [np.arange(5.0, 21.0)], {"first": 0}, global_batch=False
+        )
     assert {int(s.data) for s in state.model_state["first"].addressable_shards} == {5}

@@ -11,6 +11,8 @@ JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "check
 JOBS += [(2, 2, "nnx"), (2, 1, "pair"), (2, 1, "options")]
 MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
 MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap")]
+MORE += [(2, 1, name) for name in ("losses", "backward_rules", "own_collectives")]
+MORE += [(2, 2, "global_batch")]
 MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
 
 

@@ -363,8 +363,9 @@ def test_donation(donate):
 
 
 @everywhere
-def test_a_scalar_loss_is_exact_or_refused():
-    init, step = dpjax.make_train_step(lambda w, x: (w * x).mean(), optax.sgd(1), mesh=mesh_of(4))
+def test_a_scalar_loss_as_released_is_exact_or_refused():
+    options = {"mesh": mesh_of(4), "global_batch": False}
+    init, step = dpjax.make_train_step(lambda w, x: (w * x).mean(), optax.sgd(1), **options)
     share = dpjax.init().size
     state, _ = step(init(0.0), np.full(8 // share, 2.0))
     state, _ = step(state, np.full(4 // share, 1.0))
@@ -377,8 +378,10 @@ def test_a_scalar_loss_is_exact_or_refused():
     assert state.params == -3  # The refusal has not cost the state.
 
 
-def test_a_padded_scalar_loss_is_refused_inside_jit():
+def test_a_padded_scalar_loss_inside_jit():
     init, step = dpjax.make_train_step(lambda w, x: (w * x).mean(), optax.sgd(1))
+    assert_close(jax.jit(step)(init(0.0), dpjax.shard(np.arange(7)))[0].params, -3.0)
+    _, step = dpjax.make_train_step(lambda w, x: (w * x).mean(), optax.sgd(1), global_batch=False)
     assert jax.jit(step)(init(0.0), dpjax.shard(np.ones(8)))[0].params == -1
     with raises_when_run("one loss per row"):
         jax.block_until_ready(jax.jit(step)(init(0.0), dpjax.shard(np.ones(7))))
@@ -396,7 +399,8 @@ def test_a_weighted_scalar_must_use_the_mask():
         r"metrics\['m'\]": lambda w, x: dpjax.Output(w * x, metrics={"m": x.mean()}),
     }.items():
         with pytest.raises(ValueError, match=f"{name} is a scalar computed without ctx.mask"):
-            dpjax.value_and_grad(blind, mesh=mesh_of(2))(1.0, x)
+            global_batch = False if "metrics" in name else None
+            dpjax.value_and_grad(blind, mesh=mesh_of(2), global_batch=global_batch)(1.0, x)
 
 
 def test_a_third_parameter_with_a_default_is_not_ctx():

@@ -27,6 +27,8 @@ def check_norm(norm, masked):
 
 def test_right_losses_pass():
     check(mlp_loss, accumulate=3)
+    check(lambda p, b: dpjax.Output(mlp_errors(p, b).sum(), metrics={"most": b["y"].max()}))
+    check(lambda p, b: mlp_errors(p, b).std(), global_batch=True)
     check_norm(dpjax.linen.BatchNorm, masked=True)
 
 
@@ -37,15 +39,18 @@ def test_a_psum_in_the_loss_is_caught_even_under_adam():
 
 def test_a_summed_loss_is_caught():
     with pytest.raises(AssertionError, match="(?s)loss: .*not their sum"):
-        check(lambda p, b: mlp_errors(p, b).sum())
+        check(lambda p, b: mlp_errors(p, b).sum(), global_batch=False)
 
 
 def test_a_metric_that_is_no_mean_is_caught():
     with pytest.raises(AssertionError, match=r"(?s)metrics\['most'\].*not a mean"):
-        check(lambda p, b: dpjax.Output(mlp_errors(p, b), metrics={"most": b["y"].max()}))
+        check(
+            lambda p, b: dpjax.Output(mlp_errors(p, b), metrics={"most": b["y"].max()}),
+            global_batch=False,
+        )
 
 
-@pytest.mark.filterwarnings("ignore:model_state")
+@pytest.mark.filterwarnings("ignore:rows see other rows")
 def test_unsynchronised_batch_norm_is_caught():
     with pytest.raises(AssertionError, match=r"(?s)\['BatchNorm_0'\].*unsynchronised BatchNorm"):
         check_norm(nn.BatchNorm, masked=False)
@@ -65,6 +70,21 @@ def test_drifted_replicas_are_caught():
 def test_a_psum_in_the_optimizer_is_caught():
     with pytest.raises(AssertionError, match="inside the optimizer"):
         check(mlp_loss, optax.stateless(lambda g, _: jax.lax.psum(g, "data")))
+
+
+def test_products_in_tf32_pass():
+    def rounded(x):
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+
+    precisions = set()
+
+    def loss_fn(p, b):
+        precisions.add(jax.config.jax_default_matmul_precision)
+        return (rounded(jax.nn.tanh(rounded(b["x"] @ p["w1"])) @ p["w2"]) - b["y"])[:, :3] ** 2
+
+    with jax.default_matmul_precision("tensorfloat32"):
+        check(loss_fn)
+    assert precisions == {"highest"}
 
 
 def test_dropout_is_explained():

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dpjax._train.jaxprs import ELEMENTWISE, bind, interpret, open_jaxpr, rescan
+from dpjax._jaxpr.interpret import bind, interpret, open_jaxpr, rescan
+from dpjax._jaxpr.primitives import ELEMENTWISE
 from dpjax._world.compat import scan_layout
 
 # These cost next to nothing, and JAX may emit them long after their operands exist: the casts of
@@ -42,7 +43,7 @@ def origins(jaxpr: Any) -> list[Origin]:
             for v in (*eqn.invars, *eqn.outvars)
         ):
             return args
-        if name in _REARRANGING or ELEMENTWISE.fullmatch(name):
+        if name in _REARRANGING or name in ELEMENTWISE:
             return [Origin(max(arg.time for arg in args))] * count
         return [Origin(next(clock))] * count
 

@@ -11,11 +11,11 @@ from dpjax._collectives.costs import BucketBytes
 from dpjax._collectives.low_rank import PowerSGD
 from dpjax._collectives.sparse import from_dense, is_sparse, map_values
 from dpjax._data.batch import Batch
+from dpjax._loss.types import Context, Output
 from dpjax._train.gradients import global_gradients
 from dpjax._train.lazy import touched
-from dpjax._train.objective import Output
 from dpjax._train.options import make_options
-from dpjax._train.program import Program, Report, refuse_donated
+from dpjax._train.program import Program, Report, placed_extra, refuse_donated
 from dpjax._train.state import check_trainable, on_mesh
 from dpjax._trees import PyTree, is_key
 from dpjax._world.mesh import data_mesh
@@ -29,6 +29,7 @@ class ValueAndGrad(Protocol):
         *,
         model_state: PyTree = None,
         key: jax.Array | None = None,
+        extra: PyTree = None,
     ) -> tuple[Output, PyTree]: ...
 
 
@@ -40,16 +41,17 @@ def value_and_grad(
     bucket_bytes: BucketBytes = "auto",
     compression: Literal["bf16", "fp16"] | None = None,
     sparse: Sequence[str] = (),
+    global_batch: bool | None = None,
 ) -> ValueAndGrad:
     """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
 
     The options are those of `make_train_step`.
 
     Returns:
-        `(params, batch, *, model_state=None, key=None) -> (Output, grads)`. The `Output` holds the
-        global loss, total weight, metrics and model state. The arguments other than `batch` must
-        be the same on every process. Without a `key`, every call draws the same random numbers.
-        The gradient of a `sparse` table is a `SparseRows`.
+        `(params, batch, *, model_state=None, key=None, extra=None) -> (Output, grads)`.
+        The `Output` holds the global loss, total weight, metrics and model state. The arguments
+        other than `batch` must be the same on every process. Without a `key`, every call draws the
+        same random numbers. The gradient of a `sparse` table is a `SparseRows`.
 
     Example:
         >>> output, grad = dpjax.value_and_grad(lambda w, x: w * x)(2.0, np.array([1.0, 2.0, 3.0]))
@@ -62,29 +64,38 @@ def value_and_grad(
             "PowerSGD keeps state between steps, and value_and_grad has none. "
             'Use make_train_step, or compression="bf16".'
         )
-    options = make_options(mesh, accumulate, bucket_bytes, compression, sparse)
+    options = make_options(mesh, accumulate, bucket_bytes, compression, sparse, False, global_batch)
 
-    def body(given: dict[str, PyTree], batch: Batch) -> tuple[PyTree, Report]:
+    def body(
+        given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
+    ) -> tuple[PyTree, Report]:
         check_trainable(given["params"])
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
-        output, grads, tables, report, counts, *_ = global_gradients(
-            loss_fn, options, given["params"], given["model_state"], key, batch
-        )
-        leaves, structure = jax.tree.flatten(grads, is_sparse)
+        ctx = Context(key, given["model_state"], None, step=jnp.zeros((), jnp.int32), extra=extra)
+        result = global_gradients(loss_fn, options, given["params"], ctx, batch, count)
+        leaves, structure = jax.tree.flatten(result.grads, is_sparse)
         for n, grad in enumerate(leaves):
-            grad = map_values(lambda g: jnp.where(counts, g, 0), grad)
-            leaves[n] = (
-                from_dense(grad, touched(grad)) if n in tables and not is_sparse(grad) else grad
-            )
-        return (output, structure.unflatten(leaves)), report
+            grad = map_values(lambda g: jnp.where(result.counts, g, 0), grad)
+            if n in result.overwrites:
+                own = jax.tree.leaves(given["params"])[n]
+                grad = jnp.where(result.counts, result.overwrites[n], own).astype(own.dtype)
+            dense = n in result.tables and not is_sparse(grad)
+            leaves[n] = from_dense(grad, touched(grad)) if dense else grad
+        return (result.output, structure.unflatten(leaves)), result.report
 
     program = Program(body, mesh, options=vars(options), loss=lambda results: results[0].loss)
 
     def apply(
-        params: PyTree, batch: PyTree, *, model_state: PyTree = None, key: jax.Array | None = None
+        params: PyTree,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        key: jax.Array | None = None,
+        extra: PyTree = None,
     ) -> tuple[Output, PyTree]:
         refuse_donated({"params": params, "model_state": model_state})
-        return program(on_mesh(mesh, params=params, model_state=model_state, key=key), batch)
+        given = on_mesh(mesh, params=params, model_state=model_state, key=key)
+        return program(given, batch, placed_extra(mesh, extra))[0]
 
     return apply

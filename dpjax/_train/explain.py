@@ -37,6 +37,7 @@ class Explanation:
                 f"A step on {self._devices}",
                 _table(("bucket", "dtype", "leaves", "bytes", "algorithm", "holds"), buckets),
                 _table(("compiled collective", "bytes", "of", "beside"), compiled),
+                *self._report.notes,
                 *([share] if any(c.beside is not None for c in self._collectives) else []),
             ]
         )

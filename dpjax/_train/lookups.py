@@ -15,9 +15,10 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._collectives.sparse import SparseRows, as_row_numbers
+from dpjax._jaxpr.interpret import bind, interpret, recheckpoint, rescan
+from dpjax._jaxpr.primitives import callee
 from dpjax._train.cache import after_loading
-from dpjax._train.jaxprs import bind, interpret, rescan
-from dpjax._world.compat import scan_layout
+from dpjax._world.compat import remat_params, scan_layout
 
 Found = dict[tuple[int, int], Any]
 """By (position among a jaxpr's uses of tables, table): rows, or a `Found` of a nested jaxpr."""
@@ -65,7 +66,7 @@ def _run(jaxpr: Any, args: Sequence[Any], zeros: Found | None) -> tuple[list[Any
         tables = [x for x in args if isinstance(x, Table)]
         if not tables:
             return bind(eqn, args)
-        name, table = eqn.primitive.name, tables[0]
+        name, table = "remat2" if remat_params(eqn) else eqn.primitive.name, tables[0]
         if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.floating):
             return [dataclasses.replace(table, casts=(*table.casts, eqn.params["new_dtype"]))]
         if name == "copy":
@@ -142,14 +143,7 @@ def _call(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], F
 
 
 def _remat(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], Found]:
-    # The policy is kept; `prevent_cse` may be given for each operand, and those have changed.
-    prevent_cse = eqn.params["prevent_cse"] is not False
-    remat = jax.checkpoint(
-        lambda zeros: follow(eqn.params["jaxpr"], args, zeros),
-        prevent_cse=prevent_cse,
-        policy=eqn.params["policy"],
-    )
-    return remat(zeros)
+    return recheckpoint(eqn, lambda zeros: follow(callee(eqn), args, zeros))(zeros)
 
 
 def _scan(eqn: core.JaxprEqn, args: list[Any], zeros: Any) -> tuple[list[Any], Found]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from jax.sharding import Mesh
 
@@ -23,6 +23,7 @@ class Options:
     sparse: tuple[str, ...]
     shard_optimizer: bool
     link: Link
+    global_batch: bool | None
 
 
 def make_options(
@@ -32,6 +33,7 @@ def make_options(
     compression: Compression,
     sparse: Sequence[str],
     shard_optimizer: bool = False,
+    global_batch: bool | None = None,
 ) -> Options:
     paths = table_paths(sparse)
     if not isinstance(compression, PowerSGD) and compression not in (None, *WIRES):
@@ -53,7 +55,12 @@ def make_options(
         paths,
         bool(shard_optimizer) and mesh.size > 1,
         link if bucket_bytes == "auto" else dataclasses.replace(link, swaps=False),
+        check_global_batch(global_batch),
     )
+
+
+def check_global_batch(value: Any) -> bool | None:
+    return None if value is None else check_flag("global_batch", value)
 
 
 def table_paths(sparse: Sequence[str]) -> tuple[str, ...]:

@@ -17,15 +17,15 @@ from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import RowCounts, to_batch
 from dpjax._host.exchange import agree
-from dpjax._train.jaxprs import constants
-from dpjax._train.padding import Blind, refuse_padding
+from dpjax._jaxpr.interpret import constants
+from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, mask_on_host, refuse_padding
 from dpjax._train.sending import Sent
-from dpjax._train.state import digest
+from dpjax._train.state import digest, on_mesh
 from dpjax._trees import PyTree, describe, named_leaves
 from dpjax._world import activity
 from dpjax._world.compat import is_tracing
 from dpjax._world.join import AXIS
-from dpjax._world.mesh import by_rows, shardings_of, using
+from dpjax._world.mesh import by_rows, replicated, shardings_of, using
 from dpjax._world.options import compiler_options
 
 _NOTHING = nullcontext()
@@ -37,26 +37,80 @@ _SAME_PROGRAM = (
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Report:
     """What tracing found out, returned beside the results."""
 
-    blind: tuple[Blind, ...] = ()
+    hazards: tuple[PaddingHazard, ...] = ()
     sent: tuple[Sent, ...] = ()
     warnings: tuple[str, ...] = ()
+    coupled: bool = False
+    """Whether rows see other rows."""
+    needs_count: bool = False
+    """Whether the program holds for one number of real rows only."""
+    notes: tuple[str, ...] = ()
+    """For `explain`."""
+    more: Any = None
+    """For whoever built the program."""
 
 
+Body = Callable[[PyTree, Batch, PyTree, int | None], tuple[PyTree, Report]]
+"""(state, batch, extra, count). The count of real rows is None unless the report asks for it."""
 Specs = tuple[PyTree, PyTree]
 """How the state and the results are split, as prefixes of them."""
 REPLICATED: Specs = P(), P()
 
 
+class _OtherState(Exception):
+    """A variant was given a state that it was not traced for."""
+
+
+class _Variant:
+    """The program for one set of shapes, with what tracing it found out."""
+
+    def __init__(self, program: "Program", specs: Specs, state: Any, count: int | None) -> None:
+        self.state, self.report, self.name = state, Report(), ""
+        mesh, (given, results) = program.mesh, specs
+        # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
+        options: Any = {"in_specs": (given, P(AXIS), P()), "check_vma": False}
+
+        @functools.partial(jax.shard_map, mesh=mesh, out_specs=(results, P()), **options)
+        def mapped(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
+            return program.body(state, fill_padding(batch), extra, count)
+
+        def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
+            if _signature(state) != self.state:
+                raise _OtherState
+            count_rows(batch, "batch")
+            out, self.report = mapped(state, batch, extra)
+            program.heed(self.report)
+            return out
+
+        def jits(*shardings: Any) -> tuple[Any, Any]:
+            outermost = jax.jit(
+                dpjax_step,
+                in_shardings=shardings,
+                out_shardings=shardings_of(mesh, results),
+                donate_argnums=(0,) if program.options.get("donate") else (),
+                compiler_options=program.compiler_options,
+            )
+            # Only the outermost jit may have options. Inside the user's, values may be typed with
+            # a mesh whose axes are Explicit.
+            return outermost, jax.jit(lambda *args: dpjax_step(*jax.device_put(args, shardings)))
+
+        shardings = shardings_of(mesh, given), by_rows(mesh)
+        self.jits = {2: jits(*shardings), 3: jits(*shardings, replicated(mesh))}
+
+    def jit(self, args: tuple[Any, ...]) -> Any:
+        return self.jits[len(args)][is_tracing()]
+
+
 class Program:
-    """`body(state, batch) -> (results, Report)`, with `batch` split by rows."""
+    """A `Body` on every device, with `batch` split by rows."""
 
     def __init__(
         self,
-        body: Callable[[PyTree, Batch], tuple[PyTree, Report]],
+        body: Body,
         mesh: Mesh,
         *,
         options: Mapping[str, Any],
@@ -64,125 +118,138 @@ class Program:
         specs: Specs | Callable[[PyTree], Specs] = REPLICATED,
     ) -> None:
         """`options` must be the same on all processes. `loss` picks a small result to watch."""
-        self.mesh, self._body, self._options, self._loss = mesh, body, options, loss
+        self.mesh, self.body, self.options, self._loss = mesh, body, options, loss
         self.compiler_options = compiler_options(mesh.devices.flat[0].platform)
         self._specs = specs
-        self._jits: dict[Any, tuple[Any, Any]] = {}
-        self._reports: dict[Any, Report] = {}
-        self._ready: dict[Any, tuple[str, bool]] = {}
+        self._variants: dict[Any, _Variant] = {}
+        self._latest: dict[Any, _Variant] = {}
+        self._warned: set[str] = set()
         self._rows = by_rows(mesh)
         self._sizes: RowCounts | None = {}
 
-    def _jitted(self, state: PyTree) -> tuple[Any, Any]:
-        """The program as the outermost `jit`, and for use inside the user's."""
-        key = None
-        if callable(self._specs):
-            leaves, structure = jax.tree.flatten(state)
-            key = structure, *[getattr(x, "shape", ()) for x in leaves]
-        if key not in self._jits:
-            self._jits[key] = self._jit(*self._specs(state) if key else self._specs)  # type: ignore[misc, operator]
-        return self._jits[key]
-
-    def _jit(self, given: PyTree, results: PyTree) -> tuple[Any, Any]:
-        # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
-        specs: Any = {"in_specs": (given, P(AXIS)), "out_specs": (results, P()), "check_vma": False}
-
-        @functools.partial(jax.shard_map, mesh=self.mesh, **specs)
-        def mapped(state: PyTree, batch: Batch) -> tuple[PyTree, Report]:
-            return self._body(state, fill_padding(batch))
-
-        def dpjax_step(state: PyTree, batch: Batch) -> PyTree:
-            count_rows(batch, "batch")
-            out, report = mapped(state, batch)
-            self._record(_signature(batch), report)
-            return out
-
-        shardings = shardings_of(self.mesh, given), self._rows
-        outermost = jax.jit(
-            dpjax_step,
-            in_shardings=shardings,
-            out_shardings=shardings_of(self.mesh, results),
-            donate_argnums=(0,) if self._options.get("donate") else (),
-            compiler_options=self.compiler_options,
-        )
-        # Only the outermost jit may have options. Inside the user's, values may be typed with a
-        # mesh whose axes are Explicit.
-        return outermost, jax.jit(lambda *args: dpjax_step(*jax.device_put(args, shardings)))
-
-    def __call__(self, state: PyTree, batch: PyTree) -> PyTree:
+    def __call__(self, state: PyTree, batch: PyTree, extra: PyTree = None) -> tuple[PyTree, Report]:
         # This runs with cold caches, after every step: each line shows in a step of a few ms.
         if is_tracing():
-            batch = self.place(batch)
+            args = _arguments(state, self.place(batch), extra)
             with using(self.mesh):
-                results = self._jitted(state)[1](state, batch)
-                self._refuse_padding(_signature(batch), batch)
-            return results
+                variant = self._traced(args)
+                results = variant.jit(args)(*args)
+                self._refuse_padding(variant.report, args[1])
+            return results, variant.report
         if type(batch) is not Batch or getattr(batch.mask, "sharding", None) is not self._rows:
             batch = self.place(batch)
-        signature = _signature(batch)
-        ready = self._ready.get(signature)
-        if ready is None:
-            name = self._agree(state, batch)
-            ready = self._ready[signature] = name, bool(self._reports[signature].blind)
-        if ready[1]:
+        args = _arguments(state, batch, extra)
+        signature = _signature(args[1:])
+        # Reading a state's shapes takes too long for every step, so the last ones are assumed.
+        if variant := self._latest.get(signature):
+            try:
+                return self._run(variant, args)
+            except Exception:
+                if _signature(state) == variant.state:
+                    raise
+        variant = self._agreed(args)
+        if variant.report.needs_count:
+            self._latest.pop(signature, None)
+        else:
+            self._latest[signature] = variant
+        return self._run(variant, args)
+
+    def _run(self, variant: _Variant, args: tuple[Any, ...]) -> tuple[PyTree, Report]:
+        if variant.report.hazards:
             with using(self.mesh):
-                self._refuse_padding(signature, batch)
+                self._refuse_padding(variant.report, args[1])
         if self._loss:
-            activity.enter(ready[0])
+            activity.enter(variant.name)
         try:
             with self._own_mesh():
-                results = self._jitted(state)[0](state, batch)
+                results = variant.jits[len(args)][0](*args)
         except (RuntimeError, ValueError) as error:
             if "same buffer twice" in str(error):
                 error.add_note("The state holds one array twice. Copy it with jnp.copy.")
             if "harding" in str(error):
                 error.add_note("Pass a state from the init that came with this step.")
-            refuse_donated(state)
+            refuse_donated(args[0])
             raise
         if self._loss:
             activity.running(self._loss(results))
-        return results
+        return results, variant.report
 
     def place(self, batch: PyTree) -> Batch:
         return to_batch(batch, self.mesh, sizes=self._sizes)
 
-    def trace(self, state: PyTree, batch: PyTree) -> tuple[jax.stages.Traced, Report]:
-        batch = self.place(batch)
+    def trace(
+        self, state: PyTree, batch: PyTree, extra: PyTree = None
+    ) -> tuple[jax.stages.Traced, Report]:
+        args = _arguments(state, self.place(batch), extra)
         # In the context of the call, so that one trace serves both.
         with self._own_mesh():
-            return self._jitted(state)[0].trace(state, batch), self._reports[_signature(batch)]
+            variant = self._traced(args)
+            return variant.jit(args).trace(*args), variant.report
+
+    def _variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
+        state = _signature(args[0])
+        key = state, _signature(args[1:]), count
+        if key not in self._variants:
+            specs = self._specs(args[0]) if callable(self._specs) else self._specs
+            variant = _Variant(self, specs, state, count)
+            variant.jit(args).trace(*args)
+            self._variants[key] = variant
+        return self._variants[key]
+
+    def _traced(self, args: tuple[Any, ...]) -> _Variant:
+        """The variant for these shapes and, if it depends on that, this number of real rows."""
+        variant, batch = self._variant(args, None), args[1]
+        abstract = is_tracing() or isinstance(batch.mask, jax.ShapeDtypeStruct)
+        if not variant.report.needs_count or (abstract and batch._real is None):
+            return variant
+        mask = mask_on_host(batch, self.mesh)
+        return variant if mask.all() else self._variant(args, int(mask.sum()))
 
     def _own_mesh(self) -> AbstractContextManager[Any]:
         return _NOTHING if jax.sharding.get_abstract_mesh().empty else using(self.mesh)
 
-    def _record(self, signature: Any, report: Report) -> None:
-        given = {text for earlier in self._reports.values() for text in earlier.warnings}
-        self._reports[signature] = report
+    def heed(self, report: Report) -> None:
         for text in report.warnings:
-            if text not in given:
+            if text not in self._warned:
                 warnings.warn(text, stacklevel=2)
-        if report.blind:  # A short batch may divide evenly, and then must not be padded.
-            self._sizes = None
+                self._warned.add(text)
+        if report.hazards or report.coupled:
+            self._sizes = None  # A short batch may divide evenly, and then must not be padded.
 
-    def _refuse_padding(self, signature: Any, batch: Batch) -> None:
-        if blind := self._reports[signature].blind:
-            refuse_padding(blind, batch, self.mesh, self._options.get("accumulate", 1))
+    def _refuse_padding(self, report: Report, batch: Batch) -> None:
+        if report.hazards:
+            refuse_padding(report.hazards, batch, self.mesh, self.options.get("accumulate", 1))
+        if report.needs_count and batch._real is None and is_tracing():
+            refuse_padding([UNKNOWN_COUNT], batch, self.mesh, 1)
 
-    def _agree(self, state: PyTree, batch: Batch) -> str:
-        """Checks that all processes are about to run one program, and returns a name for it."""
-        terms = {"call": "step"} | {name: repr(value) for name, value in self._options.items()}
+    def _agreed(self, args: tuple[Any, ...]) -> _Variant:
+        """The variant to run, once all processes are known to have the same program."""
+        with self._own_mesh():
+            known = (_signature(args[0]), _signature(args[1:]), None) in self._variants
+            if known and (variant := self._traced(args)).name:
+                return variant
+        terms = {"call": "step"} | {name: repr(value) for name, value in self.options.items()}
 
         def prepare() -> dict[str, str]:
-            traced, report = self.trace(state, batch)
+            traced, report = self.trace(*args)
             if self.mesh.is_multi_process:
-                terms.update(describe(traced.args_info[0][0], "state") | describe(batch, "batch"))
+                terms.update(describe(traced.args_info[0][0], "state"))
+                terms.update(describe(args[1], "batch") | describe(args[2:], "extra"))
                 terms["compiler options"] = repr(self.compiler_options)
                 terms["bucket plan"] = checksum(repr(report.sent))
                 terms["program"] = _fingerprint(traced)
             return terms
 
         agree(prepare, _SAME_PROGRAM)
-        return f"step #{terms.get('program')}"
+        with self._own_mesh():
+            variant = self._traced(args)
+        variant.name = f"step #{terms.get('program')}"
+        return variant
+
+
+def _arguments(state: PyTree, batch: Batch, extra: PyTree) -> tuple[Any, ...]:
+    """Without `extra` unless there is one, so that a lowered step takes two arguments."""
+    return (state, batch) if extra is None else (state, batch, extra)
 
 
 def _fingerprint(traced: jax.stages.Traced) -> str:
@@ -198,13 +265,19 @@ def _is_whole_array(x: Any) -> bool:
     return isinstance(x, np.ndarray)
 
 
-def _signature(batch: Batch) -> Any:
-    leaves, structure = jax.tree.flatten(batch)
-    return structure, *[(x.shape, x.dtype) for x in leaves]
+def _signature(tree: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    types = (x if isinstance(x, jax.Array) else jax.typeof(x) for x in leaves)
+    return structure, *[(x.shape, x.dtype) for x in types]
 
 
-def refuse_donated(state: PyTree) -> None:
-    for name, x in named_leaves(state, "state").items():
+def placed_extra(mesh: Mesh, extra: PyTree) -> PyTree:
+    refuse_donated(extra, "extra")
+    return on_mesh(mesh, extra=extra)["extra"]
+
+
+def refuse_donated(state: PyTree, root: str = "state") -> None:
+    for name, x in named_leaves(state, root).items():
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
             raise RuntimeError(
                 f"{name} was donated to an earlier step, which reused its memory. Go on from the "

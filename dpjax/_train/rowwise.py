@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from jax.extend import core
 
-from dpjax._train.jaxprs import ELEMENTWISE, interpret, open_jaxpr
+from dpjax._jaxpr.interpret import interpret, open_jaxpr
+from dpjax._jaxpr.primitives import ELEMENTWISE
 from dpjax._trees import PyTree
 
 _KNOWN_AS = {
@@ -197,7 +198,7 @@ def _through(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
     shapes = [v.aval.shape for v in eqn.invars]  # type: ignore[attr-defined]
     tables = {arg.table for arg in args} - {None}
     even = [arg.even or shape[:1] in ((), (1,)) for arg, shape in zip(args, shapes, strict=True)]
-    if ELEMENTWISE.fullmatch(name):
+    if name in ELEMENTWISE:
         if not tables:
             return _Kind(None, _idle(eqn, args), all(even))
         fits = all(flat or arg.table is not None for arg, flat in zip(args, even, strict=True))

@@ -19,7 +19,8 @@ from jax.extend import core
 from dpjax._collectives.costs import Sizes
 from dpjax._collectives.pieces import Piece, is_piece, own_piece, padded_with, wholes
 from dpjax._collectives.reduce import all_reduce
-from dpjax._train.jaxprs import ELEMENTWISE, bind, interpret
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.primitives import ELEMENTWISE
 from dpjax._train.lazy import Update
 from dpjax._train.sending import is_shared_out
 from dpjax._trees import PyTree, is_inexact
@@ -105,7 +106,7 @@ class _Scope:
             return [self.partial(self.term(args[0]) + self.term(args[1]), "sum")]
         if name == "convert_element_type" and _is_term(args[0]) and is_inexact(eqn.outvars[0].aval):
             return [self.partial(bind(eqn, [args[0].term])[0], "sum")]
-        if ELEMENTWISE.fullmatch(name) and any(is_piece(x) and x.shape == shape for x in args):
+        if name in ELEMENTWISE and any(is_piece(x) and x.shape == shape for x in args):
             operands = [self.operand(x, shape) for x in args]
             return [Piece(bind(eqn, operands)[0], shape)]
         return bind(eqn, self.whole(args))

@@ -13,11 +13,12 @@ from jax.sharding import PartitionSpec as P
 from dpjax._checks import check_flag
 from dpjax._collectives.costs import BucketBytes
 from dpjax._data.batch import Batch
+from dpjax._loss.types import Context
 from dpjax._train.explain import Explanation, explain, outline_for
 from dpjax._train.gradients import global_gradients
 from dpjax._train.layout import check_fit, is_split, state_specs
 from dpjax._train.options import Compression, Options, make_options
-from dpjax._train.program import REPLICATED, Program, Report, refuse_donated
+from dpjax._train.program import REPLICATED, Program, Report, placed_extra, refuse_donated
 from dpjax._train.start import Init, first_state
 from dpjax._train.state import TrainState
 from dpjax._train.update import is_finite, select, updated
@@ -42,16 +43,24 @@ class Step:
     def __init__(self, program: Program, build: Callable[[Mesh], tuple[Init, Program]]) -> None:
         self._program, self._build = program, build
 
-    def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
-        """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows."""
+    def __call__(
+        self, state: TrainState, batch: PyTree, extra: PyTree = None
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows.
+
+        `extra` reaches the loss as `ctx.extra`. It has no rows and must be the same on every
+        process. It is neither differentiated nor donated.
+        """
         _check_state(state)
+        if extra is not None:
+            extra = placed_extra(self._program.mesh, extra)
         if is_tracing():
-            return self._program(state, batch)
+            return self._program(state, batch, extra)[0]
         # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
         if getattr(state.key, "is_deleted", bool)():
             refuse_donated(state)
         preemption.point(state)
-        results = self._program(state, batch)
+        results, _ = self._program(state, batch, extra)
         if preemption.on_step:
             preemption.on_step(state, results[0])
         return results
@@ -61,12 +70,14 @@ class Step:
         """What keeps the buckets apart. Pass it to a `jax.jit` of your own around the step."""
         return dict(self._program.compiler_options)
 
-    def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
-        """JAX's `lower`. Both arguments may hold `ShapeDtypeStruct`s."""
+    def lower(self, state: TrainState, batch: PyTree, extra: PyTree = None) -> jax.stages.Lowered:
+        """JAX's `lower`. The arguments may hold `ShapeDtypeStruct`s."""
         _check_state(state)
-        return self._program.trace(state, batch)[0].lower()
+        return self._program.trace(state, batch, extra)[0].lower()
 
-    def explain(self, state: TrainState, batch: PyTree, *, gpus: int | None = None) -> Explanation:
+    def explain(
+        self, state: TrainState, batch: PyTree, extra: PyTree = None, *, gpus: int | None = None
+    ) -> Explanation:
         """A table, to print, of the buckets and the collectives that XLA compiled them to.
 
         With `gpus`, the step is compiled for that many H100s, eight to a host, and `batch` is the
@@ -77,7 +88,8 @@ class Step:
         if gpus is not None:
             init, program = self._build(imagined_mesh(gpus))
             state, batch = outline_for(init, state, batch)
-        return explain(*program.trace(state, batch), program.mesh)
+            extra = jax.eval_shape(lambda: extra)
+        return explain(*program.trace(state, batch, extra), program.mesh)
 
 
 def _check_state(state: Any) -> None:
@@ -97,12 +109,13 @@ def make_train_step(
     shard_optimizer: bool = False,
     skip_nonfinite: bool = False,
     donate: bool = True,
+    global_batch: bool | None = None,
 ) -> tuple[Init, Step]:
     """Builds a step that gives, on all devices, what one device gives on the whole batch.
 
     Args:
         loss_fn: `loss_fn(params, batch)` or `loss_fn(params, batch, ctx)`, written for one device.
-            It returns one loss for each row, or an `Output`.
+            It returns a scalar, one loss for each row, or an `Output`.
         optimizer: Any Optax transformation. It sees the global gradient.
         mesh: The devices to use, if not all of the job's.
         accumulate: The number of micro-batches that each device splits its rows into.
@@ -116,10 +129,13 @@ def make_train_step(
         skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
             state as it was. `metrics["skipped"]` tells when.
         donate: Whether a step reuses the memory of the state that it is given.
+        global_batch: For rows that see other rows, as in BatchNorm or in-batch negatives. True
+            gives the one-device result. None lets each device see only its own rows, and warns.
+            False does that in silence, and takes every scalar as the mean over a device's rows.
 
     Returns:
         `init(params, *, model_state=None, seed=0) -> TrainState` and
-        `step(state, batch) -> (state, metrics)`.
+        `step(state, batch, extra=None) -> (state, metrics)`.
 
     Example:
         >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
@@ -133,7 +149,9 @@ def make_train_step(
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
     def build(mesh: Mesh) -> tuple[Init, Program]:
-        options = make_options(mesh, accumulate, bucket_bytes, compression, sparse, shard_optimizer)
+        options = make_options(
+            mesh, accumulate, bucket_bytes, compression, sparse, shard_optimizer, global_batch
+        )
 
         def specs(state: TrainState) -> tuple[PyTree, PyTree]:
             given = state_specs(optimizer, options, state)
@@ -159,11 +177,13 @@ def _advance(
     skip_nonfinite: bool,
     state: TrainState,
     batch: Batch,
+    extra: PyTree,
+    count: int | None,
 ) -> tuple[PyTree, Report]:
     """One step on one device."""
     check_fit(options, state, 1)
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-    rest = state.model_state, key, batch
+    rest = Context(key, state.model_state, None, step=state.step, extra=extra), batch, count
 
     def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
         exact = dataclasses.replace(options, compression=None, shard_optimizer=False)
@@ -178,7 +198,7 @@ def _advance(
         if "skipped" in metrics:
             raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
         # Reduced values are the same everywhere, so all devices decide alike.
-        finite = is_finite(output, result.grads, state.model_state)
+        finite = is_finite(output, (result.grads, result.overwrites), state.model_state)
         accept, model_state = finite & accept, select(finite, model_state, state.model_state)
         metrics["skipped"] = ~finite
     state = updated(optimizer, state, result, objective, accept, options.shard_optimizer)

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from dpjax._collectives.sparse import SparseRows, dense_is_cheaper
+from dpjax._loss.trace import Results, TracedLoss
 from dpjax._train.lookups import Found, Table, Unfollowable, follow, lookups_of
-from dpjax._train.loss import Results, TracedLoss
-from dpjax._train.objective import Context
 from dpjax._trees import PyTree, listing
 from dpjax._world.join import AXIS
 
@@ -56,7 +55,7 @@ class Tables:
 
 
 def follow_tables(
-    loss: TracedLoss, paths: Sequence[str], args: tuple[PyTree, PyTree, Context], accumulate: int
+    loss: TracedLoss, paths: Sequence[str], args: tuple[PyTree, ...], accumulate: int
 ) -> Tables:
     tables, leaves = find_tables(args[0], paths), jax.tree.leaves(args)
 

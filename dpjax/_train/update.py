@@ -12,10 +12,10 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._collectives.pieces import is_piece
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._loss.types import Output
 from dpjax._train.gradients import Gradients
-from dpjax._train.jaxprs import bind, interpret
 from dpjax._train.lazy import Update, lazily
-from dpjax._train.objective import Output
 from dpjax._train.sharded import OBJECTIVE, on_pieces
 from dpjax._train.state import TrainState
 from dpjax._trees import PyTree, is_inexact, map_named
@@ -88,6 +88,11 @@ def updated(
     update = on_pieces(update, optimizer, gradients.routes.sizes) if sharded else update
     with jax.named_scope("dpjax_optimizer"):
         params, opt_state = update(gradients.grads, state.params, state.opt_state)
+    if gradients.overwrites:
+        new, old = jax.tree.leaves(params), jax.tree.leaves(state.params)
+        for n, x in gradients.overwrites.items():
+            new[n] = select(accept, x, old[n])
+        params = jax.tree.structure(params).unflatten(new)
     memory = select(accept, gradients.memory, state.compression)
     return dataclasses.replace(state, params=params, opt_state=opt_state, compression=memory)
 

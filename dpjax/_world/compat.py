@@ -65,3 +65,18 @@ def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
     return len(list(consts)), len(list(carry))
+
+
+def remat_params(eqn: core.JaxprEqn) -> dict[str, Any] | None:
+    """The jaxpr and options of a `jax.checkpoint`, which `JAX_REMAT3=1` traces to another form."""
+    if eqn.primitive.name == "remat2":
+        return eqn.params
+    inner = eqn.params.get("_prim")
+    return inner.params if type(inner).__name__ == "RematTraced" else None  # type: ignore[union-attr]
+
+
+def hidden_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
+    """The jaxprs of a high-level primitive, which `jaxprs_in_params` does not find."""
+    params = getattr(eqn.params.get("_prim"), "params", {})
+    found = (getattr(value, "jaxpr", value) for value in params.values())
+    return [jaxpr for jaxpr in found if hasattr(jaxpr, "eqns")]

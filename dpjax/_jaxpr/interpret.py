@@ -1,6 +1,5 @@
 """Evaluating a traced function one equation at a time."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,25 +7,24 @@ import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from dpjax._world.compat import scan_layout
-
-ELEMENTWISE = re.compile(
-    "abs|add|add_any|and|atan2|ceil|clamp|complex|conj|convert_element_type|copy|cos|div|eq|erf|"
-    "exp|exp2|expm1|floor|ge|gt|imag|integer_pow|is_finite|le|log|log1p|logistic|lt|max|min|mul|"
-    "ne|neg|not|or|pow|real|reduce_precision|round|rsqrt|select_n|sign|sin|sqrt|square|"
-    "stop_gradient|sub|tanh|xor"
-)
+from dpjax._jaxpr.primitives import inner_jaxprs
+from dpjax._world.compat import remat_params, scan_layout
 
 
 def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """Of a variable or literal. A token has none."""
+    return getattr(atom.aval, "shape", ())
+
+
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """Every equation, nested ones too."""
     for eqn in open_jaxpr(jaxpr).eqns:
         yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
+        for inner in inner_jaxprs(eqn):
             yield from equations(inner)
 
 
@@ -90,3 +88,11 @@ def rescan(
     xs = args[consts + carried :], extra
     carry, (ys, more) = lax.scan(body, list(args[consts : consts + carried]), xs, **options)
     return [*carry, *ys], more
+
+
+def recheckpoint(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` under the equation's `jax.checkpoint`."""
+    params: Any = remat_params(eqn)
+    # `prevent_cse` may be given for each operand, and those have changed.
+    prevent_cse = params["prevent_cse"] is not False
+    return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=params["policy"])

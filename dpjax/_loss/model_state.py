@@ -83,3 +83,10 @@ def merged(old: PyTree, own: PyTree, total: PyTree, varies: PyTree, rows: jax.Ar
         return jnp.where(rows > 0, total, old)
 
     return jax.tree.map(one, old, own, total, varies)
+
+
+def with_finished(state: PyTree, finished: PyTree, rows: jax.Array) -> PyTree:
+    """`state` with the leaves that were computed from totals, which are the others' None."""
+    return jax.tree.map(
+        lambda old, new: old if new is None else jnp.where(rows > 0, new, old), state, finished
+    )

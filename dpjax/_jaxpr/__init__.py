@@ -1,0 +1,1 @@
+"""Reading traced functions: what depends on what, and where the rows are."""

@@ -1,0 +1,108 @@
+"""How a value depends on some sums and on the row count.
+
+Two questions need this. A result that is a mean can be computed by each device on its own rows and
+then averaged. And a backward rule that is linear in its cotangent gives the same gradient whether
+it sees that cotangent whole, scaled, or one device's part at a time.
+"""
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from dpjax._jaxpr.primitives import IDENTITIES, REARRANGING, REDUCTIONS, SCATTERS
+from dpjax._jaxpr.propagate import Analysis
+
+
+class Form(enum.Enum):
+    """With S the sums, n the row count, and a and b anything that depends on neither."""
+
+    ZERO = "0"
+    CONSTANT = "a"
+    LINEAR = "a·S"
+    COUNT = "a·n"
+    INVERSE = "a/n"
+    MEAN = "a·S/n + b"
+    OTHER = "anything"
+
+
+_FIXED = (Form.ZERO, Form.CONSTANT)
+_ADDING = ("add", "add_any", "sub", "concatenate", "stack", "pad", "complex")
+_MULTIPLYING = ("mul", "dot_general", "conv_general_dilated")
+_LINEAR_IN_FIRST = REARRANGING | {
+    *("neg", "copy", "real", "imag", "conj", "cumsum", "fft", "stop_gradient"),
+    *("gather", "dynamic_slice", "reduce_window_sum", "select_and_scatter_add"),
+}
+
+
+def form_of_constant(value: Any) -> Form:
+    known = isinstance(value, int | float) or not (isinstance(value, jax.Array) or np.ndim(value))
+    return Form.ZERO if known and value is not None and value == 0 else Form.CONSTANT
+
+
+def added(a: Form, b: Form) -> Form:
+    if a is b or Form.ZERO in (a, b):
+        return b if a is Form.ZERO else a
+    return Form.MEAN if {a, b} == {Form.MEAN, Form.CONSTANT} else Form.OTHER
+
+
+def _multiplied(a: Form, b: Form) -> Form:
+    if Form.ZERO in (a, b):
+        return Form.ZERO
+    if Form.CONSTANT in (a, b):
+        return b if a is Form.CONSTANT else a
+    return Form.MEAN if {a, b} == {Form.LINEAR, Form.INVERSE} else Form.OTHER
+
+
+def form_of(eqn: core.JaxprEqn, args: Sequence[Form]) -> Form:
+    """Of the results of an operation that calls no jaxpr."""
+    name = eqn.primitive.name
+    if name in _ADDING or name in IDENTITIES:
+        return functools.reduce(added, args)
+    if name in _MULTIPLYING:
+        return _multiplied(*args)
+    if name == "div" and _is_kind(eqn.outvars[0], jnp.inexact):
+        inverses = {
+            Form.CONSTANT: Form.CONSTANT,
+            Form.ZERO: Form.CONSTANT,
+            Form.COUNT: Form.INVERSE,
+        }
+        return _multiplied(args[0], inverses.get(args[1], Form.OTHER))
+    if name == "select_n" and args[0] in _FIXED:
+        return functools.reduce(added, args[1:])
+    if (SCATTERS.get(name) == "sum" or name == "scatter") and args[1] in _FIXED:
+        return added(args[0], args[2])
+    if name == "dynamic_update_slice" and all(x in _FIXED for x in args[2:]):
+        return added(*args[:2])
+    linear = name in _LINEAR_IN_FIRST or REDUCTIONS.get(name) == "sum"
+    if name == "convert_element_type":
+        integers = all(_is_kind(v, jnp.integer) for v in (*eqn.invars, *eqn.outvars))
+        linear = integers or _is_kind(eqn.outvars[0], jnp.inexact)
+    if linear and all(x in _FIXED for x in args[1:]):
+        return args[0]
+    return Form.CONSTANT if all(x in _FIXED for x in args) else Form.OTHER
+
+
+def _is_kind(atom: Any, kind: Any) -> bool:
+    return jax.dtypes.issubdtype(atom.aval.dtype, kind)
+
+
+class Forms(Analysis[Form]):
+    def constant(self, value: Any) -> Form:
+        return form_of_constant(value)
+
+    def join(self, a: Form, b: Form) -> Form:
+        return added(a, b)
+
+    def chosen_by(self, condition: Form, value: Form) -> Form:
+        return value if condition in _FIXED else Form.OTHER
+
+    def operation(self, eqn: core.JaxprEqn, args: list[Form]) -> list[Form]:
+        if eqn.primitive.name in IDENTITIES:
+            return args
+        return [form_of(eqn, args)] * len(eqn.outvars)

@@ -1,0 +1,84 @@
+"""Whether a result may differ between devices, and whether the mask had a part in it.
+
+A user's own collective sums or gathers whatever it is given, padding too. dpjax cannot rewrite it,
+but it can see that `ctx.mask` never reached it, and refuse padded batches.
+"""
+
+import enum
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from dpjax._jaxpr.interpret import equations, open_jaxpr
+from dpjax._jaxpr.primitives import REDUCTIONS, inner_jaxprs, is_collective, is_ref
+from dpjax._jaxpr.propagate import Analysis
+from dpjax._trees import PyTree
+
+
+class Taint(enum.Flag):
+    NOTHING = 0
+    DATA = enum.auto()
+    MASK = enum.auto()
+    DEVICE = enum.auto()
+    """It may differ between devices."""
+    GATHERED = enum.auto()
+    """It depends on other devices' rows, which the mask may yet be applied to."""
+    SUMMED = enum.auto()
+    """It depends on a sum of all devices' data."""
+    SUMMED_PADDING = enum.auto()
+    """The mask had no part in that sum."""
+
+
+def label(tree: PyTree, taint: Taint) -> PyTree:
+    return jax.tree.map(lambda _: taint, tree)
+
+
+class Taints(Analysis[Taint]):
+    """Where unsure, it says that a result depends on the data and not on the mask."""
+
+    def __init__(self) -> None:
+        self._stored = Taint.NOTHING  # In any `jax.Ref` so far.
+
+    def constant(self, value: Any) -> Taint:
+        return Taint.NOTHING
+
+    def join(self, a: Taint, b: Taint) -> Taint:
+        return a | b
+
+    def chosen_by(self, condition: Taint, value: Taint) -> Taint:
+        return condition | value
+
+    def operation(self, eqn: core.JaxprEqn, args: list[Taint]) -> list[Taint]:
+        if is_collective(eqn):
+            return [_after_collective(eqn, self._mixed(args))] * len(eqn.outvars)
+        taint = self.join_all([Taint.NOTHING, *args])
+        if any(map(is_ref, (*eqn.invars, *eqn.outvars))):
+            self._stored = taint = self._mixed([self._stored, *args])
+        for inner in inner_jaxprs(eqn):
+            if any(map(is_collective, equations(inner))):
+                # Which operand goes where is unknown.
+                unknown = [self._mixed(args)] * len(open_jaxpr(inner).invars)
+                taint = self.join_all([taint, *self.run(inner, unknown)])
+        return [taint] * len(eqn.outvars)
+
+    def _mixed(self, args: list[Taint]) -> Taint:
+        """Of a value that may be any of `args`: one that is masked does not excuse the others."""
+        taint = self.join_all([Taint.NOTHING, *args])
+        unmasked = any(Taint.DATA in x and Taint.MASK not in x for x in args)
+        return taint & ~Taint.MASK if unmasked else taint
+
+
+def _after_collective(eqn: core.JaxprEqn, taint: Taint) -> Taint:
+    name = eqn.primitive.name
+    op = REDUCTIONS.get(name)
+    moves_rows = name.startswith(("all_gather", "all_to_all", "ppermute"))
+    if Taint.DATA in taint and moves_rows:
+        taint |= Taint.GATHERED
+    elif Taint.DATA in taint and op not in ("max", "min"):  # Repeated rows change neither of those.
+        # The mask is used up: what BatchNorm returns has padded rows like any other layer's.
+        padding = Taint.NOTHING if Taint.MASK in taint else Taint.SUMMED_PADDING
+        taint = taint & ~Taint.MASK | Taint.SUMMED | padding
+    if not op and not name.startswith("all_gather"):
+        return taint | Taint.DEVICE
+    return taint if eqn.params.get("axis_index_groups") else taint & ~Taint.DEVICE

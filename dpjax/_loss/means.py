@@ -1,0 +1,134 @@
+"""Losses and metrics as sums and weights, which add up over micro-batches and devices."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dpjax._collectives.plan import wide
+from dpjax._data.batch import on_rows
+from dpjax._loss.global_batch import How
+from dpjax._loss.partial import Result
+from dpjax._loss.types import Output, is_pair
+from dpjax._rows.layouts import fits
+from dpjax._rows.parts import spread
+from dpjax._trees import PyTree, is_inexact
+
+
+class Mean(NamedTuple):
+    """A mean that has not been divided yet."""
+
+    total: Any
+    weight: Any
+
+    def value(self) -> jax.Array:
+        return jnp.where(self.weight != 0, self.total / self.weight, 0)
+
+
+def is_mean(node: Any) -> bool:
+    return isinstance(node, Mean)
+
+
+def as_float(x: jax.Array) -> jax.Array:
+    return x.astype(wide(x.dtype) if is_inexact(x) else float)
+
+
+def check_rows(name: str, values: jax.Array, result: Result, rows: int) -> None:
+    """Unless `values` has one entry for each row along its first axis, says so."""
+    if values.shape[0] != rows:
+        raise ValueError(
+            f"{name} has shape {values.shape}, but this device has {rows} rows. "
+            "Return one value for each row, along the first axis."
+        )
+    if result.how is not How.ROWS or (result.rows and result.rows.axis):
+        raise ValueError(
+            f"{name} has shape {values.shape}, and its first axis only happens to be as long as "
+            "this device has rows. Return one value for each row, along the first axis."
+        )
+
+
+def _mean(
+    name: str, values: jax.Array, result: Result, weight: tuple[Any, Result] | None, mask: jax.Array
+) -> Mean:
+    """The weighted sum over real rows. A value without rows stands for the mean over them."""
+    if result.how is not How.ROWS and not (weight and values.ndim):
+        total = as_float(mask.sum()) if weight is None else as_float(weight[0])
+        total = jnp.where(mask.any(), total, 0)
+        return Mean(jnp.where(total != 0, as_float(values), 0) * total, total)
+    rows, theirs = result.rows, weight[1].rows if weight else None
+    if rows and theirs and not fits(theirs, rows):
+        if not fits(rows, theirs):
+            raise ValueError(
+                f"the rows of {name} are not arranged as those of its weight. Give both a first "
+                "axis of rows, or return their weighted mean."
+            )
+        rows = theirs
+    if not rows:
+        check_rows(name, values, Result(How.ROWS), len(mask))
+    real = spread(mask, rows, values.shape) if rows else on_rows(mask, values)
+    weights = jnp.where(real, jnp.ones(values.shape) if weight is None else as_float(weight[0]), 0)
+    # Selected, not multiplied: zero times NaN is NaN.
+    return Mean((jnp.where(weights != 0, as_float(values), 0) * weights).sum(), weights.sum())
+
+
+def means_of(
+    out: Output, results: Output, mask: jax.Array, root: str
+) -> tuple[Mean | None, PyTree, dict[str, jax.Array]]:
+    """A `Mean` for the loss and each metric, or None where it is computed from totals.
+
+    Also returns, by name, the scalars that count as they are, with any padding in them.
+    """
+    scalars = {}
+
+    def mean(name: str, values: jax.Array, result: Result, weight: Any) -> Mean | None:
+        if result.how is How.AS_IS and not result.coupled:
+            scalars[name] = values
+        return None if result.how is How.TOTAL else _mean(name, values, result, weight, mask)
+
+    weight = None if out.weight is None else (_constant_weight(out.weight), results.weight)
+    loss = None
+    if out.loss is not None:
+        if out.loss.ndim and results.loss.how is not How.ROWS:
+            check_rows("the loss", out.loss, results.loss, len(mask))
+        loss = mean("the loss", out.loss, results.loss, weight)
+
+    def metric(path: Any, values: Any, result: Any) -> Mean | None:
+        name, own = root + jax.tree_util.keystr(path), None
+        if is_pair(values):
+            (values, given), (result, known) = values, result
+            own = given, known
+        like_loss = loss and values.shape == out.loss.shape and result.how is results.loss.how
+        if result.how is How.ROWS and not like_loss:
+            check_rows(name, values, Result(How.ROWS), len(mask))
+        return mean(name, values, result, own or (weight if like_loss else None))
+
+    return (
+        loss,
+        jax.tree.map_with_path(metric, out.metrics, results.metrics, is_leaf=is_pair),
+        scalars,
+    )
+
+
+def either(means: PyTree, finished: PyTree) -> PyTree:
+    """The metrics, from the values of those that are means and those computed from totals."""
+
+    def one(value: Any, total: Any) -> Any:
+        if value is not None or total is None:
+            return value
+        return total if jnp.issubdtype(total.dtype, jnp.integer) else as_float(total)
+
+    return jax.tree.map(one, means, finished, is_leaf=lambda x: x is None)
+
+
+@jax.custom_jvp
+def _constant_weight(weight: jax.Array) -> jax.Array:
+    """`weight`, which must not depend on the parameters."""
+    return weight
+
+
+@_constant_weight.defjvp
+def _refuse_weight_gradient(primals: Any, tangents: Any) -> Any:
+    raise ValueError(
+        "Output.weight depends on the parameters, and dpjax does not differentiate the total "
+        "weight. Wrap it in jax.lax.stop_gradient, or divide by its sum in the loss."
+    )

@@ -1,0 +1,70 @@
+"""A device's rows as micro-batches, each with its context."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpjax._data.batch import Batch
+from dpjax._data.rows import repeat_to
+from dpjax._loss.global_batch import Setting
+from dpjax._loss.partial import PartialFunction, make_partial
+from dpjax._loss.traces import Args, Function
+from dpjax._loss.types import Context
+from dpjax._rows.parts import MICRO, Part, parts_of, with_order
+from dpjax._trees import PyTree
+from dpjax._world.join import AXIS
+
+
+class MicroBatch(NamedTuple):
+    data: PyTree
+    key: jax.Array
+    row_keys: jax.Array
+    part: Part
+
+    def args(self, params: PyTree, ctx: Context) -> Args:
+        own = {"key": self.key, "mask": self.part.mask, "row_keys": self.row_keys}
+        return params, self.data, dataclasses.replace(ctx, **own)
+
+
+def row_keys(key: jax.Array, places: jax.Array) -> jax.Array:
+    key = jax.random.fold_in(key, np.uint32(2**32 - 1))  # No device has this number.
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, places.ravel()).reshape(places.shape)
+
+
+def micro_batches(batch: Batch, key: jax.Array, accumulate: int, shared_key: bool) -> MicroBatch:
+    """Stacked. With `shared_key` all have the key of one device, and dpjax varies their noise."""
+    rows = -(-len(batch.mask) // accumulate)
+
+    def split(x: jax.Array) -> jax.Array:
+        return repeat_to(x, accumulate * rows).reshape(accumulate, rows, *x.shape[1:])
+
+    parts = parts_of(split(jnp.pad(batch.mask, (0, accumulate * rows - len(batch.mask)))))
+    device_key = jax.random.fold_in(key, 0 if shared_key else lax.axis_index(AXIS))
+    numbers = jnp.zeros(accumulate, int) if shared_key else jnp.arange(accumulate)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(device_key, numbers)
+    return MicroBatch(jax.tree.map(split, batch.data), keys, row_keys(key, parts.places), parts)
+
+
+def last_of(micro: MicroBatch) -> MicroBatch:
+    return jax.tree.map(lambda x: x[-1], micro)
+
+
+def prepare(
+    fn: Function, params: PyTree, ctx: Context, micro: MicroBatch, setting: Setting
+) -> tuple[PartialFunction, MicroBatch]:
+    """`fn` rewritten for one micro-batch, and the micro-batches with what they need of each other."""
+    partial = make_partial(fn, last_of(micro).args(params, ctx), setting)
+    if partial.whole_rows:
+        micro = micro._replace(part=with_order(micro.part, partial.whole_rows))
+    if setting.global_batch and setting.accumulate > 1 and partial.decision.choices.everywhere:
+
+        def exchange(own: MicroBatch) -> PyTree:
+            return partial.exchange(own.args(params, ctx), own.part)
+
+        exchanged = jax.vmap(exchange, axis_name=MICRO)(micro)
+        micro = micro._replace(part=micro.part._replace(exchanged=exchanged))
+    return partial, micro

@@ -1,0 +1,183 @@
+"""A one-device function, rewritten to run on one part of the batch."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
+from dpjax._loss.traces import Args, Function, Traces, with_rows
+from dpjax._loss.types import Context, Output, is_pair
+from dpjax._rows.execute import Choices, Execution, Terms
+from dpjax._rows.facts import Fact, Plan, RowAxis, Site
+from dpjax._rows.finish import finish
+from dpjax._rows.operations import Unfollowed
+from dpjax._rows.parts import MICRO, Part
+from dpjax._rows.single_row import for_single_row
+from dpjax._rows.sources import failing_line
+from dpjax._trees import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What is known of one array that the function returns."""
+
+    how: How
+    fact: Fact | None = None
+    """None with `global_batch=False`, for which nothing is analysed."""
+    coupled: bool = False
+    rows: RowAxis | None = None
+    """Where its rows are, if that is certain. Otherwise they are taken to be its first axis."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PartialFunction:
+    """Its methods take the function's arguments for one part, and that `Part`."""
+
+    setting: Setting
+    results: Output
+    """A `Result` for each array."""
+    state_changes: PyTree
+    """For each leaf of the model state, whether the function may change it."""
+    decision: Decision
+    jaxpr: Any
+    rows: int
+    """That it runs on: two where a part has one, if the trace of one row cannot be rewritten."""
+    plan: Plan | None = None
+    reported: tuple[Site, ...] = ()
+    """The reductions that yield terms."""
+    nonlinear: bool = False
+    """Whether a backward rule must see its cotangent at the one-device scale."""
+    single_row: Plan | None = None
+
+    @property
+    def whole_rows(self) -> int | None:
+        """The number of real rows that it was traced for, if it depends on that."""
+        count = self.setting.rows if self.setting.count is None else self.setting.count
+        return max(count, 1) if self.decision.gathers else None
+
+    def padded(self, args: Args, part: Part) -> tuple[Args, Part]:
+        if len(part.mask) == self.rows:
+            return args, part
+        params, data, ctx = with_rows(lambda x: jnp.concatenate([x, x]), args)
+        mask, order = jnp.pad(part.mask, (0, 1)), None if part.order is None else 2 * part.order
+        part = part._replace(mask=mask, places=jnp.tile(part.places, 2), order=order)
+        return (params, data, dataclasses.replace(ctx, mask=mask)), part
+
+    def run(self, args: Args, part: Part) -> tuple[Output, Terms]:
+        """This part's results and terms, from arguments that `padded` has returned."""
+        leaves, execution = jax.tree.leaves(args), Execution(self.decision.choices, part)
+        if self.plan and self.decision.choices.active:
+            results = execution.run(self.single_row or self.plan, leaves)
+        else:
+            results = core.jaxpr_as_fun(self.jaxpr)(*leaves)
+        return jax.tree.structure(self.results).unflatten(
+            map(jnp.asarray, results)
+        ), execution.terms
+
+    def exchange(self, args: Args, part: Part) -> Mapping[str, Any]:
+        """What a part needs of the others. Run it under a `vmap` over the axis `MICRO`."""
+        assert self.plan and jax.lax.axis_size(MICRO) == self.setting.accumulate
+        (params, *rest), part = self.padded(args, part)
+        execution = Execution(self.decision.choices, part, recording={})
+        leaves = [None] * len(jax.tree.leaves(params)) + jax.tree.leaves(rest)
+        execution.run(self.single_row or self.plan, leaves)
+        return execution.recording or {}
+
+    def finish(
+        self, params: PyTree, ctx: Context, totals: Mapping[int, Any], count: jax.Array
+    ) -> Output:
+        """The results that are computed from `totals` and the `count` of rows. Others are None."""
+        results, structure = jax.tree.flatten(self.results)
+        wanted = [result.how is How.TOTAL for result in results]
+        if not self.plan or not any(wanted):
+            return structure.unflatten([None] * len(results))
+        sites = 0
+        for fact, own in zip(self.plan.results, wanted, strict=True):
+            sites |= fact.sites if own else 0
+        first, last = jax.tree.leaves(params), jax.tree.leaves(ctx)
+        # The batch lies between them, and of the context only what has no rows is read.
+        args = first + [None] * (len(self.plan.args) - len(first) - len(last)) + last
+        totals = {site.number: totals[site.number] for site in self.reported}
+        values = finish(self.plan, args, totals, count, sites)
+        pairs = zip(values, wanted, strict=True)
+        return structure.unflatten(jnp.asarray(x) if own else None for x, own in pairs)
+
+
+def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
+    """`args` are those of one part."""
+    rows, traces, exact = len(args[2].mask), Traces(fn, args), bool(setting.global_batch)
+    if setting.global_batch is False:
+        jaxpr, shapes = traces[rows]
+        results = jax.tree.map(lambda x: Result(How.ROWS if x.ndim else How.AS_IS), shapes)
+        nothing = Decision(Choices(), [], [])
+        return PartialFunction(setting, results, _changes(traces[rows], args), nothing, jaxpr, rows)
+    probe = max(rows, 2)
+    sizes = [probe, setting.rows if setting.rows > probe else 2 * probe]
+    count = max(1, setting.rows if setting.count is None else setting.count)
+    # A function with a fixed batch size works on one device's rows, or only on all.
+    working = next((n for n in (rows, probe, *[count] * exact) if traces.get(n)), rows)
+    shapes = traces[working].shapes
+    roles = jax.tree.leaves(_roles(shapes))
+
+    def read(sizes: list[int], sure: int) -> tuple[Any, Plan, Decision]:
+        analysis, plan = traces.analyse(sizes, sure, exact, setting.differentiated)
+        where = next(map(failing_line, traces.errors.values()), None)
+        return analysis, plan, decide(analysis, plan, roles, setting, where)
+
+    analysis, plan, decision = read(sizes, working)
+    if analysis.guessed and not decision.gathers:
+        # Of the other parity, so that rounding, as in `len(x) // 2`, shows.
+        sizes.insert(1, sizes[-1] + 1)
+        analysis, plan, decision = read(sizes, working)
+    if decision.gathers and (count != sizes[-1] or not traces.get(count)):
+        # The last trace must be the real one. If it fails, so would one device.
+        warnings = decision.warnings
+        analysis, plan, decision = read([*sizes, count], count)
+        decision = decision._replace(warnings=warnings)
+    own, single_row = traces.get(rows), None
+    if own and rows == 1 and decision.choices.active:
+        try:
+            single_row = for_single_row(plan, own.jaxpr, decision.choices.active)
+        except Unfollowed:
+            own = None
+    results = [
+        Result(how, fact, bool(coupling), fact.rows if exact or not coupling else None)
+        for how, fact, coupling in zip(decision.hows, plan.results, decision.coupling, strict=True)
+    ]
+    return PartialFunction(
+        setting,
+        jax.tree.structure(shapes).unflatten(results),
+        _changes(traces[working], args),
+        decision,
+        own.jaxpr if own else plan.jaxpr,
+        rows if own else probe,
+        plan,
+        tuple(analysis.among(decision.choices.reported)),
+        analysis.nonlinear,
+        single_row,
+    )
+
+
+def _roles(shapes: Output) -> Output:
+    def metric(x: Any) -> Any:
+        return jax.tree.map(lambda _: Role.WEIGHTED, x) if is_pair(x) else Role.METRIC
+
+    loss = Role.LOSS if shapes.weight is None else Role.WEIGHTED
+    return Output(
+        jax.tree.map(lambda _: loss, shapes.loss),
+        jax.tree.map(lambda _: Role.WEIGHTED, shapes.weight),
+        jax.tree.map(metric, shapes.metrics, is_leaf=is_pair),
+        jax.tree.map(lambda _: Role.STATE, shapes.model_state),
+    )
+
+
+def _changes(trace: Any, args: Args) -> PyTree:
+    if trace.shapes.model_state is None:
+        return None
+    before = jax.tree.structure(args).unflatten(trace.jaxpr.jaxpr.invars)[2].model_state
+    after = jax.tree.structure(trace.shapes).unflatten(trace.jaxpr.jaxpr.outvars).model_state
+    return jax.tree.map(lambda old, new: old is not new, before, after)

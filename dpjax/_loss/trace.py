@@ -1,0 +1,162 @@
+"""One part's sums, traced, and what they depend on."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from dpjax._jaxpr.taint import Taint, Taints, label
+from dpjax._loss.global_batch import How
+from dpjax._loss.means import Mean, means_of
+from dpjax._loss.padding import (
+    SCALAR_LOSS,
+    UNMASKED_COLLECTIVE,
+    PaddingHazard,
+    find_hazards,
+    state_hazards,
+)
+from dpjax._loss.partial import PartialFunction
+from dpjax._loss.traces import Args
+from dpjax._loss.types import Context, Output
+from dpjax._rows.execute import Terms
+from dpjax._rows.facts import Flag
+from dpjax._rows.parts import Part
+from dpjax._trees import PyTree, named_leaves
+
+
+class Results(NamedTuple):
+    """What the function gives on one micro-batch of one device."""
+
+    loss: Mean | None
+    metrics: PyTree
+    terms: Terms
+    model_state: PyTree
+    raw: Output
+    """As the function returned it."""
+    scalars: dict[str, Any]
+    objective: Any = None
+    """What to differentiate, if that is not simply a sum."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedLoss:
+    """A jaxpr from the leaves of (params, data, ctx, part) to those of `Results`."""
+
+    fn: PartialFunction
+    jaxpr: Any
+    shapes: Results
+    hazards: tuple[PaddingHazard, ...]
+    warnings: tuple[str, ...]
+    couples: bool
+    """Whether one device's loss depends on another's rows, by a collective."""
+    state_changes: PyTree
+    """For each leaf of the model state, whether a micro-batch may change it."""
+    state_varies: PyTree
+    """For each leaf of the model state, whether its new value may differ between devices."""
+
+    @property
+    def weighted(self) -> bool:
+        return self.shapes.raw.weight is not None
+
+    def unflatten(self, leaves: list[Any]) -> Results:
+        return jax.tree.structure(self.shapes).unflatten(leaves)
+
+
+def trace_loss(fn: PartialFunction, args: Args, part: Part, root: str | None) -> TracedLoss:
+    """`root` is what errors call the metrics. With None, they are per-row values to be kept."""
+    old_state = None if fn.state_changes is None else args[2].model_state
+    changes = jax.tree.map(
+        lambda changes, result: changes and result.how is not How.TOTAL,
+        fn.state_changes,
+        fn.results.model_state,
+    )
+
+    def results(params: PyTree, data: PyTree, ctx: Context, part: Part) -> Results:
+        args, part = fn.padded((params, data, ctx), part)
+        out, terms = fn.run(args, part)
+        loss, metrics, scalars = None, None, {}
+        if root:
+            loss, metrics, scalars = means_of(out, fn.results, part.mask, root)
+        old = None if old_state is None else ctx.model_state
+        state = jax.tree.map(lambda c, new, old: new if c else old, changes, out.model_state, old)
+        return Results(loss, metrics, terms, state, out._replace(model_state=None), scalars)
+
+    jaxpr, shapes = jax.make_jaxpr(results, return_shape=True)(*args, part)
+    outputs, states = jax.tree.structure(shapes), jax.tree.structure(old_state)
+
+    def depend(state: list[Taint]) -> Results:
+        given = label(args[2].model_state, Taint.NOTHING)
+        inputs = _taints(fn, args, part, given if old_state is None else states.unflatten(state))
+        return outputs.unflatten(Taints().run(jaxpr, inputs))
+
+    settled = [Taint.NOTHING] * states.num_leaves
+    taints = depend(settled)
+    if fn.setting.threads_state and settled:
+        settled = Taints().settle(settled, lambda state: jax.tree.leaves(depend(state).model_state))
+    else:
+        settled = jax.tree.leaves(taints.model_state)
+    couples = any(x & (Taint.GATHERED | Taint.SUMMED) for x in jax.tree.leaves(taints.raw.loss))
+    return TracedLoss(
+        fn,
+        jaxpr,
+        shapes,
+        hazards=tuple(dict.fromkeys(_hazards(fn, shapes, taints))),
+        warnings=fn.decision.warnings or _accumulation_warnings(fn, couples),
+        couples=couples,
+        state_changes=changes,
+        state_varies=states.unflatten(Taint.DEVICE in taint for taint in settled),
+    )
+
+
+def _taints(fn: PartialFunction, args: Args, part: Part, state: PyTree) -> list[Taint]:
+    nothing, device = Taint.NOTHING, Taint.DEVICE
+    mask, data = Taint.MASK | device, Taint.DATA | device
+    params, batch, ctx = args
+    key = nothing if fn.setting.global_batch else device
+    context = Context(key, state, mask, data, nothing, label(ctx.extra, nothing))  # type: ignore[arg-type]
+    shared = label(part, Taint.MASK)._replace(mask=mask, places=device, number=device)
+    return jax.tree.leaves((label(params, nothing), label(batch, data), context, shared))
+
+
+def _hazards(fn: PartialFunction, shapes: Results, taints: Results) -> list[PaddingHazard]:
+    hazards, scalars, loss = [], dict(taints.scalars), fn.results.loss
+    if "the loss" in scalars and shapes.raw.weight is None:
+        # Unless all devices have the same loss, and no count of a device's rows is in it.
+        own = loss.fact is None or (
+            Flag.MANUAL in loss.fact.flags and (loss.fact.sites or Taint.DEVICE in taints.raw.loss)
+        )
+        hazards += [SCALAR_LOSS] if own else []
+    elif "the loss" in scalars:
+        # A weight that ignores the mask is wrong, even a constant, unless all devices have one loss.
+        local = taints.raw.loss & (Taint.DATA | Taint.DEVICE)
+        scalars["the weight of the loss"] = taints.raw.weight | local
+    facts = [result.fact for result in jax.tree.leaves(fn.results) if result.fact]
+    if any(Flag.PADDING in fact.flags for fact in facts):
+        hazards.append(UNMASKED_COLLECTIVE)
+    hazards += find_hazards(scalars, jax.tree.leaves((taints.raw, taints.model_state)))
+    if not any(fn.decision.coupling):  # That has a warning of its own, or is exact.
+        hazards += state_hazards(named_leaves(taints.model_state, "model_state"))
+    return hazards
+
+
+def _accumulation_warnings(fn: PartialFunction, couples: bool) -> tuple[str, ...]:
+    setting = fn.setting
+    if setting.accumulate == 1 or setting.global_batch is False:
+        return ()
+    if couples:
+        message = (
+            f"with accumulate={setting.accumulate}, the loss's own collectives, such as those of "
+            "dpjax's BatchNorm, see one micro-batch of each device at a time, so the result is not "
+            "the one-device result. Use accumulate=1, or global_batch=False to accept that."
+        )
+        if setting.global_batch:
+            raise ValueError(message)
+        return (message,)
+    changed = [name for name, x in named_leaves(fn.state_changes, "model_state").items() if x]
+    if not changed or not setting.threads_state:
+        return ()
+    return (
+        f"{changed[0]} is updated by each micro-batch, {setting.accumulate} times a step. For one "
+        "update a step, pass global_batch=True, or update such a value outside the loss and pass "
+        "it in as step(state, batch, extra=...). global_batch=False keeps this without the warning.",
+    )

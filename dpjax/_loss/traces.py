@@ -1,0 +1,145 @@
+"""Tracing a user's function at several row counts, and reading the traces side by side."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from dpjax._jaxpr.interpret import equations
+from dpjax._loss.types import Context, Output
+from dpjax._rows.analysis import RowAnalysis
+from dpjax._rows.facts import Fact, Flag, Plan, RowAxis
+from dpjax._rows.operations import Unfollowed, gathers_by_hand
+from dpjax._trees import PyTree
+
+Function = Callable[[PyTree, PyTree, Context], Output]
+Args = tuple[PyTree, PyTree, Context]
+_OVERWRITTEN = "_overwrite_with_gradient"
+
+
+class Trace(NamedTuple):
+    jaxpr: Any
+    shapes: Output
+
+
+def with_rows(change: Callable[[Any], Any], args: Args) -> Args:
+    """`args` with `change` applied to everything that has rows."""
+    params, data, ctx = args
+    mask, row_keys = change(ctx.mask), change(ctx.row_keys)
+    return (
+        params,
+        jax.tree.map(change, data),
+        dataclasses.replace(ctx, mask=mask, row_keys=row_keys),
+    )
+
+
+def _bare(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+
+
+def overwritten(params: PyTree) -> list[int]:
+    """The leaves that Flax replaces by their gradients: the scales of its FP8 layers."""
+    return [
+        n
+        for n, (path, _) in enumerate(jax.tree.leaves_with_path(params))
+        if any(getattr(key, "key", None) == _OVERWRITTEN for key in path)
+    ]
+
+
+def _facts(args: Args, differentiated: bool) -> list[Fact]:
+    params, data, ctx = args
+    special, rows = overwritten(params), Fact(RowAxis(0))
+    flags = [Flag.PARAMS] * len(jax.tree.leaves(params))
+    if differentiated:
+        flags = [
+            flag | Flag.DIRECT | (Flag.OVERWRITE if n in special else Flag.GRAD)
+            for n, flag in enumerate(flags)
+        ]
+    context = dataclasses.replace(
+        jax.tree.map(lambda _: Fact(), ctx),
+        key=Fact(flags=Flag.KEY | Flag.INLINE),
+        mask=rows._replace(flags=Flag.MASK),
+        row_keys=rows,
+    )
+    others = jax.tree.leaves(context, lambda x: isinstance(x, Fact))
+    return [Fact(flags=flag) for flag in flags] + [rows] * len(jax.tree.leaves(data)) + others
+
+
+class Traces:
+    """A function's traces by their number of rows. Each is made once, when it is first needed."""
+
+    def __init__(self, fn: Function, args: Args) -> None:
+        self._fn, self._args = fn, args
+        self._made: dict[int, Trace] = {}
+        self.errors: dict[int, Exception] = {}
+
+    def __getitem__(self, rows: int) -> Trace:
+        trace = self.get(rows)
+        if trace is None:
+            raise self.errors[rows]
+        return trace
+
+    def get(self, rows: int) -> Trace | None:
+        """None if the function fails on that many rows, as one with a fixed batch size does."""
+        if rows not in self._made and rows not in self.errors:
+            try:
+                self._made[rows] = self._trace(self._fn, rows)
+            except Exception as error:
+                self.errors[rows] = error
+        return self._made.get(rows)
+
+    def _trace(self, fn: Function, rows: int) -> Trace:
+        def resized(x: Any) -> Any:
+            return jax.typeof(x).update(shape=(rows, *x.shape[1:]))
+
+        args = with_rows(resized, self._args)
+        try:
+            return Trace(*jax.make_jaxpr(fn, return_shape=True)(*args))
+        except ValueError:
+            # Under a mesh, arguments and constants differ in their sharding, and code that compares
+            # their types refuses them, as Equinox's `State.set` does. One device has no mesh.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return Trace(*jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(_bare, args)))
+
+    def analyse(
+        self, sizes: Sequence[int], sure: int, shared_key: bool, differentiated: bool
+    ) -> tuple[RowAnalysis, Plan]:
+        """The plan for `sizes[0]` rows. The function must work on `sure` rows."""
+        structure = jax.tree.structure(self[sure].shapes)
+        by_hand = gathers_by_hand(equations(self[sure].jaxpr))
+        facts, traces = _facts(self._args, differentiated), [self.get(rows) for rows in sizes]
+        traces = [t if t and jax.tree.structure(t.shapes) == structure else None for t in traces]
+        if all(traces):
+            analysis = RowAnalysis(sizes, shared_key, by_hand)
+            try:
+                return analysis, analysis.plan([trace.jaxpr for trace in traces], facts)  # type: ignore[union-attr]
+            except Unfollowed:
+                pass
+        # As one call, the whole function is a single operation that needs all rows.
+        calls = [
+            self._as_call(trace or self._stand_in(sure, rows), rows)
+            for trace, rows in zip(traces, sizes, strict=True)
+        ]
+        analysis = RowAnalysis(sizes, shared_key, by_hand)
+        return analysis, analysis.plan(calls, facts)
+
+    def _as_call(self, trace: Trace, rows: int) -> Any:
+        call = jax.jit(core.jaxpr_as_fun(trace.jaxpr))
+        return self._trace(lambda *args: call(*jax.tree.leaves(args)), rows).jaxpr
+
+    def _stand_in(self, sure: int, rows: int) -> Trace:
+        """For a trace that failed: results of the shapes that it would have had. It never runs."""
+        shapes = self[sure].shapes
+
+        def zeros(x: Any) -> jax.Array:
+            return jnp.zeros((rows, *x.shape[1:]) if x.shape[:1] == (sure,) else x.shape, x.dtype)
+
+        def fn(params: PyTree, data: PyTree, ctx: Context) -> Output:
+            results = jax.tree.map(zeros, shapes._replace(model_state=None))
+            state = None if shapes.model_state is None else ctx.model_state
+            return results._replace(model_state=state)
+
+        return self._trace(fn, rows)

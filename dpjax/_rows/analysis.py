@@ -1,0 +1,318 @@
+"""Following the rows through a function that was written for one device.
+
+The function is traced at two or three row counts, and the traces are read side by side. An axis
+whose length differs between them holds rows, and a literal that differs comes from their number.
+Most operations treat each row by itself, so a device can run them on its own rows unchanged. Every
+other place is a *site*: a sum over rows, a use of their count, a sort along them.
+
+A result that is computed from sites alone, such as `losses.sum() / mask.sum()`, can be finished
+after the sites' totals are known. Where a site's result flows back into per-row values, as in
+`x - x.mean(0)`, rows see other rows: that is *coupling*.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from dpjax._jaxpr import primitives
+from dpjax._jaxpr.interpret import bind, equations
+from dpjax._jaxpr.linearity import Form, Forms, added
+from dpjax._rows import layouts
+from dpjax._rows.facts import (
+    GRADIENT_FLAGS,
+    NEEDS_ALL_ROWS,
+    Backward,
+    Fact,
+    Flag,
+    Kind,
+    Plan,
+    RowAxis,
+    Sites,
+    Step,
+    merged,
+)
+from dpjax._rows.operations import OperationAnalysis, Unfollowed, gathers_by_hand, has_gradient
+from dpjax._rows.sources import is_jaxs_own
+from dpjax._world.compat import remat_params, scan_layout
+
+
+class _NeedsAllRows(Exception):
+    pass
+
+
+class RowAnalysis(OperationAnalysis):
+    """`plan(jaxprs, facts)` reads one function's traces, at the row counts in `sizes`."""
+
+    nonlinear = False
+    """Whether a backward rule was found that must see its cotangent at the one-device scale."""
+
+    def equation(self, step: Step) -> None:
+        eqn = step.eqns[0]
+        name = eqn.primitive.name
+        rules = {"scan": self._scan, "cond": self._cond, "while": self._while}
+        rules["custom_linear_solve"] = self._solve
+        rule = rules.get(name)
+        if primitives.callee(eqn) is not None:
+            rule = self._call if is_plain_call(eqn) else self._custom
+        elif (
+            rule is None
+            and primitives.inner_jaxprs(eqn)
+            and any(map(primitives.is_collective, _all(eqn)))
+        ):
+            rule = self.collective
+        if rule is None:
+            return super().equation(step)
+        if rule not in (self._call, self._scan, self._cond) and gathers_by_hand(_all(eqn)):
+            return self.collective(step)
+        try:
+            rule(step)
+        except Unfollowed as why:
+            if gathers_by_hand(_all(eqn)):
+                return self.collective(step)
+            self.whole(step, Kind.UNFOLLOWED, why.eqn)
+        except _NeedsAllRows:
+            self.whole(step)
+        if step.inner and not self.by_hand and any(x.grows for x in step.args + step.results):
+            step.moves = self.site(Kind.MIXING, eqn, "moves")
+
+    def whole(self, step: Step, kind: Kind = Kind.MIXING, eqn: core.JaxprEqn | None = None) -> None:
+        super().whole(step, kind, eqn)
+        nonlinear = has_backward_rule(step.eqns[0]) and _differentiated(step.args)
+        self.nonlinear |= nonlinear
+        if step.site and nonlinear:  # Its cotangent is summed over devices.
+            step.site.flags |= Flag.PARAMS
+        if step.site and any(map(primitives.is_collective, _all(step.eqns[0]))):
+            step.site.flags |= Flag.MANUAL
+
+    def _inner(self, step: Step, pick: Callable[[Any], Any], args: list[Fact], part: Any) -> Plan:
+        eqn = step.eqns[0]
+        with self.inside(part):
+            self.in_loop |= not is_plain_call(eqn)
+            if eqn.primitive.name == "jit" and is_jaxs_own(pick(eqn)):
+                # JAX keeps these traces, so their source lines are those of an earlier call.
+                self.blamed = self.blamed or eqn
+            return self.plan([pick(eqn) for eqn in step.eqns], args)
+
+    def _call(self, step: Step) -> None:
+        step.inner = [self._inner(step, primitives.callee, step.args, 0)]
+        step.results = step.inner[0].results
+
+    def _settled(self, carry: list[Fact], body: Callable[[list[Fact]], list[Fact]]) -> list[Fact]:
+        while carry != (after := list(map(_either, carry, body(carry)))):
+            carry = after
+        return carry
+
+    def _scan(self, step: Step) -> None:
+        self.use_positions(step)
+        start, carried = scan_layout(step.eqns[0])
+        consts, carry = step.args[:start], step.args[start : start + carried]
+        xs = step.args[start + carried :]
+        if len({eqn.params["length"] for eqn in step.eqns}) > 1:
+            return self._map_over_rows(step, consts, carry, xs)
+
+        def body(carry: list[Fact]) -> list[Fact]:
+            args = [*consts, *carry, *(_shifted(x, -1) for x in xs)]
+            step.inner = [self._inner(step, lambda e: e.params["jaxpr"], args, 0)]
+            return step.inner[0].results
+
+        carry = self._settled(carry, body)
+        ys = [_shifted(_either(y, y), 1) for y in step.inner[0].results[carried:]]
+        step.results = _run_together(step.args, carry + ys)
+
+    def _map_over_rows(
+        self, step: Step, consts: list[Fact], carry: list[Fact], xs: list[Fact]
+    ) -> None:
+        """`lax.map`, whose body sees one row and must not know how many there are."""
+        rows = max((x.rows for x in xs if x.rows), key=lambda r: r.inner or 0, default=None)
+        if carry or not rows or rows.axis or any(x.batched for x in consts):
+            raise _NeedsAllRows
+        if any(x.grows or not layouts.fits(x.rows, rows) for x in xs):
+            raise _NeedsAllRows
+        args = [*consts, *(x._replace(rows=None) for x in xs)]
+        plan = self._inner(step, lambda e: e.params["jaxpr"], args, 0)
+        if any(x.batched or x.sites & plan.within for x in plan.results):
+            raise _NeedsAllRows
+        step.results = _run_together(step.args, [merged([y], rows) for y in plan.results])
+
+    def _cond(self, step: Step) -> None:
+        self.use_positions(step)
+        choice, *args = step.args
+        step.inner = [
+            self._inner(step, lambda e, i=i: e.params["branches"][i], args, i)  # type: ignore[misc]
+            for i in range(len(step.eqns[0].params["branches"]))
+        ]
+        results = []
+        for first, *others in zip(*(plan.results for plan in step.inner), strict=True):
+            for other in others:
+                first = _either(first, other)
+            fact = _chosen_by(choice, first)
+            if choice.sites and any(fact.sites & plan.within for plan in step.inner):
+                # Which sum is taken depends on another, which must be complete by then.
+                fact = fact._replace(coupling=fact.coupling | choice.sites)
+            results.append(fact)
+        step.results = _run_together(step.args, results)
+
+    def _while(self, step: Step) -> None:
+        self.use_positions(step)
+        params = step.eqns[0].params
+        middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        plans: list[Plan] = []
+
+        def body(carry: list[Fact]) -> list[Fact]:
+            plans[:] = [
+                self._inner(step, lambda e: e.params["cond_jaxpr"], step.args[:middle] + carry, 0),
+                self._inner(
+                    step, lambda e: e.params["body_jaxpr"], step.args[middle:start] + carry, 1
+                ),
+            ]
+            return [_chosen_by(plans[0].results[0], x) for x in plans[1].results]
+
+        self._sealed(step, self._settled(step.args[start:], body), plans)
+
+    def _solve(self, step: Step) -> None:
+        self.use_positions(step)
+        lengths = step.eqns[0].params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        args = step.args[start : start + lengths.solve] + step.args[sum(lengths) :]
+        plan = self._inner(step, lambda e: e.params["jaxprs"].solve, args, 0)
+        self._sealed(step, plan.results, [plan])
+
+    def _custom(self, step: Step) -> None:
+        self.use_positions(step)
+        plan = self._inner(step, primitives.callee, step.args, 0)
+        self._sealed(step, plan.results, [plan])
+        if has_backward_rule(step.eqns[0], nested=False) and _differentiated(step.args):
+            self._backward(step)
+
+    def _sealed(self, step: Step, results: list[Fact], plans: Sequence[Plan]) -> None:
+        """An operation that cannot be rewritten inside, so nothing inside may need it."""
+        inside = 0
+        for plan in plans:
+            inside |= plan.within
+        reached = merged(results)
+        needed = (reached.sites | reached.coupling | self.of_kind(Kind.NOISE)) & inside
+        if self.by_hand:
+            needed &= ~self.of_kind(Kind.COUNT)
+        elif any(x.grows for x in step.args + results):
+            raise _NeedsAllRows
+        if needed or any(x.index for x in results):
+            raise _NeedsAllRows
+        # A custom derivative may have a gradient where its value shows no dependence.
+        given = merged(step.args)
+        flags = given.flags & (GRADIENT_FLAGS | Flag.PARAMS | Flag.INLINE)
+        flags |= Flag.INLINE if any(x.batched for x in step.args) else Flag.NONE
+        for fact in results:
+            extra = Fact(flags=flags, sites=0 if fact.rows else given.sites)
+            step.results.append(
+                merged([fact, extra], fact.rows, fact.grows)._replace(form=fact.form)
+            )
+
+    def _backward(self, step: Step) -> None:
+        """Reads a custom derivative's rule, which may combine rows or be nonlinear."""
+        eqn = step.eqns[0]
+        operands = [i for i, fact in enumerate(step.args) if _differentiated([fact])]
+        results = [i for i, v in enumerate(eqn.outvars) if has_gradient(v)]
+        try:
+            jaxprs = [_trace_backward(own, operands, results) for own in step.eqns]
+        except Exception:  # If the gradient is ever taken, JAX raises this again.
+            return
+        forms = [Form.CONSTANT] * len(step.args) + [Form.LINEAR] * len(results)
+        linear = set(Forms().run(jaxprs[0], forms)) <= {Form.LINEAR, Form.ZERO}
+        self.nonlinear |= not linear
+        if any(map(primitives.is_collective, equations(jaxprs[0]))):
+            return  # The rule was written for several devices.
+        rule = RowAnalysis(self.sizes, self.shared_key, False)
+        # Each device has a part of the cotangent of a value without rows: those parts add up.
+        seeds = {i: rule.site(Kind.REDUCTION, eqn, i) for i in results if not step.results[i].rows}
+        args = [Fact(x.rows, flags=x.flags & Flag.KEY) for x in step.args]
+        args += [
+            Fact(sites=seeds[i].bit, form=Form.LINEAR) if i in seeds else Fact(step.results[i].rows)
+            for i in results
+        ]
+        plan = rule.plan(jaxprs, args)
+        self.guessed |= rule.guessed
+        pairs = [(step.args[i], fact) for i, fact in zip(operands, plan.results, strict=True)]
+        reached = merged(plan.results)
+        if (reached.sites | reached.coupling) & rule.of_kind(*NEEDS_ALL_ROWS, Kind.POSITION):
+            raise _NeedsAllRows
+        if any(x.rows and x.rows.inner and not layouts.fits(ct.rows, x.rows) for x, ct in pairs):
+            raise _NeedsAllRows
+        # An overwritten parameter takes the largest of the devices' values, after the step.
+        summed = [not x.rows and Flag.GRAD in x.flags for x, _ in pairs]
+        sums = [ct for (_, ct), adds in zip(pairs, summed, strict=True) if adds]
+        everywhere: Sites = reached.coupling | rule.of_kind(Kind.COUNT, Kind.NOISE) & plan.within
+        complete = any(x.form not in (Form.LINEAR, Form.ZERO) or x.sites & everywhere for x in sums)
+        everywhere |= merged(sums).sites if complete else 0
+        if linear and not (everywhere or complete):
+            return
+        step.site = self.site(Kind.BACKWARD, eqn)
+        step.site.communicates = complete or bool(everywhere & rule.of_kind(Kind.REDUCTION))
+        completes = [complete and adds for adds in summed]
+        step.backward = Backward(plan, operands, results, seeds, everywhere, completes)
+
+
+def is_plain_call(eqn: core.JaxprEqn) -> bool:
+    """Whether running the jaxpr inside it in its place changes neither values nor gradients."""
+    return eqn.primitive.name in primitives.PLAIN_CALLS or remat_params(eqn) is not None
+
+
+def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
+    """Whether it has a custom derivative, apart from JAX's own, which treat rows one by one."""
+    for own in _all(eqn) if nested else [eqn]:
+        name = own.primitive.name
+        if name == "custom_jvp_call" and not is_jaxs_own(primitives.callee(own)):
+            return True
+        if name == "custom_vjp_call" and not any(
+            e.primitive.name in primitives.FUSED_ATTENTION for e in _all(own)
+        ):
+            return True
+    return False
+
+
+def _all(eqn: core.JaxprEqn) -> Any:
+    yield eqn
+    for inner in primitives.inner_jaxprs(eqn):
+        yield from equations(inner)
+
+
+def _differentiated(facts: Sequence[Fact]) -> bool:
+    return bool(merged(facts).flags & GRADIENT_FLAGS)
+
+
+def _trace_backward(eqn: core.JaxprEqn, operands: list[int], results: list[int]) -> Any:
+    def rule(args: list[Any], cotangents: list[Any]) -> Any:
+        def forward(*own: Any) -> list[Any]:
+            given = dict(zip(operands, own, strict=True))
+            outs = bind(eqn, [given.get(i, x) for i, x in enumerate(args)])
+            return [outs[i] for i in results]
+
+        return jax.vjp(forward, *(args[i] for i in operands))[1](cotangents)
+
+    cotangents = [eqn.outvars[i].aval.to_tangent_aval() for i in results]
+    return jax.make_jaxpr(rule)([v.aval for v in eqn.invars], cotangents)
+
+
+def _shifted(fact: Fact, by: int) -> Fact:
+    """Of a value that has lost or gained a first axis."""
+    return fact._replace(rows=fact.rows and RowAxis(fact.rows.axis + by, fact.rows.inner))
+
+
+def _either(a: Fact, b: Fact) -> Fact:
+    """Of a value that may be either, as a loop's carry and a branch's result are."""
+    if a.index or b.index or not (layouts.fits(a.rows, b.rows) or layouts.fits(b.rows, a.rows)):
+        raise _NeedsAllRows
+    rows = b.rows if layouts.fits(a.rows, b.rows) else a.rows
+    return merged([a, b], rows, a.grows or b.grows)._replace(form=added(a.form, b.form))
+
+
+def _chosen_by(choice: Fact, fact: Fact) -> Fact:
+    form = fact.form if choice.form is Form.CONSTANT and not fact.rows else Form.OTHER
+    return merged([choice, fact], fact.rows, fact.grows)._replace(form=form, index=fact.index)
+
+
+def _run_together(args: Sequence[Fact], results: Sequence[Fact]) -> list[Fact]:
+    """No result of a loop or branch can be had without the parameters, if it takes them."""
+    flags = merged(args).flags & Flag.PARAMS
+    return [fact._replace(flags=fact.flags | flags) for fact in results]

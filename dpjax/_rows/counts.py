@@ -1,0 +1,61 @@
+"""The row count, where Python has already turned it into a number.
+
+`x.mean()` divides by a literal, which differs between traces at different row counts. On a padded
+batch the count is known only at run time, so the literal is replaced by the formula that made it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpjax._jaxpr.linearity import Form
+
+# Each has one free factor, so one trace fixes it and the others check it.
+_SHIFTS_AND_POWERS = [(0, 1), (0, -1), (1, 1), (1, -1), (0, 0.5), (0, -0.5), (0, 2), (0, -2)]
+
+
+class Count(NamedTuple):
+    """factor · (rows - shift) ** power."""
+
+    factor: float
+    shift: int
+    power: float
+    dtype: np.dtype
+
+    @property
+    def form(self) -> Form:
+        forms = {(0, 1.0): Form.COUNT, (0, -1.0): Form.INVERSE}
+        return forms.get((self.shift, self.power), Form.OTHER)
+
+    @property
+    def is_size(self) -> bool:
+        """Whether it is an array's number of entries. Two traces may fit any other by chance."""
+        return self.form is Form.COUNT and self.factor % 1 == 0
+
+    def at(self, rows: jax.Array) -> jax.Array:
+        """Its value. A batch without rows counts as one, so that it makes no NaN."""
+        base = jnp.maximum(rows, 1) - self.shift
+        if jnp.issubdtype(self.dtype, jnp.integer):
+            return base.astype(self.dtype) ** int(self.power) * int(self.factor)
+        base = base.astype(np.float64 if self.dtype == np.float64 else np.float32)
+        power = self.power if self.power % 1 else int(self.power)
+        return (self.factor * base**power).astype(self.dtype)
+
+
+def fit_count(values: Sequence[Any], sizes: Sequence[int], dtype: np.dtype) -> Count | None:
+    """The formula that gives each of `values` at its number of rows, if there is a simple one."""
+    integer = jnp.issubdtype(dtype, jnp.integer)
+    if np.ndim(values[0]) or not (integer or jnp.issubdtype(dtype, jnp.floating)):
+        return None
+    seen = np.array([float(value) for value in values])
+    for shift, power in _SHIFTS_AND_POWERS:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            bases = (np.array(sizes, float) - shift) ** power
+            factor = float(seen[0] / bases[0])
+            fits = np.allclose(factor * bases, seen, 0 if integer else 2 * jnp.finfo(dtype).eps, 0)
+        if fits and not (integer and (factor % 1 or power not in (1, 2))):
+            return Count(factor, shift, power, dtype)
+    return None

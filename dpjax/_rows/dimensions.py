@@ -1,0 +1,185 @@
+"""Where each axis of an operation's operands goes, written as `einsum` would write it.
+
+Every axis gets a label. Axes with the same label run in step, so the operation can be done on a
+part of them at a time. A label that the result lacks is reduced. None marks an axis whose entries
+are mixed in any other way, and an operation that is not listed here has only such axes.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from jax.extend import core
+
+from dpjax._jaxpr import primitives
+from dpjax._jaxpr.interpret import shape_of
+
+Labels = list[Hashable]
+
+
+class Routes(NamedTuple):
+    operands: list[Labels]
+    results: list[Labels]
+    op: str | None = None
+    """How results on parts of a reduced axis combine."""
+
+
+def routes_of(eqn: core.JaxprEqn) -> Routes | None:
+    rule = _RULES.get(eqn.primitive.name)
+    return rule(eqn) if rule else None
+
+
+def _rank(atom: object) -> int:
+    return len(shape_of(atom))
+
+
+def _aligned(eqn: core.JaxprEqn, mixed: Iterable[int] = ()) -> Routes:
+    """Axis i of every operand and result is the same axis, unless it is in `mixed`."""
+    mixed = set(mixed)
+
+    def labels(atoms: Iterable[object]) -> list[Labels]:
+        return [[None if d in mixed else d for d in range(_rank(v))] for v in atoms]
+
+    return Routes(labels(eqn.invars), labels(eqn.outvars))
+
+
+def _along(param: str) -> Callable[[core.JaxprEqn], Routes]:
+    def rule(eqn: core.JaxprEqn) -> Routes:
+        axes = eqn.params.get(param, -1)
+        axes = axes if isinstance(axes, tuple) else (axes,)
+        return _aligned(eqn, (d % _rank(eqn.invars[0]) for d in axes))
+
+    return rule
+
+
+def _trailing(count: Callable[[core.JaxprEqn], int]) -> Callable[[core.JaxprEqn], Routes]:
+    def rule(eqn: core.JaxprEqn) -> Routes:
+        most = max(map(_rank, (*eqn.invars, *eqn.outvars)))
+        return _aligned(eqn, range(_rank(eqn.invars[0]) - count(eqn), most))
+
+    return rule
+
+
+def _unequal(a: object, b: object) -> list[int]:
+    return [d for d, (x, y) in enumerate(zip(shape_of(a), shape_of(b), strict=True)) if x != y]
+
+
+def _windowed(eqn: core.JaxprEqn) -> Routes:
+    params = eqn.params
+    names = ("window_dimensions", "window_strides", "base_dilation")
+    mixed = {d for name in names for d, size in enumerate(params.get(name, ())) if size != 1}
+    return _aligned(eqn, mixed | {d for d, pad in enumerate(params["padding"]) if any(pad)})
+
+
+def _without(eqn: core.JaxprEqn, axes: Iterable[object], op: str | None = None) -> Routes:
+    kept: Labels = [d for d in range(_rank(eqn.invars[0])) if d not in axes]
+    return Routes(_aligned(eqn).operands, [kept] * len(eqn.outvars), op)
+
+
+def _reduction(eqn: core.JaxprEqn) -> Routes:
+    name = eqn.primitive.name
+    bitwise = name in ("reduce_or", "reduce_and") and eqn.invars[0].aval.dtype != bool  # type: ignore[attr-defined]
+    single = len(eqn.outvars) == 1 and not bitwise
+    return _without(eqn, eqn.params["axes"], primitives.REDUCTIONS[name] if single else None)
+
+
+def _broadcast(eqn: core.JaxprEqn) -> Routes:
+    return Routes([[*map(int, eqn.params["broadcast_dimensions"])]], _aligned(eqn).results)
+
+
+def _stack(eqn: core.JaxprEqn) -> Routes:
+    operands, axis = _aligned(eqn).operands, eqn.params["axis"]
+    return Routes(operands, [[*operands[0][:axis], None, *operands[0][axis:]]])
+
+
+def _dot(eqn: core.JaxprEqn) -> Routes:
+    contracted, batch = eqn.params["dimension_numbers"]
+    operands: list[Labels] = []
+    result: Labels = [("batch", i) for i in range(len(batch[0]))]
+    for side in range(2):
+        shared = {d: ("batch", i) for i, d in enumerate(batch[side])}
+        shared |= {d: ("contracted", i) for i, d in enumerate(contracted[side])}
+        labels: Labels = [shared.get(d, (side, d)) for d in range(_rank(eqn.invars[side]))]
+        operands.append(labels)
+        result += [label for d, label in enumerate(labels) if d not in shared]
+    return Routes(operands, [result], "sum")
+
+
+def _convolution(eqn: core.JaxprEqn) -> Routes:
+    dims = eqn.params["dimension_numbers"]
+    blank: Labels = [None] * len(dims.lhs_spec)
+    lhs, rhs, out = list(blank), list(blank), list(blank)
+    if eqn.params["batch_group_count"] == 1:
+        lhs[dims.lhs_spec[0]] = out[dims.out_spec[0]] = "batch"
+    if eqn.params["feature_group_count"] == 1:
+        lhs[dims.lhs_spec[1]] = rhs[dims.rhs_spec[1]] = "contracted"
+    return Routes([lhs, rhs], [out], "sum")
+
+
+def _indexed(
+    eqn: core.JaxprEqn,
+    windows: object,
+    window_axes: tuple[int, ...],
+    dropped: tuple[int, ...],
+    batch: dict[int, int],
+) -> tuple[Labels, Labels, Labels]:
+    """The labels of the array, the indices and the `windows` of a gather or a scatter."""
+    shape = shape_of(eqn.invars[0])
+    indices: Labels = [("index", d) for d in range(_rank(eqn.invars[1]) - 1)]
+    array: Labels = [("index", batch[d]) if d in batch else None for d in range(len(shape))]
+    sliced = [d for d in range(len(shape)) if d not in dropped and d not in batch]
+    own = {}
+    for d, axis in zip(sliced, window_axes, strict=True):
+        whole = shape_of(windows)[axis] == shape[d]
+        array[d] = own[axis] = ("window", d) if whole else None
+    rest = iter(indices)
+    labels: Labels = [own[d] if d in own else next(rest) for d in range(_rank(windows))]
+    return array, [*indices, None], labels
+
+
+def _gather(eqn: core.JaxprEqn) -> Routes:
+    dims = eqn.params["dimension_numbers"]
+    batch = dict(zip(dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True))
+    array, indices, result = _indexed(
+        eqn, eqn.outvars[0], dims.offset_dims, dims.collapsed_slice_dims, batch
+    )
+    return Routes([array, indices], [result])
+
+
+def _scatter(eqn: core.JaxprEqn) -> Routes:
+    dims = eqn.params["dimension_numbers"]
+    batch = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True))
+    array, indices, updates = _indexed(
+        eqn, eqn.invars[2], dims.update_window_dims, dims.inserted_window_dims, batch
+    )
+    return Routes([array, indices, updates], [array], primitives.SCATTERS[eqn.primitive.name])
+
+
+_RULES: dict[str, Callable[[core.JaxprEqn], Routes]] = {
+    **dict.fromkeys(primitives.ELEMENTWISE | primitives.RANDOM, _aligned),
+    **dict.fromkeys(("bitcast_convert_type", "to_edtype", "from_edtype", "polynomial"), _aligned),
+    # Along the row axis these are safe only for whole blocks of rows, which the caller checks.
+    **dict.fromkeys(("concatenate", "split", "slice", "tile"), _aligned),
+    **dict.fromkeys(primitives.MATRIX_FUNCTIONS, _trailing(lambda _: 2)),
+    **dict.fromkeys(("lu_pivots_to_permutation", "tridiagonal_solve"), _trailing(lambda _: 1)),
+    **dict.fromkeys(primitives.FUSED_ATTENTION, _trailing(lambda e: _rank(e.invars[0]) - 1)),
+    **dict.fromkeys((*primitives.CUMULATIVE, "top_k"), _along("axis")),
+    **dict.fromkeys(primitives.WINDOWED, _windowed),
+    **dict.fromkeys(primitives.REDUCTIONS, _reduction),
+    **dict.fromkeys(primitives.SCATTERS, _scatter),
+    "approx_top_k": _along("reduction_dimension"),
+    "broadcast_in_dim": _broadcast,
+    "conv_general_dilated": _convolution,
+    "dot_general": _dot,
+    "dynamic_slice": lambda e: _aligned(e, _unequal(e.invars[0], e.outvars[0])),
+    "dynamic_update_slice": lambda e: _aligned(e, _unequal(*e.invars[:2])),
+    "fft": _trailing(lambda e: len(e.params["fft_lengths"])),
+    "gather": _gather,
+    "pad": lambda e: _aligned(e, (d for d, x in enumerate(e.params["padding_config"]) if any(x))),
+    "reduce": lambda e: _without(e, e.params["dimensions"]),
+    "rev": _along("dimensions"),
+    "sort": _along("dimension"),
+    "squeeze": lambda e: _without(e, e.params["dimensions"]),
+    "stack": _stack,
+    "transpose": lambda e: Routes(_aligned(e).operands, [[*map(int, e.params["permutation"])]]),
+    "unstack": lambda e: _without(e, (e.params["axis"],)),
+}

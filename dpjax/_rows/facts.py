@@ -1,0 +1,166 @@
+"""What the analysis of the row axis knows about each value, and the plan that it leaves."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from dpjax._jaxpr.linearity import Form
+from dpjax._rows.counts import Count
+
+Sites = int
+"""A set of `Site`s, as the union of their bits."""
+EVERY_COMPONENT = (-1,)
+
+
+class RowAxis(NamedTuple):
+    """The axis that holds the rows. After a reshape it is (outer, rows, inner), flattened."""
+
+    axis: int
+    inner: int | None = 1
+    """None if any reading is as good as another, as for zeros or noise."""
+
+
+class Flag(enum.Flag):
+    NONE = 0
+    PARAMS = enum.auto()
+    """It depends on the parameters."""
+    GRAD = enum.auto()
+    """It has a gradient with respect to ordinary parameters."""
+    OVERWRITE = enum.auto()
+    """It has one with respect to parameters that are overwritten by theirs, as in Flax's FP8."""
+    DIRECT = enum.auto()
+    """It has a gradient that passes through no row, as a weight penalty does."""
+    MASK = enum.auto()
+    KEY = enum.auto()
+    """It derives from `ctx.key`."""
+    INLINE = enum.auto()
+    """It has no rows, and yet cannot be computed from the totals after the last micro-batch."""
+    MANUAL = enum.auto()
+    """It has no rows, and derives from the user's own collective."""
+    UNMASKED = enum.auto()
+    """It derives from a sum over rows in which the mask had no part."""
+    PADDING = enum.auto()
+    """Such a sum went into the user's own collective."""
+
+
+ROWLESS_FLAGS = Flag.DIRECT | Flag.INLINE | Flag.MANUAL | Flag.UNMASKED
+GRADIENT_FLAGS = Flag.GRAD | Flag.OVERWRITE | Flag.DIRECT
+
+
+class Fact(NamedTuple):
+    rows: RowAxis | None = None
+    grows: bool = False
+    """Whether another axis grows with the batch too, as in a matrix of similarities."""
+    flags: Flag = Flag.NONE
+    sites: Sites = 0
+    """Those that it is computed from with no per-row value in between."""
+    coupling: Sites = 0
+    """Those through which rows have seen other rows on the way to it."""
+    form: Form = Form.CONSTANT
+    index: tuple[int, ...] = ()
+    """The entries of its last axis that hold each row's own position, as `arange(len(x))` does."""
+
+    @property
+    def batched(self) -> bool:
+        return self.rows is not None or self.grows
+
+
+def merged(facts: Iterable[Fact], rows: RowAxis | None = None, grows: bool = False) -> Fact:
+    """Of a value that is computed from all of `facts`."""
+    flags, sites, coupling = Flag.NONE, 0, 0
+    for fact in facts:
+        flags, sites, coupling = flags | fact.flags, sites | fact.sites, coupling | fact.coupling
+    if rows:
+        return Fact(rows, grows, flags & ~ROWLESS_FLAGS, 0, coupling | sites)
+    return Fact(None, grows, flags, sites, coupling)
+
+
+class Kind(enum.Enum):
+    REDUCTION = "combines rows"
+    COUNT = "uses the number of rows"
+    POSITION = "uses the positions of rows"
+    NOISE = "draws numbers for each row from ctx.key"
+    FIXED_NOISE = "draws numbers for each row from a key that all devices share"
+    MIXING = "mixes rows, or is an operation that dpjax does not know"
+    UNFOLLOWED = "changes its course with the number of rows or uses a jax.Ref, which hides them"
+    BACKWARD = "has a backward rule that needs the whole batch's cotangent"
+
+
+NEEDS_ALL_ROWS = (Kind.FIXED_NOISE, Kind.MIXING, Kind.UNFOLLOWED)
+"""These run as on one device, on gathered operands."""
+
+
+@dataclasses.dataclass(eq=False)
+class Site:
+    """A place where running on a part of the rows is not the same as running on all."""
+
+    number: int
+    kind: Kind
+    eqn: core.JaxprEqn | None
+    """For its source line."""
+    in_loop: bool = False
+    """Whether it is inside a `scan` or a `cond`."""
+    flags: Flag = Flag.NONE
+    """Of what it reduces or gathers."""
+    op: str = "sum"
+    count: Count | None = None
+    whole: Any = None
+    """Of a constant: its value in the trace of the whole batch."""
+    communicates: bool = False
+    """Of a backward rule: whether it needs sums over all devices."""
+
+    @property
+    def bit(self) -> Sites:
+        return 1 << self.number
+
+
+class Backward(NamedTuple):
+    """A custom derivative's rule, traced from (operands, cotangents) to the operands' cotangents."""
+
+    plan: "Plan"
+    operands: list[int]
+    """Those that have a cotangent."""
+    results: list[int]
+    seeds: dict[int, Site]
+    """For each result without rows, the sum over devices that would complete its cotangent."""
+    everywhere: Sites
+    """The sites of `plan` that are computed over all devices."""
+    complete: list[bool]
+    """For each of `operands`, whether every device then has its whole cotangent."""
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """An equation, and what it takes to run it on a part of the rows."""
+
+    eqns: Sequence[core.JaxprEqn]
+    """As in each trace. The first is of one device's rows, and the last of the whole batch."""
+    args: list[Fact]
+    results: list[Fact] = dataclasses.field(default_factory=list)
+    site: Site | None = None
+    literals: dict[int, Site] = dataclasses.field(default_factory=dict)
+    positions: dict[int, tuple[Site, Fact]] = dataclasses.field(default_factory=dict)
+    """The operands whose own positions must become positions in the whole batch."""
+    layouts: list[RowAxis | None] = dataclasses.field(default_factory=list)
+    """How each operand must be split. None is whole."""
+    moves: Site | None = None
+    """If an operand is not split that way yet, or has a second axis that grows."""
+    inner: list["Plan"] = dataclasses.field(default_factory=list)
+    backward: Backward | None = None
+    within: Sites = 0
+    """All its sites, those of `inner` too."""
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    jaxpr: Any
+    args: list[Fact]
+    steps: list[Step]
+    results: list[Fact]
+    consts: dict[int, Site]
+    literals: dict[int, Site]
+    """Among its results."""
+    within: Sites

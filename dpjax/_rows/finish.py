@@ -1,0 +1,74 @@
+"""Computing the results that have no rows from the totals of their reductions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from dpjax._jaxpr import primitives
+from dpjax._jaxpr.interpret import bind, open_jaxpr, rescan
+from dpjax._rows.execute import completed
+from dpjax._rows.facts import Fact, Flag, Kind, Plan, Site, Sites, Step
+
+
+def finish(
+    plan: Plan, args: Sequence[Any], totals: Mapping[int, Any], count: jax.Array, sites: Sites
+) -> list[Any]:
+    """The plan's results that come from `sites` and from `args` without rows. Others are None."""
+
+    def known(fact: Fact) -> bool:
+        return not (fact.batched or Flag.INLINE in fact.flags or fact.sites & ~sites)
+
+    def constant(site: Site | None, value: Any) -> Any:
+        return site.count.at(count) if site and site.count else value
+
+    def run(plan: Plan, args: Sequence[Any], totals: Mapping[int, Any]) -> list[Any]:
+        jaxpr = open_jaxpr(plan.jaxpr)
+        values = dict(zip(jaxpr.invars, args, strict=True))
+        for i, v in enumerate(jaxpr.constvars):
+            values[v] = constant(plan.consts.get(i), plan.jaxpr.consts[i])
+
+        def read(atoms: Sequence[Any], literals: dict[int, Site]) -> list[Any]:
+            return [
+                constant(literals.get(i), v.val) if isinstance(v, core.Literal) else values.get(v)
+                for i, v in enumerate(atoms)
+            ]
+
+        for step in plan.steps:
+            if any(map(known, step.results)):
+                eqn = step.eqns[0]
+                results = one(step, read(eqn.invars, step.literals), totals)
+                values.update(zip(eqn.outvars, results, strict=True))
+        return only_known(read(jaxpr.outvars, plan.literals), plan.results)
+
+    def only_known(values: Sequence[Any], facts: Sequence[Fact]) -> list[Any]:
+        return [x if known(fact) else None for x, fact in zip(values, facts, strict=True)]
+
+    def one(step: Step, operands: list[Any], totals: Mapping[int, Any]) -> list[Any]:
+        eqn = step.eqns[0]
+        name = eqn.primitive.name
+        if step.site and step.site.kind is Kind.REDUCTION:
+            return [completed(step, operands, totals[step.site.number])]
+        if name in primitives.IDENTITIES:
+            return operands
+        if not step.inner:
+            return bind(eqn, operands)
+        if name == "cond":
+
+            def branch(plan: Plan) -> Any:
+                return lambda: only_known(run(plan, operands[1:], totals), step.results)
+
+            return lax.switch(operands[0], [branch(plan) for plan in step.inner])
+        if name != "scan":
+            return run(step.inner[0], operands, totals)
+        (body,) = step.inner
+        stacked = {n: x for n, x in totals.items() if 1 << n & body.within}
+
+        def round_(operands: list[Any], totals: Mapping[int, Any]) -> tuple[list[Any], None]:
+            return only_known(run(body, operands, totals), step.results), None
+
+        return rescan(eqn, only_known(operands, body.args), round_, stacked)[0]
+
+    return run(plan, args, totals)
