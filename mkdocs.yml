@@ -10,6 +10,7 @@ nav:
   - Moving to dpjax: migrating.md
   - Guide:
       - training.md
+      - losses.md
       - models.md
       - data.md
       - collectives.md

@@ -8,7 +8,7 @@ from benchmarks import harness
 from dpjax._launch.resources import has_cuda_plugin
 
 NAMES = ["step", "links", "buckets", "accuracy", "compiling", "schedules", "gather", "sparse"]
-NAMES += ["drill", "scaling", "plots"]
+NAMES += ["losses", "drill", "scaling", "plots"]
 
 
 def main() -> None:

@@ -114,6 +114,8 @@ def ours(model: str, **options: Any) -> tuple[Any, Any]:
         norm = batch_norm(dpjax.linen.BatchNorm(False), mask=ctx.mask)
         return losses(model, norm, params, batch)
 
+    if model == "resnext":  # As in its peers, each device has its own batch statistics.
+        options["global_batch"] = False
     return dpjax.make_train_step(loss_fn, optimizer(model), **options)
 
 

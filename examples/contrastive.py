@@ -26,18 +26,18 @@ def embed(params: Arrays, batch: Arrays, half: str) -> jax.Array:
     return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True) + 1e-6)
 
 
-def loss_fn(params: Arrays, batch: Arrays, ctx: dpjax.Context) -> dpjax.Output:
-    bottoms = dpjax.all_gather_ragged(embed(params, batch, "bottom"), ctx.mask.sum(), ctx.axis)
-    logits = embed(params, batch, "top") @ bottoms.values.T / TEMPERATURE
-    logits = jnp.where(jnp.arange(logits.shape[1]) < bottoms.total, logits, -1e9)
-    labels = bottoms.offsets[jax.lax.axis_index(ctx.axis)] + jnp.arange(len(logits))
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return dpjax.Output(losses, metrics={"matched": logits.argmax(-1) == labels})
+def similarities(params: Arrays, batch: Arrays) -> jax.Array:
+    return embed(params, batch, "top") @ embed(params, batch, "bottom").T / TEMPERATURE
 
 
-def one_device_loss(params: Arrays, batch: Arrays) -> jax.Array:
-    logits = embed(params, batch, "top") @ embed(params, batch, "bottom").T / TEMPERATURE
+def loss_fn(params: Arrays, batch: Arrays) -> jax.Array:
+    logits = similarities(params, batch)
     return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(logits))).mean()
+
+
+def score(params: Arrays, batch: Arrays) -> Arrays:
+    logits = similarities(params, batch)
+    return {"matched": logits.argmax(-1) == jnp.arange(len(logits))}
 
 
 def main() -> None:
@@ -47,16 +47,17 @@ def main() -> None:
     params = {h: TOWER.init(jax.random.key(i), train[h][:1]) for i, h in enumerate(train)}
 
     some = {half: x[:101] for half, x in train.items()}  # 101 rows divide evenly over nothing.
-    output, grads = dpjax.value_and_grad(loss_fn)(params, next(dpjax.batches(some, 101)))
-    expected = jax.jit(jax.value_and_grad(one_device_loss))(params, some)
+    gradient = dpjax.value_and_grad(loss_fn, global_batch=True)
+    output, grads = gradient(params, next(dpjax.batches(some, 101)))
+    expected = jax.jit(jax.value_and_grad(loss_fn))(params, some)
     for ours, theirs in zip(*map(jax.tree.leaves, ((output.loss, grads), expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5)
 
-    init, step = dpjax.make_train_step(loss_fn, optax.adam(3e-3))
+    init, step = dpjax.make_train_step(loss_fn, optax.adam(3e-3), global_batch=True)
     state = init(params)
     for batch in dpjax.batches(train, 250, epochs=15, shuffle=True):
         state, _ = step(state, batch)
-    matched = dpjax.evaluate(loss_fn, state, dpjax.batches(test, 100))["matched"]
+    matched = dpjax.evaluate(score, state, dpjax.batches(test, 100), global_batch=True)["matched"]
     if world.is_main:
         print(f"loss and gradient on {world.device_count} devices are equal to one device's")
         print(f"held-out top halves that pick their own bottom half out of 100: {matched:.1%}")

@@ -61,10 +61,9 @@ class GPT(nnx.Module):
         return jnp.matmul(self.norm(x), table.T, preferred_element_type=jnp.float32)
 
 
-def token_losses(model: GPT, batch: Arrays) -> dpjax.Output:
+def token_mean(model: GPT, batch: Arrays) -> jax.Array:
     losses = optax.softmax_cross_entropy_with_integer_labels(model(batch["tokens"]), batch["next"])
-    # Every real token counts once, whichever row, micro-batch or device it is in.
-    return dpjax.Output(losses, weight=batch["real"])
+    return (losses * batch["real"]).sum() / batch["real"].sum()
 
 
 def read(path: Path | None) -> tuple[list[str], list[str]]:
@@ -144,7 +143,7 @@ def main() -> None:
     # Evaluation does not accumulate, so its batches are the size of a micro-batch.
     held_out = dpjax.batches(test, max(1, args.batch_size // args.accumulate))
 
-    loss_fn, params, _ = dpjax.nnx.split(GPT(boundary + 1, args, nnx.Rngs(0)), token_losses)
+    loss_fn, params, _ = dpjax.nnx.split(GPT(boundary + 1, args, nnx.Rngs(0)), token_mean)
     optimizer = make_optimizer(args.learning_rate, steps)
     init, step = dpjax.make_train_step(
         loss_fn, optimizer, accumulate=args.accumulate, shard_optimizer=True

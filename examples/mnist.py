@@ -21,10 +21,10 @@ COMPRESSIONS = {"none": None, "bf16": "bf16", "fp16": "fp16", "powersgd": dpjax.
 
 class CNN(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool, mask: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         for features in (16, 32):
             x = nn.max_pool(nn.Conv(features, (5, 5), use_bias=False)(x), (2, 2), (2, 2))
-            x = nn.relu(dpjax.linen.BatchNorm(not train, momentum=0.9)(x, mask=mask))
+            x = nn.relu(nn.BatchNorm(not train, momentum=0.9)(x))
         x = nn.relu(nn.Dense(128)(x.reshape(len(x), -1)))
         return nn.Dense(10)(nn.Dropout(0.3, deterministic=not train)(x))
 
@@ -44,18 +44,16 @@ def shift(key: jax.Array, image: jax.Array) -> jax.Array:
 
 
 def loss_fn(params: Arrays, batch: Arrays, ctx: dpjax.Context) -> dpjax.Output:
-    shift_key, dropout_key = jax.random.split(ctx.key)
-    images = jax.vmap(shift)(jax.random.split(shift_key, len(ctx.mask)), batch["image"])
+    images = jax.vmap(shift)(ctx.row_keys, batch["image"])
     logits, model_state = CNN().apply(
         {"params": params, **ctx.model_state},
         images,
         train=True,
-        mask=ctx.mask,
-        rngs={"dropout": dropout_key},
+        rngs={"dropout": ctx.key},
         mutable=["batch_stats"],
     )
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
-    return dpjax.Output(losses, model_state=model_state)
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+    return dpjax.Output(loss, model_state=model_state)
 
 
 def score(params: Arrays, batch: Arrays, ctx: dpjax.Context) -> Arrays:
@@ -76,7 +74,10 @@ def main() -> None:
     per_epoch = len(dpjax.batches(train, args.batch_size))
     schedule = optax.cosine_decay_schedule(3e-3, args.epochs * per_epoch)
     init, step = dpjax.make_train_step(
-        loss_fn, optax.adamw(schedule), compression=COMPRESSIONS[args.compression]
+        loss_fn,
+        optax.adamw(schedule),
+        global_batch=True,  # BatchNorm takes its statistics over the rows of all devices.
+        compression=COMPRESSIONS[args.compression],
     )
     variables = CNN().init(jax.random.key(0), train["image"][:1], train=False)
     state = init(variables.pop("params"), model_state=variables)

@@ -25,13 +25,15 @@ def losses(output, prefix=""):
     return [float(x) for x in re.findall(rf"^{prefix}epoch \d: loss (\S+)", output, re.MULTILINE)]
 
 
-def test_at_most_six_lines_change():
+def test_at_most_five_lines_change_and_none_in_the_loss():
     """A line that is replaced, added or deleted counts as one."""
     assert "dpjax" not in side("-")
     marks = [line[:1] or " " for line in DIFF]
     assert set(marks) == {" ", "-", "+"}
     runs = [list(run) for _, run in itertools.groupby(marks, " ".__eq__)]
-    assert sum(max(run.count("-"), run.count("+")) for run in runs) <= 6
+    assert sum(max(run.count("-"), run.count("+")) for run in runs) <= 5
+    old, new = (re.search(r"def loss_fn.*?\n\n", side(sign), re.DOTALL)[0] for sign in "-+")
+    assert old == new and old.endswith(".mean()\n\n")
 
 
 @pytest.mark.newest

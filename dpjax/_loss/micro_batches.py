@@ -56,7 +56,7 @@ def last_of(micro: MicroBatch) -> MicroBatch:
 def prepare(
     fn: Function, params: PyTree, ctx: Context, micro: MicroBatch, setting: Setting
 ) -> tuple[PartialFunction, MicroBatch]:
-    """`fn` rewritten for one micro-batch, and the micro-batches with what they need of each other."""
+    """`fn` rewritten for one micro-batch, and all of them with what they need of each other."""
     partial = make_partial(fn, last_of(micro).args(params, ctx), setting)
     if partial.whole_rows:
         micro = micro._replace(part=with_order(micro.part, partial.whole_rows))

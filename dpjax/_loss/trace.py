@@ -127,7 +127,7 @@ def _hazards(fn: PartialFunction, shapes: Results, taints: Results) -> list[Padd
         )
         hazards += [SCALAR_LOSS] if own else []
     elif "the loss" in scalars:
-        # A weight that ignores the mask is wrong, even a constant, unless all devices have one loss.
+        # Even a constant weight is wrong without the mask, unless all devices have one loss.
         local = taints.raw.loss & (Taint.DATA | Taint.DEVICE)
         scalars["the weight of the loss"] = taints.raw.weight | local
     facts = [result.fact for result in jax.tree.leaves(fn.results) if result.fact]
@@ -158,5 +158,6 @@ def _accumulation_warnings(fn: PartialFunction, couples: bool) -> tuple[str, ...
     return (
         f"{changed[0]} is updated by each micro-batch, {setting.accumulate} times a step. For one "
         "update a step, pass global_batch=True, or update such a value outside the loss and pass "
-        "it in as step(state, batch, extra=...). global_batch=False keeps this without the warning.",
+        "it in as step(state, batch, extra=...). global_batch=False keeps this without the "
+        "warning.",
     )

@@ -20,7 +20,7 @@ class Output(NamedTuple):
         weight: What each value counts, in the loss's shape. The objective is
             Σ(weight·loss) / Σweight over all real rows of all devices.
         metrics: A dict of values as one device would compute them, or of per-row values or
-            `(values, weight)` pairs to be averaged. Those of the loss's shape are weighted as it is.
+            `(values, weight)` pairs to be averaged. Those of the loss's shape get its weight.
         model_state: The next model state, or None to keep it.
 
     Example:

@@ -41,7 +41,7 @@ Terms = dict[int, Term]
 
 
 class Choices(NamedTuple):
-    """What becomes of each site. One that is in none of these sees this part's rows, padding too."""
+    """What becomes of each site. One in none of these sees this part's rows, padding too."""
 
     everywhere: Sites = 0
     """These give what they give on the whole batch, by a collective where they stand."""

@@ -118,7 +118,7 @@ class Site:
 
 
 class Backward(NamedTuple):
-    """A custom derivative's rule, traced from (operands, cotangents) to the operands' cotangents."""
+    """A custom derivative's rule, from (operands, cotangents) to the operands' cotangents."""
 
     plan: "Plan"
     operands: list[int]

@@ -36,12 +36,20 @@ def finish(
                 for i, v in enumerate(atoms)
             ]
 
-        for step in plan.steps:
-            if any(map(known, step.results)):
-                eqn = step.eqns[0]
-                results = one(step, read(eqn.invars, step.literals), totals)
-                values.update(zip(eqn.outvars, results, strict=True))
+        for step in needed(plan):
+            eqn = step.eqns[0]
+            results = one(step, read(eqn.invars, step.literals), totals)
+            values.update(zip(eqn.outvars, results, strict=True))
         return only_known(read(jaxpr.outvars, plan.literals), plan.results)
+
+    def needed(plan: Plan) -> list[Step]:
+        live, steps = set(map(id, open_jaxpr(plan.jaxpr).outvars)), []
+        for step in reversed(plan.steps):
+            pairs = zip(step.eqns[0].outvars, step.results, strict=True)
+            if any(id(v) in live and known(fact) for v, fact in pairs):
+                live.update(map(id, step.eqns[0].invars))
+                steps.append(step)
+        return steps[::-1]
 
     def only_known(values: Sequence[Any], facts: Sequence[Fact]) -> list[Any]:
         return [x if known(fact) else None for x, fact in zip(values, facts, strict=True)]

@@ -74,8 +74,8 @@ def evaluate(
     if summary.per_batch and count > 1:
         warnings.warn(
             f"in {summary.per_batch}, rows see other rows, and they see only those of their own "
-            "batch. For a statistic of the whole dataset, such as a variance, pass it as one batch, "
-            "or build the statistic from sums.",
+            "batch. For a statistic of the whole dataset, such as a variance, pass it as one "
+            "batch, or build the statistic from sums.",
             stacklevel=2,
         )
     everyone = host.all_gather_object(totals)
