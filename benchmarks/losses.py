@@ -13,7 +13,7 @@ from benchmarks import harness, race
 WORKER = "benchmarks.losses_jax"
 # Each is timed against the first. The second is the same program again, which shows the noise.
 TOKENS = ["weights", "weights again", "token mean", "token mean and penalty"]
-STEPS = {"gpt": TOKENS, "deep": TOKENS, "cnn": ["dpjax's BatchNorm", "Flax's BatchNorm"]}
+STEPS = {"gpt": TOKENS, "cnn": ["dpjax's BatchNorm", "Flax's BatchNorm"]}
 
 
 def steps(rounds: int) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def tracing(commit: str, names: list[str], rounds: int) -> dict[str, Any]:
                     return lambda: job("trace", model, variant)[0]
 
                 timers = {"then": timer(then, "weights")}
-                timers |= {name: timer(now, name) for name in ("weights", "mean", *TOKENS[2:])}
+                timers |= {name: timer(now, name) for name in ("weights", *TOKENS[2:])}
                 if model == "cnn":
                     timers["Flax's BatchNorm"] = timer(now, "Flax's BatchNorm")
                 times = harness.interleave(timers, rounds)
@@ -60,7 +60,7 @@ def main() -> None:
     args = parser.parse_args()
     names = ["cnn"] if args.quick else ["deep", "cnn", "gpt"]
     tables = {
-        "Time of a step against the first row's": steps(3 if args.quick else 41),
+        "Time of a step against the first row's": steps(3 if args.quick else 31),
         "Tracing and lowering against the first row's": tracing(args.against, names, 3),
     }
     harness.report("losses", args.out, tables)

@@ -19,8 +19,8 @@ from dpjax._host.objects import to_host
 from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.primitives import is_collective
 from dpjax._loss.micro_batches import row_keys
-from dpjax._loss.traces import overwritten
 from dpjax._loss.padding import PaddingError
+from dpjax._loss.traces import overwritten
 from dpjax._loss.types import Context, Output, call
 from dpjax._train.lazy import touched
 from dpjax._train.options import table_paths
@@ -48,8 +48,8 @@ _STATE = (
     "rows. Pass global_batch=True."
 )
 _METRIC = (
-    "Likely cause: in a metric, rows see other rows, as in a variance. Pass global_batch=True. With "
-    "global_batch=False, a scalar metric that is not a mean is wrong too."
+    "Likely cause: in a metric, rows see other rows, as in a variance. Pass global_batch=True. "
+    "With global_batch=False, a scalar metric that is not a mean is wrong too."
 )
 _OPTIMIZER = (
     "The gradient is right. Likely cause: a collective inside the optimizer, which already sees "
@@ -109,7 +109,7 @@ def assert_matches_single_device(
     init, step = make_train_step(loss_fn, optax.chain(keep, optimizer), **step_options)
     state = init(params, model_state=model_state)
     params, model_state = jax.tree.map(jnp.array, jax.device_get((state.params, state.model_state)))
-    batch, seed = shard(batch, mesh=mesh), jax.random.wrap_key_data(to_host(state.key))
+    batch, seed = shard(batch, mesh=mesh), jax.random.wrap_key_data(jnp.array(to_host(state.key)))
     try:
         state, metrics = step(state, batch, extra)
     except PaddingError as error:

@@ -112,6 +112,28 @@ def test_ragged_gathers_and_batch_norm_compile_with_their_gradients(gpus):
 
 
 @plugin
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_token_mean_compiles_to_the_collectives_of_a_weighted_loss(accumulate):
+    def token_mean(params, x):
+        return (layers(params, x) * (x > 0)).sum() / (x > 0).sum()
+
+    found = schedule(8, token_mean, accumulate=accumulate)
+    weighted = schedule(8, lambda p, x: dpjax.Output(layers(p, x), x > 0), accumulate=accumulate)
+    assert [(c.kind, c.nbytes >> 10) for c in found] == [(c.kind, c.nbytes >> 10) for c in weighted]
+    assert overlapped(found) > 0.6
+
+
+@plugin
+def test_in_batch_negatives_gather_the_embeddings_and_not_the_similarities():
+    def info_nce(w, x):
+        scores = (x @ w) @ jnp.tanh(x @ w).T
+        return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(x))).mean()
+
+    found = schedule(8, info_nce, array(16, 16), array(8 * 512, 16), global_batch=True)
+    assert max(c.nbytes for c in found) == 8 * 512 * 16 * 4
+
+
+@plugin
 def test_explain_shows_a_cluster_that_is_not_there():
     init, step = dpjax.make_train_step(layers, optax.adam(0.1), shard_optimizer=True)
     state = init([np.zeros((1024, 1024))] * 4)

@@ -131,7 +131,7 @@ def test_the_new_remat_is_read_too(global_batch):
 
 
 def test_collectives_under_accumulation_say_that_they_see_a_micro_batch():
-    args = lambda w, x, ctx: normalised(w, x, ctx), normal(0, 3, 3), normal(1, 16, 3)  # noqa: E731
+    args = lambda w, x, ctx: normalised(w, x, ctx), normal(0, 3, 3), normal(1, 16, 3)
     gradient(*args, accumulate=2, global_batch=False)
     with pytest.warns(UserWarning, match="one micro-batch of each device"):
         gradient(*args, accumulate=2)

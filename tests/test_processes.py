@@ -5,13 +5,14 @@ import re
 import pytest
 
 from tests.flax_nnx import need_nnx
-from tests.jobs import ROOT, succeed, write
+from tests.jobs import DPJAX, ROOT, finish, start, succeed, write
 
+pytestmark = pytest.mark.slow
 JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
 JOBS += [(2, 2, "nnx"), (2, 1, "pair"), (2, 1, "options")]
 MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
 MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap")]
-MORE += [(2, 1, name) for name in ("losses", "backward_rules", "own_collectives")]
+MORE += [(2, 1, name) for name in ("backward_rules", "own_collectives")]
 MORE += [(2, 2, "global_batch")]
 MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
 
@@ -24,8 +25,17 @@ def test_on_real_processes(processes, devices, name):
     if name == "nnx":
         need_nnx()
     job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
-    output = succeed(*job, f"tests/test_{name}.py", cwd=ROOT, PYTHONHASHSEED="random")
-    assert len(re.findall(r"\d+ passed", output)) == processes, output
+    job = start(*DPJAX, "run", *job, f"tests/test_{name}.py", cwd=ROOT, PYTHONHASHSEED="random")
+    status, output = finish(job, timeout=600)
+    assert status == 0 and len(re.findall(r"\d+ passed", output)) == processes, output
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("test", ["test_even_and_padded", "test_accumulated"])
+def test_every_loss_on_two_processes(test):
+    job = ["run", "-n", 2, "tests/scripts/in_job.py", f"tests/test_losses.py::{test}"]
+    status, output = finish(start(*DPJAX, *job, cwd=ROOT), timeout=900)
+    assert status == 0 and len(re.findall(r"\d\d passed", output)) == 2, output
 
 
 def test_two_processes_keep_the_same_bits_in_optimised_code(tmp_path):

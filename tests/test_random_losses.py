@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -133,6 +134,7 @@ def pieces(usual, unusual, most):
     return st.lists(piece, min_size=1, max_size=most)
 
 
+@pytest.mark.newest
 @settings(max_examples=int(os.environ.get("RANDOM_LOSSES", "40")))
 @given(
     pieces(BY_ROW, COUPLING, 3),

@@ -30,8 +30,8 @@ class Setting(NamedTuple):
     """The micro-batches of all devices."""
     rows: int
     """Of the global batch, with its padding."""
-    count: int | None = None
-    """Its real rows, if they are known to be fewer."""
+    real_rows: int | None = None
+    """If they are known to be fewer."""
     accumulate: int = 1
     differentiated: bool = False
 

@@ -107,8 +107,8 @@ def plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
     extremes = [n for n, term in loss.shapes.terms.items() if term.ties is not None]
     needed = [n for i, n in enumerate(numbers) if used >> i & 1 or n in extremes]
     inputs = [1] * len(jax.tree.leaves(params)) + [0] * len(jax.tree.leaves((args[1:], part)))
-    reads = loss.unflatten(Dependence().run(loss.jaxpr, inputs))
-    reads = reads.terms | dict(zip((LOSS, WEIGHT), reads.loss or (), strict=False))
+    found = loss.unflatten(Dependence().run(loss.jaxpr, inputs))
+    reads = found.terms | dict(zip((LOSS, WEIGHT), found.loss or (), strict=False))
     return Early(needed, any(jax.tree.leaves([reads.get(n) for n in needed])))
 
 

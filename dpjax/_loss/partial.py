@@ -56,7 +56,7 @@ class PartialFunction:
     @property
     def whole_rows(self) -> int | None:
         """The number of real rows that it was traced for, if it depends on that."""
-        count = self.setting.rows if self.setting.count is None else self.setting.count
+        count = self.setting.rows if self.setting.real_rows is None else self.setting.real_rows
         return max(count, 1) if self.decision.gathers else None
 
     def padded(self, args: Args, part: Part) -> tuple[Args, Part]:
@@ -117,7 +117,7 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
         return PartialFunction(setting, results, _changes(traces[rows], args), nothing, jaxpr, rows)
     probe = max(rows, 2)
     sizes = [probe, setting.rows if setting.rows > probe else 2 * probe]
-    count = max(1, setting.rows if setting.count is None else setting.count)
+    count = max(1, setting.rows if setting.real_rows is None else setting.real_rows)
     # A function with a fixed batch size works on one device's rows, or only on all.
     working = next((n for n in (rows, probe, *[count] * exact) if traces.get(n)), rows)
     shapes = traces[working].shapes

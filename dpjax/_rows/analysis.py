@@ -197,7 +197,7 @@ class RowAnalysis(OperationAnalysis):
             needed &= ~self.of_kind(Kind.COUNT)
         elif any(x.grows for x in step.args + results):
             raise _NeedsAllRows
-        if needed or any(x.index for x in results):
+        if needed or any(x.own_index for x in results):
             raise _NeedsAllRows
         # A custom derivative may have a gradient where its value shows no dependence.
         given = merged(step.args)
@@ -301,7 +301,11 @@ def _shifted(fact: Fact, by: int) -> Fact:
 
 def _either(a: Fact, b: Fact) -> Fact:
     """Of a value that may be either, as a loop's carry and a branch's result are."""
-    if a.index or b.index or not (layouts.fits(a.rows, b.rows) or layouts.fits(b.rows, a.rows)):
+    if (
+        a.own_index
+        or b.own_index
+        or not (layouts.fits(a.rows, b.rows) or layouts.fits(b.rows, a.rows))
+    ):
         raise _NeedsAllRows
     rows = b.rows if layouts.fits(a.rows, b.rows) else a.rows
     return merged([a, b], rows, a.grows or b.grows)._replace(form=added(a.form, b.form))
@@ -309,7 +313,9 @@ def _either(a: Fact, b: Fact) -> Fact:
 
 def _chosen_by(choice: Fact, fact: Fact) -> Fact:
     form = fact.form if choice.form is Form.CONSTANT and not fact.rows else Form.OTHER
-    return merged([choice, fact], fact.rows, fact.grows)._replace(form=form, index=fact.index)
+    return merged([choice, fact], fact.rows, fact.grows)._replace(
+        form=form, own_index=fact.own_index
+    )
 
 
 def _run_together(args: Sequence[Fact], results: Sequence[Fact]) -> list[Fact]:

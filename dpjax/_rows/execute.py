@@ -123,15 +123,15 @@ class Execution:
 
     def _constant(self, site: Site | None, value: Any) -> Any:
         if site and self._is_on(site):
-            return site.count.at(self.part.count) if site.count else site.whole
+            return site.count.at(self.part.real_rows) if site.count else site.whole
         if site and site.count and site.bit & self.choices.masked:
             return site.count.at(self.part.mask.sum())
         return value
 
     def _arranged(self, step: Step, operands: list[Any]) -> list[Any]:
         """The operands with global positions, and split as the step needs them."""
-        for i, (site, fact) in step.positions.items():
-            if self._is_on(site) and operands[i] is not None:
+        for i, (use, fact) in step.positions.items():
+            if self._is_on(use) and operands[i] is not None:
                 operands[i] = parts.global_positions(operands[i], fact, self.part)
         site = step.site if _needs_all_rows(step) else step.moves
         if not site or not self._is_on(site):

@@ -60,7 +60,7 @@ class Fact(NamedTuple):
     coupling: Sites = 0
     """Those through which rows have seen other rows on the way to it."""
     form: Form = Form.CONSTANT
-    index: tuple[int, ...] = ()
+    own_index: tuple[int, ...] = ()
     """The entries of its last axis that hold each row's own position, as `arange(len(x))` does."""
 
     @property

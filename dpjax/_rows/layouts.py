@@ -140,7 +140,7 @@ def _reshaped(eqns: Eqns, rows: RowAxis | None, sizes: Sequence[int]) -> RowAxis
 def components(eqns: Eqns, indices: Fact) -> tuple[int, ...]:
     """The entries of a gather's or scatter's index vectors that are rows' own positions."""
     every = tuple(range(shape_of(eqns[0].invars[1])[-1]))
-    return every if indices.index == EVERY_COMPONENT else indices.index
+    return every if indices.own_index == EVERY_COMPONENT else indices.own_index
 
 
 def own_component(eqns: Eqns, facts: Sequence[Fact]) -> int | None:
@@ -149,7 +149,7 @@ def own_component(eqns: Eqns, facts: Sequence[Fact]) -> int | None:
     if name != "gather" and name not in primitives.SCATTERS:
         return None
     array, indices = facts[:2]
-    if not (array.rows and indices.rows and indices.index):
+    if not (array.rows and indices.rows and indices.own_index):
         return None
     dims = eqns[0].params["dimension_numbers"]
     if name == "gather":
@@ -169,17 +169,17 @@ def own_component(eqns: Eqns, facts: Sequence[Fact]) -> int | None:
 
 
 def kept_index(eqns: Eqns, facts: Sequence[Fact], split: Split) -> tuple[int, ...]:
-    """The `index` of the result, for the operations that JAX builds index vectors with."""
+    """The `own_index` of the result, for the operations that JAX builds index vectors with."""
     eqn, rows = eqns[0], split.results[0]
     name, shape = eqn.primitive.name, shape_of(eqn.outvars[0])
     if not rows or not all(map(fits, (fact.rows for fact in facts), split.operands)):
         return ()
     if name == "convert_element_type":
-        return facts[0].index if eqn.params["new_dtype"].kind in "iu" else ()
-    if name in ("broadcast_in_dim", "reshape", "squeeze") and facts[0].index == EVERY_COMPONENT:
+        return facts[0].own_index if eqn.params["new_dtype"].kind in "iu" else ()
+    if name in ("broadcast_in_dim", "reshape", "squeeze") and facts[0].own_index == EVERY_COMPONENT:
         same = shape[rows.axis] == shape_of(eqn.invars[0])[facts[0].rows.axis]  # type: ignore[union-attr]
         return EVERY_COMPONENT if same and not grows_beside(result_shapes(eqns)[0], rows) else ()
     stacks = name == "concatenate" and eqn.params["dimension"] == len(shape) - 1 != rows.axis
     if stacks and len(facts) == shape[-1]:
-        return tuple(i for i, fact in enumerate(facts) if fact.index)
+        return tuple(i for i, fact in enumerate(facts) if fact.own_index)
     return ()

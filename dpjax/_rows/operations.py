@@ -141,7 +141,7 @@ class OperationAnalysis:
             if all((x == first).all() for x in arrays):
                 return Fact(rows, form=Form.CONSTANT if first else Form.ZERO)
             if first.dtype.kind in "iu" and all(_counts_up(x, rows.axis) for x in arrays):
-                return Fact(rows, index=EVERY_COMPONENT)
+                return Fact(rows, own_index=EVERY_COMPONENT)
         if known and (count := fit_count(values, self.sizes, atoms[0].aval.dtype)):
             site = found[part[1]] = self.site(Kind.COUNT, eqn, part)
             site.count = count
@@ -223,7 +223,7 @@ class OperationAnalysis:
         elif rows and name == "iota" and eqn.params["dimension"] != rows.axis:
             step.results = [Fact(rows)]
         elif rows and name == "iota" and jnp.issubdtype(eqn.params["dtype"], jnp.integer):
-            step.results = [Fact(rows, index=EVERY_COMPONENT)]
+            step.results = [Fact(rows, own_index=EVERY_COMPONENT)]
         elif rows and name in ("random_bits", "random_split"):
             if not step.args[0].flags & (Flag.KEY | Flag.MANUAL):
                 return self.whole(step, Kind.FIXED_NOISE)
@@ -237,7 +237,7 @@ class OperationAnalysis:
         # A key is as random whichever distinct numbers are folded into it.
         seeds = step.eqns[0].primitive.name == "random_fold_in" and Flag.KEY in step.args[0].flags
         for i, fact in enumerate(step.args):
-            used, kept = fact.index, ()
+            used, kept = fact.own_index, ()
             if own is not None and i == 1:
                 used = tuple(c for c in layouts.components(step.eqns, fact) if c != own)
                 kept = (own,)  # type: ignore[assignment]
@@ -248,8 +248,8 @@ class OperationAnalysis:
                 shapes = layouts.operand_shapes(step.eqns)[i]
                 rows = fact.rows if fact.rows.inner else layouts.by_shape(shapes, self.sizes)
                 fact = fact._replace(rows=rows, coupling=fact.coupling | site.bit)
-                step.positions[i] = site, fact._replace(index=used)
-            step.args[i] = fact._replace(index=kept)
+                step.positions[i] = site, fact._replace(own_index=used)
+            step.args[i] = fact._replace(own_index=kept)
 
     def _on_rows(self, step: Step) -> None:
         eqn, args = step.eqns[0], step.args
@@ -257,14 +257,14 @@ class OperationAnalysis:
         if not eqn.outvars:  # Only an effect, such as a print.
             return
         # JAX wraps negative indices around, which brings in the row count. Positions have none.
-        if name == "lt" and args[0].index == EVERY_COMPONENT and args[1].form is Form.ZERO:
+        if name == "lt" and args[0].own_index == EVERY_COMPONENT and args[1].form is Form.ZERO:
             step.results = [Fact(args[0].rows, form=Form.ZERO)]
             return
-        if name == "select_n" and args[0].form is Form.ZERO and args[1].index:
+        if name == "select_n" and args[0].form is Form.ZERO and args[1].own_index:
             step.results = [args[1]]
             return
         index: tuple[int, ...] = ()
-        if any(fact.index for fact in args):
+        if any(fact.own_index for fact in args):
             split = layouts.split_of(step.eqns, args, self.sizes)
             index = layouts.kept_index(step.eqns, args, split) if split else ()
             if not index:
@@ -278,7 +278,7 @@ class OperationAnalysis:
         if split.op:
             return self._reduction(step, split.op, facts)
         step.results = [
-            merged(facts, rows, grows_beside(shapes, rows))._replace(index=index)
+            merged(facts, rows, grows_beside(shapes, rows))._replace(own_index=index)
             for rows, shapes in zip(split.results, self._outs(step), strict=True)
         ]
 

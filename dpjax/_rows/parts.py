@@ -27,8 +27,8 @@ class Part(NamedTuple):
     """Each row's position among the real rows of the global batch. Padding has a real row's."""
     number: jax.Array
     """Of this part, among all devices' micro-batches."""
-    count: jax.Array
-    """Of real rows in the global batch."""
+    real_rows: jax.Array
+    """Of the global batch."""
     order: jax.Array | None = None
     """Where the real rows are among all parts' rows, if their number is known when tracing."""
     exchanged: Mapping[str, Any] | None = None
@@ -111,14 +111,14 @@ def all_rows(x: Any, rows: RowAxis, part: Part, axes: Sequence[Hashable]) -> jax
 
 
 def global_positions(x: Any, fact: Fact, part: Part) -> jax.Array:
-    """`x`, whose entries at `fact.index` count along this part's rows, counting along all."""
+    """`x`, whose entries at `fact.own_index` count along this part's rows, counting along all."""
     assert fact.rows and fact.rows.inner
     x, inner, rows = jnp.asarray(x), fact.rows.inner, len(part.mask)
     outer, place = x // (rows * inner), spread(part.places, fact.rows, x.shape)
-    positions = ((outer * part.count + place) * inner + x % inner).astype(x.dtype)
-    if fact.index == EVERY_COMPONENT:
+    positions = ((outer * part.real_rows + place) * inner + x % inner).astype(x.dtype)
+    if fact.own_index == EVERY_COMPONENT:
         return positions
-    return jnp.where(jnp.array([i in fact.index for i in range(x.shape[-1])]), positions, x)
+    return jnp.where(jnp.array([i in fact.own_index for i in range(x.shape[-1])]), positions, x)
 
 
 class Term(NamedTuple):
@@ -163,7 +163,7 @@ def from_floats(total: jax.Array, like: Any) -> jax.Array:
 def share(term: Term, total: jax.Array, ties: jax.Array) -> jax.Array:
     """What carries this part's share of the gradient of an extreme that `ties` entries reach."""
     wins = term.value == total
-    return jnp.where(wins, term.value, 0) * jnp.where(wins, term.ties / ties, 0)
+    return jnp.where(wins, term.value, 0) * jnp.where(wins, winners(term, total) / ties, 0)
 
 
 def winners(term: Term, total: jax.Array) -> jax.Array:

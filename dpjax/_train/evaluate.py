@@ -78,7 +78,7 @@ def evaluate(
             "batch, or build the statistic from sums.",
             stacklevel=2,
         )
-    everyone = host.all_gather_object(totals)
+    everyone: list[Any] = host.all_gather_object(totals)
     means, terms, rows = functools.reduce(functools.partial(_combined, summary.ops), everyone)
     first, *others = (own.finish(run.given, run.extra, terms, rows) for own in summaries.values())
     for other in others:

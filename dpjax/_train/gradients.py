@@ -103,7 +103,8 @@ def global_gradients(
 
 def _factor(local: Local, params: PyTree, sums: Sums, totals: objective.Totals) -> Any:
     """What turns the sum of the devices' gradients into the loss's."""
-    loss, factor = local.loss, 1
+    loss = local.loss
+    factor: Any = 1
     if sums.loss and local.late is not None:
         factor = local.scale / sums.loss.weight
     elif local.late is not None:

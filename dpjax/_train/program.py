@@ -141,11 +141,11 @@ class Program:
         args = _arguments(state, batch, extra)
         signature = _signature(args[1:])
         # Reading a state's shapes takes too long for every step, so the last ones are assumed.
-        if variant := self._latest.get(signature):
+        if latest := self._latest.get(signature):
             try:
-                return self._run(variant, args)
+                return self._run(latest, args)
             except Exception:
-                if _signature(state) == variant.state:
+                if _signature(state) == latest.state:
                     raise
         variant = self._agreed(args)
         if variant.report.needs_count:
