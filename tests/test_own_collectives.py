@@ -1,6 +1,6 @@
 """Losses that were written for several devices keep their meaning, and never count padding."""
 
-import warnings
+import contextlib
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +96,6 @@ UNMASKED = {
         *dpjax.all_reduce((x.sum(), ctx.mask.sum(dtype=float)), "data")
     ),
     "divided": lambda x, ctx: lax.psum(x.sum() / ctx.mask.sum(), ctx.axis),
-    "ref": through_a_ref,
     "remat": under_remat,
     "while": in_a_while_loop,
 }
@@ -108,11 +107,21 @@ def test_an_unmasked_collective_refuses_padding(name):
         return w * x * UNMASKED[name](x, ctx)
 
     fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(2))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "rows see other rows" if name == "ref" else "^$")
-        fn(1.0, normal(0, 8))
+    fn(1.0, normal(0, 8))
     with pytest.raises(ValueError, match="without ctx.mask"):
         fn(1.0, normal(0, 7))
+
+
+@pytest.mark.parametrize("global_batch", [None, False])
+def test_an_unmasked_sum_is_followed_through_a_ref(global_batch):
+    """By `evaluate`, since jax 0.10 cannot differentiate around such a ref."""
+
+    def fn(_, x, ctx):
+        return x * through_a_ref(x, ctx)
+
+    warned = contextlib.nullcontext() if global_batch is False else pytest.warns(match="jax.Ref")
+    with warned, pytest.raises(ValueError, match="without ctx.mask"):
+        dpjax.evaluate(fn, None, [normal(0, 7)], global_batch=global_batch)
 
 
 @pytest.mark.skipif("jax_remat3" not in jax.config.values, reason="this JAX has one remat only")
