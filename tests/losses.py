@@ -216,6 +216,14 @@ def gradient_penalty(p, b):
     return value(p, b["other"]).mean() - value(p, b["x"]).mean() + penalty
 
 
+@listed(REDUCTIONS)
+def discriminator_with_constant_labels(p, b):
+    n = len(b["x"])
+    labels = jnp.concatenate([jnp.ones(n), jnp.zeros(n)])
+    losses = optax.sigmoid_binary_cross_entropy(value(p, jnp.r_[b["x"], b["other"]]), labels)
+    return jnp.average(losses, weights=1 + labels)
+
+
 # Regression and ranking
 
 
@@ -237,6 +245,11 @@ def relative_norm(p, b):
 @listed(REDUCTIONS)
 def worst_case(p, b):
     return abs(value(p, b["x"]) - b["y"]).max() - value(p, b["x"]).min()
+
+
+@listed(REDUCTIONS)
+def worst_token(p, b):
+    return (hidden(p, p["table"][b["tokens"]]).sum(-1) ** 2).max(0).mean()
 
 
 @listed(REDUCTIONS)
@@ -295,6 +308,12 @@ def _ratio(p, b):
 
 def _clipped(ratio, advantages):
     return -jnp.minimum(ratio * advantages, jnp.clip(ratio, 0.8, 1.2) * advantages).mean()
+
+
+@listed(REDUCTIONS)
+def discounted_by_time_step(p, b):
+    discounts = jnp.repeat(0.5 ** jnp.arange(TIME), len(b["x"]))
+    return jnp.average(token_losses(p, b).T.ravel(), weights=discounts)
 
 
 @listed(REDUCTIONS)

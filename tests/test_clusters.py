@@ -14,6 +14,8 @@ from dpjax._launch.network import free_port, listen, reserve
 from dpjax._world.compat import has_mutual_tls
 from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
 
+pytestmark = pytest.mark.slow
+
 system = pytest.mark.system
 SCRIPT = """
     import dpjax, numpy as np, optax, os, sys

@@ -8,6 +8,8 @@ import pytest
 from dpjax._world.stalls import Judge, Status
 from tests.jobs import run, succeed, write
 
+pytestmark = pytest.mark.slow
+
 HOST = socket.gethostname()
 START = """
 import dpjax, jax, numpy as np, optax, os, signal, sys, time

@@ -164,6 +164,13 @@ def test_evaluate_and_predict_with_rows_that_see_their_batch():
         dpjax.predict(ranks, None, dpjax.batches(x, 16))
 
 
+def test_positions_that_are_returned_are_positions_in_the_batch():
+    args = lambda _, x: jnp.arange(len(x)), None, dpjax.batches(np.ones(19), 16)
+    assert dpjax.predict(*args, global_batch=True).tolist() == [*range(16), *range(3)]
+    with pytest.warns(UserWarning, match="uses the positions of rows"):
+        dpjax.predict(*args)
+
+
 def test_a_median_over_several_batches_says_that_it_is_not_the_datasets():
     def median(_, x):
         return {"median": jnp.median(x)}
@@ -375,9 +382,11 @@ def test_what_cannot_be_followed_is_never_taken_as_harmless(loss_fn):
         gradient(loss_fn, 0.5, normal(0, 48))
 
 
-@pytest.mark.parametrize("of_count", [lambda n: np.log(1 + n), lambda n: float(n // 2)])
-def test_a_formula_for_the_count_that_fits_two_traces_by_chance(of_count):
-    """At 2 and 8 rows, these look like multiples of √n and of n."""
+@pytest.mark.parametrize(
+    "of_count", [lambda n: np.log(1 + n), lambda n: float(n // 2), lambda n: n + n % 2]
+)
+def test_a_formula_for_the_count_that_looks_simpler_than_it_is(of_count):
+    """At 2 and 8 rows, these look like multiples of √n or of n."""
     x = normal(0, 7)
     args = lambda w, x: (w * x).sum() / of_count(len(x)), 1.0, x
     assert_close(gradient(*args, global_batch=True)[1], x.sum() / of_count(7))

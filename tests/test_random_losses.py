@@ -61,6 +61,8 @@ BY_ROW = [
     lambda w, x: jax.vmap(lambda row: lax.cond(row[0] > 0, jnp.sin, jnp.cos, row))(x),
     lambda w, x: lax.map(lambda row: row * (row @ w[0]), x),
     lambda w, x: identity_with(lambda g: jnp.clip(g, -0.05, 0.05))(x),
+    lambda w, x: (jnp.tile(x, (2, 1)).T * jnp.r_[jnp.ones(len(x)), jnp.zeros(len(x))]).T[: len(x)],
+    lambda w, x: (x.T.ravel() * jnp.repeat(jnp.arange(1.0, 4), len(x))).reshape(WIDTH, -1).T / 2,
     _time_major,
     _halves,
     _recurrent,
@@ -105,6 +107,7 @@ REDUCTIONS = [
 ]
 OTHER_ENDS = [
     lambda w, x, m: x.var(),
+    lambda w, x, m: x.sum() / (-(-len(x) // 4) * 4),
     lambda w, x, m: jax.nn.logsumexp(x),
     lambda w, x, m: jnp.median(x[:, 0]),
     lambda w, x, m: jnp.prod(1 + x / 16),

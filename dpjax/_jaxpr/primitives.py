@@ -46,7 +46,7 @@ RANDOM = _names("""
 
 MATRIX_FUNCTIONS = _names("""
     cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
-    symmetric_product triangular_solve tridiagonal
+    symmetric_product tridiagonal
 """)
 """They work on the first operand's last two axes, and the axes before those are a batch."""
 

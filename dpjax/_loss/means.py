@@ -115,7 +115,7 @@ def either(means: PyTree, finished: PyTree) -> PyTree:
     def one(value: Any, total: Any) -> Any:
         if value is not None or total is None:
             return value
-        return total if jnp.issubdtype(total.dtype, jnp.integer) else as_float(total)
+        return as_float(total) if is_inexact(total) else total
 
     return jax.tree.map(one, means, finished, is_leaf=lambda x: x is None)
 

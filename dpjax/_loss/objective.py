@@ -41,6 +41,12 @@ class Early(NamedTuple):
     runs_model: bool
 
 
+class Known(NamedTuple):
+    totals: Totals
+    shares: Totals
+    """Of each extreme's gradient, for each of this device's micro-batches."""
+
+
 def terms_of(results: Results, mask: jax.Array) -> dict[int, Term]:
     terms = results.terms | {ROWS: Term(mask.sum(dtype=jnp.float32))}
     if results.loss:
@@ -126,14 +132,14 @@ def needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tupl
     return {n: terms[n] for n in early.needed}, results.model_state
 
 
-def combine(loss: TracedLoss, stacked: dict[int, Term]) -> dict[int, Term]:
-    """The totals, from each device's terms stacked by micro-batch."""
-    ops = [op_of(loss, n) for n in stacked]
-    own = [over_micro_batches(t.value, op) for t, op in zip(stacked.values(), ops, strict=True)]
-    totals = dict(zip(stacked, parts.totals(own, ops), strict=True))
-    ties = {n: parts.winners(t, totals[n]).sum(0) for n, t in stacked.items() if t.ties is not None}
-    ties = dict(zip(ties, parts.totals(list(ties.values()), ["sum"] * len(ties)), strict=True))
-    return {n: Term(total, ties.get(n)) for n, total in totals.items()}
+def combine(loss: TracedLoss, stacked: dict[int, Term]) -> Known:
+    """From each device's terms, stacked by micro-batch."""
+    plain = {n: op_of(loss, n) for n, term in stacked.items() if term.ties is None}
+    own = [over_micro_batches(stacked[n].value, op) for n, op in plain.items()]
+    known = Known(dict(zip(plain, parts.totals(own, list(plain.values())), strict=True)), {})
+    for n in sorted(stacked.keys() - plain.keys()):
+        known.totals[n], known.shares[n] = parts.shares(stacked[n], op_of(loss, n))
+    return known
 
 
 def op_of(loss: TracedLoss, number: int) -> str:
@@ -146,7 +152,7 @@ def over_micro_batches(x: jax.Array, op: str) -> jax.Array:
 
 
 def with_objective(
-    loss: TracedLoss, early: Early, known: dict[int, Term] | None, args: Args, part: Part
+    loss: TracedLoss, early: Early, known: Known | None, args: Args, part: Part
 ) -> TracedLoss:
     """`loss` with an objective. Without `known` totals, they are taken from this very pass."""
 
@@ -157,11 +163,13 @@ def with_objective(
         if totalled is None:
             own = lax.stop_gradient({n: terms[n] for n in early.needed})
             totalled = combine(loss, jax.tree.map(lambda x: x[None], own))
-        totals = _zeros(loss) | {n: term.value for n, term in totalled.items()}
+        totals = _zeros(loss) | totalled.totals
         objective = jnp.zeros(())
         for n, slope in slopes(loss, lax.stop_gradient(params), ctx, totals).items():
-            term = terms[n]
-            carrier = term.value if term.ties is None else parts.share(term, *totalled[n])  # type: ignore[arg-type]
+            carrier = terms[n].value
+            if n in totalled.shares:
+                share = totalled.shares[n][part.number % loss.fn.setting.accumulate]
+                carrier = parts.carried(carrier, share)
             objective += (lax.stop_gradient(slope) * carrier).real.sum()
         if _is_direct(loss):
             objective += _value(loss, params, ctx, totals) / loss.fn.setting.parts

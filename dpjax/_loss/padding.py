@@ -69,7 +69,8 @@ def find_hazards(scalars: Mapping[str, Taint], results: Sequence[Taint]) -> list
     hazards = [
         PaddingHazard(
             f"{name} is a scalar computed without ctx.mask, and this batch is padded, so it would "
-            f"count rows twice. Return one value per row, or apply ctx.mask. {_EVEN}",
+            f"count rows twice. Return one value per row, apply ctx.mask, or write it for one "
+            f"device and pass global_batch=True. {_EVEN}",
             strict=False,
         )
         for name, taint in scalars.items()

@@ -116,7 +116,9 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
         nothing = Decision(Choices(), [], [])
         return PartialFunction(setting, results, _changes(traces[rows], args), nothing, jaxpr, rows)
     probe = max(rows, 2)
-    sizes = [probe, setting.rows if setting.rows > probe else 2 * probe]
+    # One row more than the batch shares no factor with a micro-batch, so any rounding shows.
+    other = max(setting.rows, 2 * probe)
+    sizes = [probe, other + 1 if traces.get(other + 1) or not traces.get(other) else other]
     count = max(1, setting.rows if setting.real_rows is None else setting.real_rows)
     # A function with a fixed batch size works on one device's rows, or only on all.
     working = next((n for n in (rows, probe, *[count] * exact) if traces.get(n)), rows)
@@ -125,12 +127,11 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
 
     def read(sizes: list[int], sure: int) -> tuple[Any, Plan, Decision]:
         analysis, plan = traces.analyse(sizes, sure, exact, setting.differentiated)
-        where = next(map(failing_line, traces.errors.values()), None)
+        where = next((failing_line(traces.errors[n]) for n in sizes if n in traces.errors), None)
         return analysis, plan, decide(analysis, plan, roles, setting, where)
 
     analysis, plan, decision = read(sizes, working)
     if analysis.guessed and not decision.gathers:
-        # Of the other parity, so that rounding, as in `len(x) // 2`, shows.
         sizes.insert(1, sizes[-1] + 1)
         analysis, plan, decision = read(sizes, working)
     if decision.gathers and (count != sizes[-1] or not traces.get(count)):

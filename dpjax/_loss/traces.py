@@ -36,6 +36,10 @@ def with_rows(change: Callable[[Any], Any], args: Args) -> Args:
     )
 
 
+def _used(x: jax.Array) -> jax.Array:
+    return x + 0 if x.ndim and jnp.issubdtype(x.dtype, jnp.integer) else x
+
+
 def _bare(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
 
@@ -72,7 +76,13 @@ class Traces:
     """A function's traces by their number of rows. Each is made once, when it is first needed."""
 
     def __init__(self, fn: Function, args: Args) -> None:
-        self._fn, self._args = fn, args
+        def using_positions(*args: Any) -> Output:
+            # A position that is returned counts as used, like one that is computed with.
+            out = fn(*args)
+            used = jax.tree.map(_used, out._replace(model_state=None))
+            return used._replace(model_state=out.model_state)
+
+        self._fn, self._args = using_positions, args
         self._made: dict[int, Trace] = {}
         self.errors: dict[int, Exception] = {}
 

@@ -182,8 +182,14 @@ class RowAnalysis(OperationAnalysis):
     def _custom(self, step: Step) -> None:
         self.use_positions(step)
         plan = self._inner(step, primitives.callee, step.args, 0)
+        # On a device's rows of a similarity matrix, both directions are rebuilt from their plans.
+        wide = [x for x in step.args + plan.results if x.grows]
+        rebuilt = self.shared_key and not self.by_hand and bool(wide) and all(x.rows for x in wide)
+        step.inner = [plan] if rebuilt else []
         self._sealed(step, plan.results, [plan])
-        if has_backward_rule(step.eqns[0], nested=False) and _differentiated(step.args):
+        if (rebuilt or has_backward_rule(step.eqns[0], nested=False)) and _differentiated(
+            step.args
+        ):
             self._backward(step)
 
     def _sealed(self, step: Step, results: list[Fact], plans: Sequence[Plan]) -> None:
@@ -195,6 +201,8 @@ class RowAnalysis(OperationAnalysis):
         needed = (reached.sites | reached.coupling | self.of_kind(Kind.NOISE)) & inside
         if self.by_hand:
             needed &= ~self.of_kind(Kind.COUNT)
+        elif step.inner:
+            needed &= ~self.resizing()
         elif any(x.grows for x in step.args + results):
             raise _NeedsAllRows
         if needed or any(x.own_index for x in results):
@@ -222,20 +230,25 @@ class RowAnalysis(OperationAnalysis):
         linear = set(Forms().run(jaxprs[0], forms)) <= {Form.LINEAR, Form.ZERO}
         self.nonlinear |= not linear
         if any(map(primitives.is_collective, equations(jaxprs[0]))):
+            if step.inner:
+                raise _NeedsAllRows
             return  # The rule was written for several devices.
         rule = RowAnalysis(self.sizes, self.shared_key, False)
         # Each device has a part of the cotangent of a value without rows: those parts add up.
         seeds = {i: rule.site(Kind.REDUCTION, eqn, i) for i in results if not step.results[i].rows}
-        args = [Fact(x.rows, flags=x.flags & Flag.KEY) for x in step.args]
+        args = [Fact(x.rows, x.grows, x.flags & Flag.KEY) for x in step.args]
         args += [
-            Fact(sites=seeds[i].bit, form=Form.LINEAR) if i in seeds else Fact(step.results[i].rows)
+            Fact(sites=seeds[i].bit, form=Form.LINEAR) if i in seeds else Fact(*step.results[i][:2])
             for i in results
         ]
         plan = rule.plan(jaxprs, args)
         self.guessed |= rule.guessed
         pairs = [(step.args[i], fact) for i, fact in zip(operands, plan.results, strict=True)]
         reached = merged(plan.results)
-        if (reached.sites | reached.coupling) & rule.of_kind(*NEEDS_ALL_ROWS, Kind.POSITION):
+        moving = rule.of_kind(*NEEDS_ALL_ROWS, Kind.POSITION) & ~(
+            rule.resizing() if step.inner else 0
+        )
+        if (reached.sites | reached.coupling) & moving:
             raise _NeedsAllRows
         if any(x.rows and x.rows.inner and not layouts.fits(ct.rows, x.rows) for x, ct in pairs):
             raise _NeedsAllRows
@@ -243,9 +256,10 @@ class RowAnalysis(OperationAnalysis):
         summed = [not x.rows and Flag.GRAD in x.flags for x, _ in pairs]
         sums = [ct for (_, ct), adds in zip(pairs, summed, strict=True) if adds]
         everywhere: Sites = reached.coupling | rule.of_kind(Kind.COUNT, Kind.NOISE) & plan.within
+        everywhere |= rule.of_kind(*NEEDS_ALL_ROWS) & plan.within if step.inner else 0
         complete = any(x.form not in (Form.LINEAR, Form.ZERO) or x.sites & everywhere for x in sums)
         everywhere |= merged(sums).sites if complete else 0
-        if linear and not (everywhere or complete):
+        if linear and not (everywhere or complete or step.inner):
             return
         step.site = self.site(Kind.BACKWARD, eqn)
         step.site.communicates = complete or bool(everywhere & rule.of_kind(Kind.REDUCTION))

@@ -14,11 +14,14 @@ import numpy as np
 from dpjax._jaxpr.linearity import Form
 
 # Each has one free factor, so one trace fixes it and the others check it.
-_SHIFTS_AND_POWERS = [(0, 1), (0, -1), (1, 1), (1, -1), (0, 0.5), (0, -0.5), (0, 2), (0, -2)]
+_SHIFTS_AND_POWERS = [
+    *((shift, power) for shift in (0, 1, -1) for power in (1.0, -1.0)),
+    *((0, power) for power in (0.5, -0.5, 2.0, -2.0, 0.0)),
+]
 
 
 class Count(NamedTuple):
-    """factor · (rows - shift) ** power."""
+    """factor · (rows - shift) ** power, or with a power of 0, factor · log(rows)."""
 
     factor: float
     shift: int
@@ -42,7 +45,7 @@ class Count(NamedTuple):
             return base.astype(self.dtype) ** int(self.power) * int(self.factor)
         base = base.astype(np.float64 if self.dtype == np.float64 else np.float32)
         power = self.power if self.power % 1 else int(self.power)
-        return (self.factor * base**power).astype(self.dtype)
+        return (self.factor * (base**power if power else jnp.log(base))).astype(self.dtype)
 
 
 def fit_count(values: Sequence[Any], sizes: Sequence[int], dtype: np.dtype) -> Count | None:
@@ -53,7 +56,7 @@ def fit_count(values: Sequence[Any], sizes: Sequence[int], dtype: np.dtype) -> C
     seen = np.array([float(value) for value in values])
     for shift, power in _SHIFTS_AND_POWERS:
         with np.errstate(divide="ignore", invalid="ignore"):
-            bases = (np.array(sizes, float) - shift) ** power
+            bases = (np.array(sizes, float) - shift) ** power if power else np.log(sizes)
             factor = float(seen[0] / bases[0])
             fits = np.allclose(factor * bases, seen, 0 if integer else 2 * jnp.finfo(dtype).eps, 0)
         if fits and not (integer and (factor % 1 or power not in (1, 2))):

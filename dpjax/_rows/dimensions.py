@@ -12,6 +12,7 @@ from jax.extend import core
 
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import shape_of
+from dpjax._world.compat import high_level_params
 
 Labels = list[Hashable]
 
@@ -24,6 +25,11 @@ class Routes(NamedTuple):
 
 
 def routes_of(eqn: core.JaxprEqn) -> Routes | None:
+    if params := high_level_params(eqn, "SearchSorted"):
+        batch: Labels = [*range(params["batch_dims"])]
+        _, query = _aligned(eqn).operands
+        simple = _rank(eqn.invars[0]) == len(batch) + 1
+        return Routes([[*batch, None], query], [query]) if simple else None
     rule = _RULES.get(eqn.primitive.name)
     return rule(eqn) if rule else None
 
@@ -89,6 +95,12 @@ def _broadcast(eqn: core.JaxprEqn) -> Routes:
 def _stack(eqn: core.JaxprEqn) -> Routes:
     operands, axis = _aligned(eqn).operands, eqn.params["axis"]
     return Routes(operands, [[*operands[0][:axis], None, *operands[0][axis:]]])
+
+
+def _triangular_solve(eqn: core.JaxprEqn) -> Routes:
+    batch: Labels = [*range(_rank(eqn.invars[0]) - 2)]
+    sides = [*batch, None, "side"] if eqn.params["left_side"] else [*batch, "side", None]
+    return Routes([[*batch, None, None], sides], [sides])
 
 
 def _dot(eqn: core.JaxprEqn) -> Routes:
@@ -181,5 +193,6 @@ _RULES: dict[str, Callable[[core.JaxprEqn], Routes]] = {
     "squeeze": lambda e: _without(e, e.params["dimensions"]),
     "stack": _stack,
     "transpose": lambda e: Routes(_aligned(e).operands, [[*map(int, e.params["permutation"])]]),
+    "triangular_solve": _triangular_solve,
     "unstack": lambda e: _without(e, (e.params["axis"],)),
 }

@@ -171,6 +171,10 @@ class Execution:
             return operands if identity else [None] * len(eqn.outvars)
         if not active:
             return bind(eqn, operands)
+        if step.backward and self._is_on(site):
+            return self._with_backward(step, operands)
+        if step.inner and eqn.primitive.name in primitives.CUSTOM_DERIVATIVES:
+            return self.run(step.inner[0], operands)  # It has no gradient.
         if step.inner:
             return self._nested(step, operands)
         if site and site.kind is Kind.REDUCTION and site.bit & self.choices.active:
@@ -178,8 +182,6 @@ class Execution:
             if site.bit & self.choices.masked:
                 return [completed(step, operands, term.value)]
         elif self._is_on(site):
-            if step.backward:
-                return self._with_backward(step, operands)
             return (
                 self._whole(step, operands)
                 if _needs_all_rows(step)
@@ -248,16 +250,24 @@ class Execution:
         if self.part.exchanged is not None:
             return [self.part.exchanged[str(site.number)] for site in sites]
         terms = [term for *_, term in waiting]
-        totals = parts.totals([t.value for t in terms], [site.op for site in sites], self._axes)
-        for i, term in enumerate(terms):
-            if term.ties is not None:  # Collectives that take extremes have no gradient.
-                total = lax.stop_gradient(totals[i])
-                own = parts.share(term, total, lax.psum(parts.winners(term, total), self._axes))
-                slope = jnp.where(jnp.isfinite(total), own - lax.stop_gradient(own), 0)
-                totals[i] = total + lax.psum(slope, self._axes)
+        plain = [i for i, term in enumerate(terms) if term.ties is None]
+        found = parts.totals(
+            [terms[i].value for i in plain], [sites[i].op for i in plain], self._axes
+        )
+        known = dict(zip(plain, found, strict=True))
+        totals = [
+            known[i] if i in known else self._extreme(terms[i], s.op) for i, s in enumerate(sites)
+        ]
         if self.recording is not None:
             self.recording.update({str(s.number): x for s, x in zip(sites, totals, strict=True)})
         return totals
+
+    def _extreme(self, term: Term, op: str) -> jax.Array:
+        """With a gradient, which the collectives that take extremes do not have."""
+        total, (share,) = parts.shares(jax.tree.map(lambda x: x[None], term), op, self._axes)
+        own = parts.carried(term.value, share)
+        slope = jnp.where(jnp.isfinite(total), own - lax.stop_gradient(own), 0)
+        return total + lax.psum(slope, self._axes)
 
     def _nested(self, step: Step, operands: list[Any]) -> list[Any]:
         """A scan, cond or checkpoint, rebuilt around its rewritten body."""
@@ -287,7 +297,9 @@ class Execution:
         rule: Any = step.backward
 
         @jax.custom_vjp
-        def forward(operands: list[Any], _: Part) -> list[Any]:
+        def forward(operands: list[Any], part: Part) -> list[Any]:
+            if step.inner and step.inner[0].within & self.choices.active:
+                return Execution(self.choices, part).run(step.inner[0], operands)
             return bind(step.eqns[0], operands)
 
         def backward(saved: tuple[list[Any], Part], given: list[Any]) -> tuple[list[Any], None]:
@@ -308,7 +320,7 @@ class Execution:
             return cotangents, None
 
         forward.defvjp(lambda *args: (forward(*args), args), backward)
-        return forward(operands, self.part._replace(order=None, exchanged=None))
+        return forward(operands, self.part._replace(exchanged=None))
 
 
 def _needs_all_rows(step: Step) -> bool:

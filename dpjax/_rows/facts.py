@@ -20,7 +20,7 @@ class RowAxis(NamedTuple):
 
     axis: int
     inner: int | None = 1
-    """None if any reading is as good as another, as for zeros or noise."""
+    """None if any reading is as good as another: along this axis it is constant, or noise."""
 
 
 class Flag(enum.Flag):
@@ -81,6 +81,7 @@ def merged(facts: Iterable[Fact], rows: RowAxis | None = None, grows: bool = Fal
 class Kind(enum.Enum):
     REDUCTION = "combines rows"
     COUNT = "uses the number of rows"
+    CONSTANT = "has a constant that changes with the number of rows, or from trace to trace"
     POSITION = "uses the positions of rows"
     NOISE = "draws numbers for each row from ctx.key"
     FIXED_NOISE = "draws numbers for each row from a key that all devices share"
@@ -89,7 +90,7 @@ class Kind(enum.Enum):
     BACKWARD = "has a backward rule that needs the whole batch's cotangent"
 
 
-NEEDS_ALL_ROWS = (Kind.FIXED_NOISE, Kind.MIXING, Kind.UNFOLLOWED)
+NEEDS_ALL_ROWS = (Kind.CONSTANT, Kind.FIXED_NOISE, Kind.MIXING, Kind.UNFOLLOWED)
 """These run as on one device, on gathered operands."""
 
 
@@ -111,6 +112,8 @@ class Site:
     """Of a constant: its value in the trace of the whole batch."""
     communicates: bool = False
     """Of a backward rule: whether it needs sums over all devices."""
+    only_resizes: bool = False
+    """Whether its operands are in place, and only an axis beside the rows has to be whole."""
 
     @property
     def bit(self) -> Sites:

@@ -99,6 +99,10 @@ def _along(
         else:
             return None
     operands, results = layouts[: len(routes.operands)], layouts[len(routes.operands) :]
+    if name == "concatenate" and inner is None and label == eqns[0].params["dimension"]:
+        # Zeros and ones put end to end are no longer the same all along.
+        common = math.gcd(*(shapes[0][label] // sizes[0] for shapes in everything))
+        return _along(eqns, routes, label, common, sizes)
     if name == "slice" and not _slices_blocks(eqns, operands[0], sizes):
         return None
     if all(results):
@@ -121,9 +125,13 @@ def _reshaped(eqns: Eqns, rows: RowAxis | None, sizes: Sequence[int]) -> RowAxis
     (before, *_), (after,) = operand_shapes(eqns), result_shapes(eqns)
     if rows is None:
         return None
-    if rows.inner is None and len(growing(before)) == len(growing(after)) == 1:
-        found = by_shape(after, sizes)
-        return found and RowAxis(found.axis, None)
+    if rows.inner is None:
+        entries = before[0][rows.axis] // sizes[0]
+        readings = (RowAxis(rows.axis, d) for d in range(entries, 0, -1) if entries % d == 0)
+        found = next(filter(None, (_reshaped(eqns, own, sizes) for own in readings)), None)
+        # Merged with another axis, along which the values may differ, it has one reading only.
+        merges = found and after[0][found.axis] > before[0][rows.axis]
+        return found and (found if merges else RowAxis(found.axis, None))
     order = list(eqns[0].params["dimensions"] or range(len(before[0])))
     later = order[order.index(rows.axis) + 1 :]
     # In memory, consecutive rows are this many entries apart, before and after.

@@ -67,6 +67,9 @@ class OperationAnalysis:
     def of_kind(self, *kinds: Kind) -> Sites:
         return sum(site.bit for site in self.sites.values() if site.kind in kinds)
 
+    def resizing(self) -> Sites:
+        return sum(site.bit for site in self.sites.values() if site.only_resizes)
+
     def among(self, sites: Sites) -> list[Site]:
         return [site for site in self.sites.values() if site.bit & sites]
 
@@ -150,7 +153,7 @@ class OperationAnalysis:
         fact = Fact(None, bool(growing(shapes)), Flag.INLINE, form=Form.OTHER)
         if self.by_hand:
             return fact._replace(flags=Flag.INLINE | Flag.MANUAL)
-        site = found[part[1]] = self.site(Kind.MIXING, eqn, part)
+        site = found[part[1]] = self.site(Kind.CONSTANT, eqn, part)
         site.whole = values[-1]
         return fact._replace(sites=site.bit)
 
@@ -304,6 +307,7 @@ class OperationAnalysis:
         if moved or (not self.by_hand and (mixed or any(fact.grows for fact in facts))):
             step.moves = self.site(Kind.MIXING, eqn, "moves")
             step.moves.flags = merged(fact for fact in moved if fact.rows).flags
+            step.moves.only_resizes = not moved
             facts.append(Fact(coupling=step.moves.bit))
         if eqn.primitive.name in ("dynamic_slice", "dynamic_update_slice") and split.operands[0]:
             # All rows are taken, so their start is ignored, and with it the count in its wrapping.

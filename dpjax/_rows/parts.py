@@ -160,14 +160,18 @@ def from_floats(total: jax.Array, like: Any) -> jax.Array:
     return (total.astype(jnp.int32).astype(like.dtype) << shifts).sum(-1, dtype=like.dtype)
 
 
-def share(term: Term, total: jax.Array, ties: jax.Array) -> jax.Array:
-    """What carries this part's share of the gradient of an extreme that `ties` entries reach."""
-    wins = term.value == total
-    return jnp.where(wins, term.value, 0) * jnp.where(wins, winners(term, total) / ties, 0)
+def shares(stacked: Term, op: str, axes: Any = AXIS) -> tuple[jax.Array, jax.Array]:
+    """The extreme of all devices' stacked terms, and each term's share of its gradient."""
+    # Were XLA to compute them twice, the last bit might differ, and no term would be the extreme.
+    values = lax.optimization_barrier(lax.stop_gradient(stacked.value))
+    (total,) = totals([getattr(values, op)(0)], [op], axes)
+    ties = jnp.where(values == total, stacked.ties, 0)  # type: ignore[arg-type]
+    return total, ties / totals([ties.sum(0)], ["sum"], axes)[0]
 
 
-def winners(term: Term, total: jax.Array) -> jax.Array:
-    return jnp.where(term.value == total, term.ties, 0)  # type: ignore[arg-type]
+def carried(value: jax.Array, share: jax.Array) -> jax.Array:
+    """What carries a term's share of the gradient. One that lost may be infinite."""
+    return jnp.where(share > 0, value, 0) * share
 
 
 def on_first_device(x: jax.Array) -> jax.Array:

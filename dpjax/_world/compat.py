@@ -71,8 +71,13 @@ def remat_params(eqn: core.JaxprEqn) -> dict[str, Any] | None:
     """The jaxpr and options of a `jax.checkpoint`, which `JAX_REMAT3=1` traces to another form."""
     if eqn.primitive.name == "remat2":
         return eqn.params
-    inner = eqn.params.get("_prim")
-    return inner.params if type(inner).__name__ == "RematTraced" else None  # type: ignore[union-attr]
+    return high_level_params(eqn, "RematTraced")
+
+
+def high_level_params(eqn: core.JaxprEqn, name: str) -> dict[str, Any] | None:
+    """If it is the high-level primitive `name`. JAX traces all of those to one primitive."""
+    inner: Any = eqn.params.get("_prim")
+    return inner.params if type(inner).__name__ == name else None
 
 
 def hidden_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
