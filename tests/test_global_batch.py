@@ -485,6 +485,13 @@ def test_a_token_mean_in_half_precision(dtype):
     assert gradient(loss_fn, 1.0, x)[1] == pytest.approx(30000, rel=0.2)
 
 
+def test_a_term_that_is_switched_off_may_be_undefined_on_one_device():
+    def loss_fn(w, x):
+        return (w * x).mean() + 0.0 * ((w * x).sum() / (x > 6).sum())
+
+    assert gradient(loss_fn, 1.0, np.arange(8.0)) == (3.5, 3.5)
+
+
 def test_a_bad_value_is_refused():
     with pytest.raises(TypeError, match="global_batch='yes'"):
         dpjax.make_train_step(losses.summed, SGD, global_batch="yes")

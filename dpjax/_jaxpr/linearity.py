@@ -52,6 +52,8 @@ def added(a: Form, b: Form) -> Form:
 
 
 def _multiplied(a: Form, b: Form) -> Form:
+    if Form.OTHER in (a, b):  # Even times zero: on a part of the rows it may be 0/0.
+        return Form.OTHER
     if Form.ZERO in (a, b):
         return Form.ZERO
     if Form.CONSTANT in (a, b):
