@@ -12,8 +12,9 @@ import numpy as np
 
 from benchmarks import harness, models
 from benchmarks.links import PAYLOAD
-from dpjax._collectives.costs import Link, bucket_sizes, link_of
-from dpjax._collectives.plan import plan_buckets
+from dpjax._collectives.buckets import plan_buckets
+from dpjax._collectives.cost_model import bucket_limits
+from dpjax._core.topology import Link, link_of
 
 GPUS = [4, 8, 16, 64, 256, 1024]
 # The one-GPU step in seconds. The first is the published 20.78 images/s; the others are assumed.
@@ -31,7 +32,7 @@ def predicted_overhead(
     """Seconds. Gradients appear evenly over the backward pass, and buckets travel one at a time."""
     leaves = [jax.ShapeDtypeStruct(shape, np.float32) for shape in models.shapes(model)[::-1]]
     total = int(1e6 * models.megabytes(model))
-    plan = plan_buckets(leaves, bucket_sizes("auto", link, total))
+    plan = plan_buckets(leaves, bucket_limits("auto", link, total))
     real = dataclasses.replace(link, bandwidth=bandwidth or link.bandwidth)
     backward = BACKWARD * step if link.overlaps else 0
     made = free = 0.0

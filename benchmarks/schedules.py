@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from benchmarks import harness, models, networks_jax
-from dpjax._collectives.hlo import compiled_collectives, overlapped
-from dpjax._world.h100 import imagined_mesh
+from dpjax._inspect.h100 import imagined_mesh
+from dpjax._inspect.hlo import compiled_collectives, overlapped
 
 TUNED = {
     f"plain JAX, scheduler on, combining {size} MiB": {

@@ -49,7 +49,7 @@ def build(name: str, variant: str, rows: int) -> float:
     def gather(*args: Any, **_: Any) -> dpjax.Ragged:
         return dpjax.all_gather_ragged(*args, method=method)
 
-    with mock.patch("dpjax._collectives.sparse.all_gather_ragged", gather):
+    with mock.patch("dpjax._collectives.sparse_rows.all_gather_ragged", gather):
         run(name, 2)
         compiled = step.lower(built[name][1], built[name][2][0]).compile()
     return compiled.memory_analysis().temp_size_in_bytes / 1e6

@@ -11,8 +11,8 @@ import optax
 import dpjax
 from benchmarks.jax_job import join, version  # noqa: F401
 from benchmarks.worker import memory
-from dpjax._world import activity
-from dpjax._world.preemption import preemption
+from dpjax._runtime import activity
+from dpjax._runtime.preemption import preemption
 
 
 @functools.cache

@@ -7,21 +7,21 @@ if TYPE_CHECKING:
     from dpjax import host, linen, testing
     from dpjax import nnx as nnx
     from dpjax._checkpoints.manager import Checkpoints
-    from dpjax._collectives.low_rank import PowerSGD
+    from dpjax._collectives.all_reduce import all_reduce
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
-    from dpjax._collectives.reduce import all_reduce
-    from dpjax._collectives.sparse import SparseRows, sparse_all_reduce
+    from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
+    from dpjax._core.state import TrainState
     from dpjax._data.batch import Batch
     from dpjax._data.batches import batches
     from dpjax._data.loaders import shard_batches
     from dpjax._data.shard import shard
+    from dpjax._execute.evaluate import evaluate, predict
     from dpjax._loss.types import Context, Output
     from dpjax._progress import progress
-    from dpjax._train.custom import value_and_grad
-    from dpjax._train.evaluate import evaluate, predict
-    from dpjax._train.state import TrainState
-    from dpjax._train.step import make_train_step
-    from dpjax._world.join import World, init
+    from dpjax._reducers.powersgd import PowerSGD
+    from dpjax._runtime.world import World, init
+    from dpjax._step.train_step import make_train_step
+    from dpjax._step.value_and_grad import value_and_grad
 
 # Names load on first use, so that the launcher starts without JAX.
 _HOMES = {
@@ -29,23 +29,23 @@ _HOMES = {
     "Checkpoints": "_checkpoints.manager",
     "Context": "_loss.types",
     "Output": "_loss.types",
-    "PowerSGD": "_collectives.low_rank",
+    "PowerSGD": "_reducers.powersgd",
     "Ragged": "_collectives.ragged",
-    "SparseRows": "_collectives.sparse",
-    "TrainState": "_train.state",
-    "World": "_world.join",
+    "SparseRows": "_collectives.sparse_rows",
+    "TrainState": "_core.state",
+    "World": "_runtime.world",
     "all_gather_ragged": "_collectives.ragged",
-    "all_reduce": "_collectives.reduce",
+    "all_reduce": "_collectives.all_reduce",
     "batches": "_data.batches",
-    "evaluate": "_train.evaluate",
-    "init": "_world.join",
-    "make_train_step": "_train.step",
-    "predict": "_train.evaluate",
+    "evaluate": "_execute.evaluate",
+    "init": "_runtime.world",
+    "make_train_step": "_step.train_step",
+    "predict": "_execute.evaluate",
     "progress": "_progress",
     "shard": "_data.shard",
     "shard_batches": "_data.loaders",
-    "sparse_all_reduce": "_collectives.sparse",
-    "value_and_grad": "_train.custom",
+    "sparse_all_reduce": "_collectives.sparse_rows",
+    "value_and_grad": "_step.value_and_grad",
 }
 
 # Without "nnx": `help` and `import *` load all of these, and flax.nnx fails on some JAX releases.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpjax._launch import job, network, resources, supervisor
-from dpjax._launch.hub import Cluster
+from dpjax._launch.rendezvous import Cluster
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -14,14 +14,15 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from dpjax import host
+from dpjax._collectives.all_reduce import all_reduce
 from dpjax._collectives.ragged import all_gather_ragged
-from dpjax._collectives.reduce import all_reduce
-from dpjax._collectives.sparse import SparseRows, sparse_all_reduce
+from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
+from dpjax._core.topology import AXIS
 from dpjax._launch import network, resources
 from dpjax._launch.job import claim_job
-from dpjax._world.join import AXIS, init
-from dpjax._world.mesh import by_rows
-from dpjax._world.roll_call import versions
+from dpjax._runtime.mesh import by_rows
+from dpjax._runtime.rendezvous import versions
+from dpjax._runtime.world import init
 
 _LARGE = 16 << 20
 

@@ -10,12 +10,12 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from dpjax._agreement import require_same
-from dpjax._checks import check_count
+from dpjax._core.agreement import require_same
+from dpjax._core.checks import check_count
+from dpjax._core.dtypes import is_inexact, is_numeric
 from dpjax._host.exchange import Segments, exchange
 from dpjax._host.objects import decode, encode, to_host
-from dpjax._trees import is_inexact, is_numeric
-from dpjax._world.join import init
+from dpjax._runtime.world import init
 
 __all__ = [
     "all_gather",

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from dpjax._collectives import moments
+from dpjax import _batch_norm
 
 __all__ = ["BatchNorm"]
 
@@ -30,10 +30,10 @@ class BatchNorm(nn.BatchNorm):
         mask: jax.Array | None = None,
     ) -> jax.Array:
         x = jnp.asarray(x)
-        mask = moments.aligned_mask(mask, x)
+        mask = _batch_norm.aligned_mask(mask, x)
         if nn.merge_param("use_running_average", self.use_running_average, use_running_average):
             return super().__call__(x, use_running_average)
-        shape = [x.shape[a] for a in moments.feature_axes(self.axis, x.ndim)]
+        shape = [x.shape[a] for a in _batch_norm.feature_axes(self.axis, x.ndim)]
         dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
         var = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
@@ -42,7 +42,7 @@ class BatchNorm(nn.BatchNorm):
             scale = self.param("scale", self.scale_init, shape, self.param_dtype)
         if self.use_bias:
             bias = self.param("bias", self.bias_init, shape, self.param_dtype)
-        batch = moments.normalise(self, x, mask)
+        batch = _batch_norm.normalise(self, x, mask)
         if not self.is_initializing():
             mean.value, var.value = batch.running(mean.value, var.value, self.momentum)
         result = jnp.result_type(0.0, *(a for a in (x, scale, bias) if a is not None))

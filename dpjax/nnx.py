@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from dpjax._collectives import moments
+from dpjax import _batch_norm
+from dpjax._core.dtypes import is_key
+from dpjax._core.state import TrainState
+from dpjax._core.trees import PyTree
+from dpjax._execute.spmd_function import refuse_donated
 from dpjax._loss.types import Context, Output, call
-from dpjax._train.program import refuse_donated
-from dpjax._train.state import TrainState
-from dpjax._trees import PyTree, is_key
 
 __all__ = ["BatchNorm", "split", "update"]
 
@@ -102,6 +103,6 @@ class BatchNorm(nnx.BatchNorm):
         scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
         values = (x, self.mean[...], scale, bias)
         x, _, scale, bias = self.promote_dtype(values, dtype=self.dtype)
-        batch = moments.normalise(self, x, moments.aligned_mask(mask, x))
+        batch = _batch_norm.normalise(self, x, _batch_norm.aligned_mask(mask, x))
         self.mean[...], self.var[...] = batch.running(self.mean[...], self.var[...], self.momentum)
         return batch.affine(scale, bias).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""Checks that a loss keeps the rule: many devices give what one device gives."""
+"""Checking a step's exactness: that many devices give what one device gives."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,24 +12,23 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax import host
-from dpjax._collectives.pieces import unpadded
+from dpjax._collectives.shards import unpadded
+from dpjax._core.dtypes import is_inexact
+from dpjax._core.topology import AXIS
+from dpjax._core.trees import PyTree, by_path, from_paths, listing, named_leaves
 from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
+from dpjax._embeddings.lazy_update import touched
+from dpjax._execute.replicate import digest
 from dpjax._host.objects import to_host
 from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.primitives import is_collective
 from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
-from dpjax._loss.traces import overwritten
 from dpjax._loss.types import Context, Output, call
-from dpjax._train.lazy import touched
-from dpjax._train.options import table_paths
-from dpjax._train.state import digest
-from dpjax._train.step import make_train_step
-from dpjax._train.tables import find_tables
-from dpjax._trees import PyTree, is_inexact, listing, named_leaves
-from dpjax._world.join import AXIS
-from dpjax._world.mesh import data_mesh, replicated
+from dpjax._runtime.mesh import data_mesh, replicated
+from dpjax._step.plan import Update, make_options, plan_step
+from dpjax._step.train_step import make_train_step
 
 __all__ = ["assert_matches_single_device"]
 
@@ -127,13 +126,13 @@ def assert_matches_single_device(
     rtol = _tolerance(program) if rtol is None else rtol
     expected = reference(params, rows, ctx)
     other = reference(params, rows, dataclasses.replace(ctx, key=jax.random.key(1)))
+    planned = {
+        k: v for k, v in step_options.items() if k not in ("mesh", "skip_nonfinite", "donate")
+    }
+    plan, wanted = plan_step(make_options(mesh, **planned), params), by_path(expected["grads"])
     # These leaves are not optimised, but replaced by their gradients.
-    replaced = [] if step_options.get("global_batch") is False else overwritten(params)
-    leaves, structure = jax.tree.flatten(expected["grads"])
-    replacements = {n: leaves[n] for n in replaced}
-    expected["grads"] = structure.unflatten(
-        0 * x if n in replaced else x for n, x in enumerate(leaves)
-    )
+    replacements = {path: wanted[path] for path in plan.updated_by(Update.OVERWRITE)}
+    expected["grads"] = from_paths(params, wanted | {p: 0 * x for p, x in replacements.items()})
     if _mismatches(other["loss"], expected["loss"], "loss", rtol / 10):
         raise AssertionError(
             "the loss depends on ctx.key, whose streams differ by device, so one device cannot "
@@ -165,13 +164,11 @@ def assert_matches_single_device(
         )
         return optax.apply_updates(params, updates)
 
-    moved = _alone(apply, mesh)(params, actual["grads"], actual["loss"])
-    leaves, structure = jax.tree.flatten(moved)
-    tables = find_tables(params, table_paths(step_options.get("sparse", ())))
-    for n in tables:  # Idle rows may be left alone.
-        grad, own = (jax.tree.leaves(actual[name])[n] for name in ("grads", "params"))
-        leaves[n] = jnp.where(on_rows(touched(grad), own), leaves[n], own)
-    moved = structure.unflatten(replacements.get(n, x) for n, x in enumerate(leaves))
+    moved = by_path(_alone(apply, mesh)(params, actual["grads"], actual["loss"]))
+    for path in plan.tables:  # Idle rows may be left alone.
+        grad, own = (by_path(actual[name])[path] for name in ("grads", "params"))
+        moved[path] = jnp.where(on_rows(touched(grad), own), moved[path], own)
+    moved = from_paths(params, moved | replacements)
     if lines := _mismatches(actual["params"], moved, "params", rtol):
         _fail(lines, _OPTIMIZER)
 

@@ -13,21 +13,33 @@ settings.load_profile("quick")
 SLOW = ("newest", "slow", "system")
 
 
+def is_quick_run(config):
+    """Tests that are asked for by path, keyword or marker all run."""
+    named = config.args_source is config.ArgsSource.ARGS
+    return not (config.option.full or named or config.option.keyword or config.option.markexpr)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
 def pytest_collection_modifyitems(config, items):
-    # Tests that need several processes run only inside the jobs of test_processes.py.
+    # Tests that need a job of their own run only inside those of test_processes.py.
     if config.option.markexpr != "everywhere":
         items[:] = [item for item in items if not item.get_closest_marker("several")]
-    if config.option.quick or config.option.rest:
-        firsts = {(item.path, item.originalname): item for item in reversed(items)}.values()
-        quick = {item for item in firsts if not any(map(item.get_closest_marker, SLOW))}
-        chosen = quick if config.option.quick else set(items) - quick
-        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
-        items[:] = [item for item in items if item in chosen]
+    firsts = set({(item.path, item.originalname): item for item in reversed(items)}.values())
+    for item in items:
+        if item not in firsts or any(map(item.get_closest_marker, SLOW)):
+            item.add_marker("slow")
+    if is_quick_run(config):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if is_quick_run(config):
+        terminalreporter.write_line("This was the quick run. --full adds the slow tests and cases.")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="one case of each test but the slow ones")
-    parser.addoption("--rest", action="store_true", help="all that --quick leaves out")
+    parser.addoption("--full", action="store_true", help="add the slow tests, and all cases of each")
     parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
 
 

@@ -1,5 +1,6 @@
 """A run's directory: listing, writing, reading and removing its checkpoints."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -11,14 +12,14 @@ import jax
 import orbax.checkpoint as ocp
 
 from dpjax import host
-from dpjax._checkpoints import compression
+from dpjax._checkpoints import error_feedback
 from dpjax._checkpoints import format as contents
-from dpjax._collectives.pieces import unpadded
-from dpjax._train.layout import padded_like
-from dpjax._train.state import TrainState, mesh_of
-from dpjax._trees import differences, listing
-from dpjax._world import activity
-from dpjax._world.join import init
+from dpjax._collectives.shards import padded_like, unpadded
+from dpjax._core.state import TrainState
+from dpjax._core.trees import differences, listing
+from dpjax._execute.replicate import mesh_of
+from dpjax._runtime import activity
+from dpjax._runtime.world import init
 
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _WRITE_SECONDS = 24 * 3600
@@ -65,12 +66,12 @@ def manifest(directory: Path, step: int) -> dict[str, Any]:
     found = _read(directory, step, manifest=ocp.args.JsonRestore()).manifest
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise _damaged(directory, step, "its manifest has no format")
-    if found["format"] != contents.FORMAT:
+    if not 1 <= found["format"] <= contents.FORMAT:
         raise ValueError(
             f"the checkpoint {directory / str(step)} has format {found['format']}, "
-            f"and this dpjax reads format {contents.FORMAT}. Upgrade dpjax."
+            f"and this dpjax reads formats 1 to {contents.FORMAT}. Upgrade dpjax."
         )
-    return found["leaves"]
+    return found
 
 
 def _read(directory: Path, step: int, **items: Any) -> Any:
@@ -88,35 +89,47 @@ def _damaged(directory: Path, step: int, why: str) -> Exception:
     )
 
 
-def load(directory: Path, step: int, saved: dict[str, Any], state: TrainState) -> TrainState:
-    mesh = mesh_of(state)
+def load(directory: Path, step: int, state: TrainState) -> TrainState:
+    """The checkpoint, laid out like `state`."""
+    mesh, header = mesh_of(state), manifest(directory, step)
+    saved, fresh = header["leaves"], {}
+    if not any(name.startswith("compression/") for name in saved):  # Compression starts here.
+        fresh, state = (
+            {"compression": state.compression},
+            dataclasses.replace(state, compression=None),
+        )
     whole = unpadded(state, mesh)
+    on_disk = contents.keys_on_disk(whole, header["format"])
+    leaves = {on_disk[keys]: x for keys, x in contents.flatten(whole).items()}
+    leaves = contents.retired(state.params, header, mesh) | leaves
+    errors = {own: "/".join(own) for keys, own in on_disk.items() if error_feedback.is_error(keys)}
     kinds = {name: kind for name, (kind, _) in saved.items()}
-    sides = kinds, contents.types(contents.flatten(whole))
-    if wrong := differences(*map(compression.for_any_devices, sides)):
+    sides = (
+        error_feedback.for_any_devices(x, errors.values()) for x in (kinds, contents.types(leaves))
+    )
+    if wrong := differences(*sides):
         lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
         raise ValueError(
             f"the checkpoint {directory / str(step)} does not fit this state:"
             f"{listing(lines)}Build the same model and optimizer, or use another directory."
         )
-    like = contents.stored(contents.flatten(whole))
-    errors = {keys: name for keys in like if compression.is_error(name := "/".join(keys))}
     shapes = {
         k: jax.ShapeDtypeStruct(
-            compression.saved_shape(kinds[errors[k]], x) if k in errors else x.shape,
+            error_feedback.saved_shape(kinds[errors[k]], x) if k in errors else x.shape,
             x.dtype,
             sharding=x.sharding,
         )
-        for k, x in like.items()
+        for k, x in contents.stored(leaves).items()
     }
     wanted = ocp.args.StandardRestore(contents.nest(shapes), strict=not errors)
     found = contents.flatten(_read(directory, step, state=wanted).state)
-    arrays = {keys: found[keys] for keys in like}
+    arrays = {keys: found[keys] for keys in shapes}
     # Each process has read for itself, and so checks for itself.
     changed = [
         name for name, total in contents.checksums(arrays).items() if total != saved[name][1]
     ]
     if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
         raise _damaged(directory, step, f"wrong checksum of {', '.join(changed[:8])}")
-    arrays |= {keys: compression.for_mesh(arrays[keys], mesh) for keys in errors}
-    return padded_like(state, contents.rebuild(whole, arrays), mesh)
+    arrays |= {keys: error_feedback.for_mesh(arrays[keys], mesh) for keys in errors}
+    arrays = {keys: arrays[own] for keys, own in on_disk.items() if own in arrays}
+    return dataclasses.replace(padded_like(state, contents.rebuild(whole, arrays), mesh), **fresh)

@@ -1,22 +1,31 @@
 """What a checkpoint holds.
 
-Format 1: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
+Format 2: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
 Random keys are stored as their data, and empty arrays not at all. The JSON item `manifest` is
-`{"format": 1, "leaves": {name: [type, checksum]}}`, with names such as "params/dense/kernel".
-A sharded optimizer's arrays are stored whole, in their own shapes. PowerSGD's errors, under
-"compression/errors", have one row for each device that saved them.
+`{"format": 2, "leaves": {name: [type, checksum]}}`, with names such as "params/dense/kernel".
+A sharded optimizer's arrays are stored whole, in their own shapes. A reducer's state is under its
+parameter's keys, as in "compression/dense/kernel/error", with one error for each device that saved.
+
+Format 1 differs only in PowerSGD's state: "compression/errors/3" and "compression/bases/3", by the
+parameter's position.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
-from dpjax._trees import PyTree, is_key
+from dpjax._core.dtypes import is_key
+from dpjax._core.state import TrainState
+from dpjax._core.trees import PyTree, by_path
+from dpjax._loss.traces import overwritten
+from dpjax._runtime.mesh import replicated
 
-FORMAT = 1
+FORMAT = 2
 Keys = tuple[str, ...]
 
 
@@ -32,6 +41,29 @@ def flatten(state: PyTree) -> dict[Keys, jax.Array]:
             "{'a': {'b': y}} would. Rename one."
         )
     return leaves
+
+
+def keys_on_disk(state: TrainState, version: int) -> dict[Keys, Keys]:
+    """Where a checkpoint of format `version` has each leaf of `state`."""
+    found = {keys: keys for keys in flatten(state)}
+    for position, keys in enumerate(flatten(state.params) if version == 1 else ()):
+        for new, old in (("error", "errors"), ("shared", "bases")):
+            if ("compression", *keys, new) in found:
+                found["compression", *keys, new] = "compression", old, str(position)
+    return found
+
+
+def retired(params: PyTree, header: Mapping[str, Any], mesh: Mesh) -> dict[Keys, Any]:
+    """The shapes of PowerSGD's state for FP8 scales, which format 1 may hold and no step has."""
+    paths, shapes = list(by_path(params)), {}
+    for path in overwritten(params) if header["format"] == 1 else ():
+        for keys in (("compression", old, str(paths.index(path))) for old in ("errors", "bases")):
+            if entry := header["leaves"].get("/".join(keys)):
+                dtype, _, shape = entry[0].partition("[")
+                shapes[keys] = jax.ShapeDtypeStruct(
+                    json.loads("[" + shape), dtype, sharding=replicated(mesh)
+                )
+    return shapes
 
 
 def types(leaves: Mapping[Keys, Any]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Saving and restoring the training state."""
 
-import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -11,18 +10,19 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from dpjax import host
-from dpjax._checkpoints import compression, disk, sigterm, trails
+from dpjax._checkpoints import disk, sigterm, trails
 from dpjax._checkpoints import format as contents
-from dpjax._checks import check_count
-from dpjax._collectives.pieces import unpadded
+from dpjax._collectives.shards import unpadded
+from dpjax._core.checks import check_count
+from dpjax._core.state import TrainState
+from dpjax._execute.replicate import mesh_of, on_mesh
+from dpjax._execute.spmd_function import refuse_donated
 from dpjax._host.exchange import agree
 from dpjax._launch import faults
 from dpjax._launch.waiting import spawn
-from dpjax._train.program import refuse_donated
-from dpjax._train.state import TrainState, mesh_of, on_mesh
-from dpjax._world import activity
-from dpjax._world.join import init
-from dpjax._world.preemption import preemption
+from dpjax._runtime import activity
+from dpjax._runtime.preemption import preemption
+from dpjax._runtime.world import init
 
 _SHARED = "Every process must pass the same state, and a directory that all hosts share."
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
@@ -100,22 +100,11 @@ class Checkpoints:
         """The newest checkpoint, laid out like `state`, or `state` itself if there is none."""
         if self._off:
             return state
-        restored = self._restore(state)
+        checked, step = self._agree("restore", state)
+        restored = checked if step is None else disk.load(self._directory, step, checked)
         _follow(state, restored)
         self._trail.key, self._trail.restored = restored.key, True
         return restored
-
-    def _restore(self, state: TrainState) -> TrainState:
-        state, step = self._agree("restore", state)
-        if step is None:
-            return state
-        saved = disk.manifest(self._directory, step)
-        if state.compression and not any(map(compression.is_error, saved)):  # PowerSGD starts here.
-            restored = disk.load(
-                self._directory, step, saved, dataclasses.replace(state, compression=None)
-            )
-            return dataclasses.replace(restored, compression=state.compression)
-        return disk.load(self._directory, step, saved, state)
 
     def _save(self, state: TrainState) -> None:
         state, latest = self._agree("save", state)
@@ -124,8 +113,8 @@ class Checkpoints:
         sums = contents.checksums(arrays)
         leaves = {name: [kind, sums.get(name)] for name, kind in contents.types(flat).items()}
         if latest is not None and latest >= step:
-            # PowerSGD's state is laid out anew by a restore on other devices.
-            sides = disk.manifest(self._directory, latest), leaves
+            # A reducer's state is laid out anew by a restore on other devices.
+            sides = disk.manifest(self._directory, latest)["leaves"], leaves
             theirs, ours = ({k: x[k] for k in x if not k.startswith("compression/")} for x in sides)
             if latest == step and theirs == ours:
                 return

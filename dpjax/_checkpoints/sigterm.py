@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dpjax._launch.faults import die
-from dpjax._world.join import init
-from dpjax._world.preemption import preemption
+from dpjax._runtime.preemption import preemption
+from dpjax._runtime.world import init
 
 _previous: list[Any] = []
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from dpjax._checks import check_count
+from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
 from dpjax._collectives.guard import raise_if
-from dpjax._collectives.reduce import all_reduce, gather_by_sum
+from dpjax._collectives.packing import bitcast_pack, bitcast_unpack
 from dpjax._collectives.rounds import Rows, from_device, in_pieces, read, tiers, write
-from dpjax._collectives.words import from_words, to_words
-from dpjax._trees import PyTree, is_inexact, is_key, listing, named_leaves
+from dpjax._core.checks import check_count
+from dpjax._core.dtypes import is_inexact, is_key
+from dpjax._core.trees import PyTree, listing, named_leaves
 
 # Padding up to this many bytes over all devices costs less than the rounds that would avoid it.
 _SMALL_BYTES = 256 << 10
@@ -143,19 +144,19 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
         return out
 
     def from_all(out: Rows, at: jax.Array) -> Rows:
-        words = to_words(read(leaves, at))
-        pieces = from_words([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
+        words = bitcast_pack(read(leaves, at))
+        pieces = bitcast_unpack([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
         places, valid = offsets[:, None] + at[None], at[None] < sizes[:, None]
         return write(out, places.ravel(), valid.ravel(), pieces)
 
     def from_one(out: Rows, source: jax.Array, at: jax.Array) -> Rows:
-        pieces = from_words(from_device(to_words(read(leaves, at)), source, axis), leaves)
+        pieces = bitcast_unpack(from_device(bitcast_pack(read(leaves, at)), source, axis), leaves)
         return write(out, offsets[source] + at, at < sizes[source], pieces)
 
     def by_sum(out: Rows, _: Any, at: jax.Array) -> Rows:
         own = at - offsets[me]
-        words = to_words(read(leaves, own, (own >= 0) & (own < sizes[me])))
-        return write(out, at, at < sizes.sum(), from_words(lax.psum(words, axis), leaves))
+        words = bitcast_pack(read(leaves, own, (own >= 0) & (own < sizes[me])))
+        return write(out, at, at < sizes.sum(), bitcast_unpack(lax.psum(words, axis), leaves))
 
     zero = jnp.zeros(1, sizes.dtype)
     if method == "sum":

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from dpjax._collectives.reduce import all_reduce, gather_by_sum
+from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
+from dpjax._core.topology import AXIS
+from dpjax._core.trees import PyTree
 from dpjax._data.rows import repeat_to
-from dpjax._trees import PyTree
-from dpjax._world.join import AXIS
-from dpjax._world.mesh import by_rows
+from dpjax._runtime.mesh import by_rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

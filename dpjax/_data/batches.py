@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from dpjax._agreement import checksum
-from dpjax._checks import check_count, narrow
+from dpjax._core.agreement import checksum
+from dpjax._core.checks import check_count, narrow
+from dpjax._core.trees import PyTree, map_named, named_leaves
 from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import as_arrays, count_rows
 from dpjax._host.exchange import Segments, agree, exchange
 from dpjax._host.objects import decode, encode
-from dpjax._trees import PyTree, map_named, named_leaves
-from dpjax._world.join import init
-from dpjax._world.mesh import data_mesh, owners
+from dpjax._runtime.mesh import data_mesh, owners
+from dpjax._runtime.world import init
 
 _SAMPLED_ROWS = 16
 _SAME_DATA = (

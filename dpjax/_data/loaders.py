@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from jax.sharding import Mesh
 
-from dpjax._checks import check_count
+from dpjax._core.checks import check_count
+from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import own_rows
 from dpjax._data.shard import RowCounts, shard_together
-from dpjax._trees import PyTree
-from dpjax._world.mesh import data_mesh
+from dpjax._runtime.mesh import data_mesh
 
 
 def shard_batches(

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from dpjax._checks import narrow
-from dpjax._trees import PyTree, is_key, listing, map_named, named_leaves
+from dpjax._core.checks import narrow
+from dpjax._core.dtypes import is_key
+from dpjax._core.trees import PyTree, listing, map_named, named_leaves
 
 
 def _is_column(node: Any) -> bool:

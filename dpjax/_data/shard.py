@@ -8,16 +8,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dpjax import host
-from dpjax._agreement import require_same
-from dpjax._checks import check_count
+from dpjax._core.agreement import require_same
+from dpjax._core.checks import check_count
+from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
 from dpjax._host.exchange import exchange
 from dpjax._host.objects import decode, encode
-from dpjax._trees import PyTree
-from dpjax._world.compat import is_tracing
-from dpjax._world.join import init
-from dpjax._world.mesh import by_rows, data_mesh, owners
+from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.mesh import by_rows, data_mesh, owners
+from dpjax._runtime.world import init
 
 RowCounts = dict[Any, set[int]]
 """The rows per device that have been used so far, for each type of row."""

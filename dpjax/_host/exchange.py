@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from dpjax._agreement import require_same, shared_failure
+from dpjax._core.agreement import require_same, shared_failure
 from dpjax._host.plan import plan_rounds
-from dpjax._host.wire import aligned, move, outbox
-from dpjax._world import activity
-from dpjax._world.join import init
+from dpjax._host.wire import move
+from dpjax._host.zero_copy import aligned, outbox
+from dpjax._runtime import activity
+from dpjax._runtime.world import init
 
 Segments = Sequence[np.ndarray]
 """A payload in parts, each a flat uint8 array, so that large arrays need not be joined first."""

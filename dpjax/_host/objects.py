@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from dpjax._core.dtypes import is_key
 from dpjax._host.exchange import Segments
-from dpjax._trees import is_key
 
 _ALIGNMENT = 64
 _SMALL = 1 << 14  # Smaller buffers cost less inside the pickle.

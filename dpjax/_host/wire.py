@@ -1,6 +1,5 @@
 """The compiled programs that move one fixed-size piece between processes, on the CPU back end."""
 
-import ctypes
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,22 +11,11 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.broadcast import Pairs, tree
-from dpjax._host.plan import CHUNK, SMALLEST
-from dpjax._world.join import AXIS, host_mesh, init
-from dpjax._world.mesh import by_rows
-
-
-def aligned(size: int) -> np.ndarray:
-    """Uninitialised bytes that `device_put` can use without a copy."""
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size]
-
-
-@functools.cache
-def outbox() -> np.ndarray:
-    """Where the piece to send is put."""
-    return aligned(CHUNK)
+from dpjax._core.topology import AXIS
+from dpjax._host.plan import SMALLEST
+from dpjax._host.zero_copy import outbox, outbox_array, writable
+from dpjax._runtime.mesh import by_rows
+from dpjax._runtime.world import host_mesh, init
 
 
 def move(size: int, source: int | None, target: int | None) -> np.ndarray:
@@ -38,7 +26,7 @@ def move(size: int, source: int | None, target: int | None) -> np.ndarray:
     """
     world = init()
     with jax.core.eval_context(), jax.disable_jit(False):  # Whatever the caller is inside.
-        held = _wrapped(size) if (shared := _shared(size)) is None else shared
+        held = outbox_array(size)
         if source is None:
             held = _program(size, None)(held)
         else:
@@ -48,26 +36,7 @@ def move(size: int, source: int | None, target: int | None) -> np.ndarray:
                 held = received if any(to == world.rank for _, to in pairs) else held
         if source == world.rank:
             return outbox()[None, :size]
-        own = np.asarray(held.addressable_data(0))
-    # Nobody else holds this buffer, so it may be written to, which spares a copy.
-    memory = (ctypes.c_uint8 * own.size).from_address(own.ctypes.data)
-    memory.owner = own  # type: ignore[attr-defined]
-    return np.frombuffer(memory, np.uint8).reshape(-1, size)
-
-
-def _wrapped(size: int) -> jax.Array:
-    local = jax.device_put(outbox()[:size], host_mesh().local_devices[0], may_alias=True)
-    return jax.make_array_from_single_device_arrays(
-        (host_mesh().size * size,), by_rows(host_mesh()), [local]
-    )
-
-
-@functools.cache
-def _shared(size: int) -> jax.Array | None:
-    """The outbox as an array, if JAX has not copied it. Wrapping anew takes as long as sending."""
-    array = _wrapped(size)
-    same = array.addressable_data(0).unsafe_buffer_pointer() == outbox().ctypes.data
-    return array if same else None
+        return writable(held).reshape(-1, size)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from dpjax._jaxpr.primitives import inner_jaxprs
-from dpjax._world.compat import remat_params, scan_layout
+from dpjax._runtime.compat import remat_params, scan_layout
 
 
 def open_jaxpr(jaxpr: Any) -> core.Jaxpr:

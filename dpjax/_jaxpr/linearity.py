@@ -13,9 +13,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-from dpjax._jaxpr.primitives import IDENTITIES, REARRANGING, REDUCTIONS, SCATTERS
+from dpjax._jaxpr.primitives import (
+    ADDING,
+    IDENTITIES,
+    LINEAR_IN_FIRST,
+    MULTIPLYING,
+    REDUCTIONS,
+    SCATTERS,
+)
 from dpjax._jaxpr.propagate import Analysis
 
 
@@ -32,12 +40,6 @@ class Form(enum.Enum):
 
 
 _FIXED = (Form.ZERO, Form.CONSTANT)
-_ADDING = ("add", "add_any", "sub", "concatenate", "stack", "pad", "complex")
-_MULTIPLYING = ("mul", "dot_general", "conv_general_dilated")
-_LINEAR_IN_FIRST = REARRANGING | {
-    *("neg", "copy", "real", "imag", "conj", "cumsum", "fft", "stop_gradient"),
-    *("gather", "dynamic_slice", "reduce_window_sum", "select_and_scatter_add"),
-}
 
 
 def form_of_constant(value: Any) -> Form:
@@ -64,25 +66,25 @@ def _multiplied(a: Form, b: Form) -> Form:
 def form_of(eqn: core.JaxprEqn, args: Sequence[Form]) -> Form:
     """Of the results of an operation that calls no jaxpr."""
     name = eqn.primitive.name
-    if name in _ADDING or name in IDENTITIES:
+    if name in ADDING or name in IDENTITIES:
         return functools.reduce(added, args)
-    if name in _MULTIPLYING:
+    if name in MULTIPLYING:
         return _multiplied(*args)
-    if name == "div" and _is_kind(eqn.outvars[0], jnp.inexact):
+    if eqn.primitive is lax.div_p and _is_kind(eqn.outvars[0], jnp.inexact):
         inverses = {
             Form.CONSTANT: Form.CONSTANT,
             Form.ZERO: Form.CONSTANT,
             Form.COUNT: Form.INVERSE,
         }
         return _multiplied(args[0], inverses.get(args[1], Form.OTHER))
-    if name == "select_n" and args[0] in _FIXED:
+    if eqn.primitive is lax.select_n_p and args[0] in _FIXED:
         return functools.reduce(added, args[1:])
-    if (SCATTERS.get(name) == "sum" or name == "scatter") and args[1] in _FIXED:
+    if (SCATTERS.get(name) == "sum" or eqn.primitive is lax.scatter_p) and args[1] in _FIXED:
         return added(args[0], args[2])
-    if name == "dynamic_update_slice" and all(x in _FIXED for x in args[2:]):
+    if eqn.primitive is lax.dynamic_update_slice_p and all(x in _FIXED for x in args[2:]):
         return added(*args[:2])
-    linear = name in _LINEAR_IN_FIRST or REDUCTIONS.get(name) == "sum"
-    if name == "convert_element_type":
+    linear = name in LINEAR_IN_FIRST or REDUCTIONS.get(name) == "sum"
+    if eqn.primitive is lax.convert_element_type_p:
         integers = all(_is_kind(v, jnp.integer) for v in (*eqn.invars, *eqn.outvars))
         linear = integers or _is_kind(eqn.outvars[0], jnp.inexact)
     if linear and all(x in _FIXED for x in args[1:]):

@@ -1,22 +1,38 @@
-"""What dpjax knows about JAX's primitives.
+"""The one table of JAX's primitives, for every interpreter.
 
-An interpreter must treat a primitive that is in none of these sets as able to do anything.
+An interpreter recognises a single primitive by its public object, as in `eqn.primitive is
+lax.scan_p`, and a kind of them by a set here, as in `eqn.primitive.name in ELEMENTWISE`. It must
+treat a primitive that is in none of these sets as able to do anything.
+
+The sets are built from JAX's public objects: the word `scatter_add` stands for `lax.scatter_add_p`.
+They hold the objects' names, because JAX exports no object for a few, which `compat` lists.
 """
 
 from typing import Any
 
+from jax import lax
 from jax.extend import core
+from jax.extend.core import primitives as extended
 
-from dpjax._world.compat import hidden_jaxprs, remat_params
-from dpjax._world.join import AXIS
+from dpjax._core.topology import AXIS
+from dpjax._runtime.compat import UNEXPORTED_PRIMITIVES, hidden_jaxprs, remat_params
+
+_EXPORTED = {
+    attribute.removesuffix("_p"): getattr(module, attribute).name
+    for module in (lax, lax.linalg, extended)
+    for attribute in dir(module)
+    if attribute.endswith("_p")
+}
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def _names(words: str, unexported: str = "") -> frozenset[str]:
+    """A word that this JAX does not export stays as it is: an older one may have it privately."""
+    found = (_EXPORTED.get(word, word) for word in words.split())
+    return frozenset([*found, *UNEXPORTED_PRIMITIVES.get(unexported, "").split()])
 
 
 ELEMENTWISE = _names("""
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    abs acos acosh acospi add add_jaxvals and asin asinh asinpi atan atan2 atan2pi atanh atanpi
     bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
     digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
     igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
@@ -27,28 +43,31 @@ ELEMENTWISE = _names("""
 """)
 """Each entry of the result comes from the same entry of each operand."""
 
-IDENTITIES = _names("""
-    device_put layout_constraint name optimization_barrier pvary reshard sharding_constraint stage
-    with_memory_space_constraint xla_metadata_value
-""")
+IDENTITIES = _names("device_put name optimization_barrier sharding_constraint stage", "identities")
 """Result i is operand i."""
 
-REARRANGING = _names("""
-    broadcast_in_dim reshape rev slice split squeeze tile transpose unstack
-""")
+REARRANGING = _names("broadcast_in_dim reshape rev slice split squeeze tile transpose unstack")
 """They move or repeat the entries of one operand, and compute nothing."""
 
-RANDOM = _names("""
-    philox2x32 philox4x32 random_bits random_clone random_fold_in random_gamma random_gamma_grad
-    random_poisson random_seed random_split random_unwrap random_wrap threefry2x32 threefry4x32
-""")
+RANDOM = _names(
+    "random_bits random_fold_in random_gamma random_seed random_split threefry2x32", "random"
+)
 """Elementwise, but for axes that they add or remove at the end."""
 
-MATRIX_FUNCTIONS = _names("""
-    cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
-    symmetric_product tridiagonal
-""")
+MATRIX_FUNCTIONS = _names(
+    "cholesky eig eigh hessenberg householder_product lu ormqr qr schur svd symmetric_product "
+    "tridiagonal",
+    "matrix functions",
+)
 """They work on the first operand's last two axes, and the axes before those are a batch."""
+
+VECTOR_FUNCTIONS = _names("lu_pivots_to_permutation tridiagonal_solve")
+"""Likewise, on the last axis."""
+
+BLOCKWISE = _names("concatenate slice split tile")
+"""They keep every axis in its place, and cut or join along some."""
+
+(STACK,), (UNSTACK,) = _names("stack"), _names("unstack")  # jax 0.10 exports neither.
 
 CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
 
@@ -58,10 +77,10 @@ WINDOWED = _names("""
 """)
 
 REDUCTIONS: dict[str, str | None] = {
-    **dict.fromkeys(("reduce_sum", "psum", "psum_invariant"), "sum"),
-    **dict.fromkeys(("reduce_max", "reduce_or", "pmax"), "max"),
-    **dict.fromkeys(("reduce_min", "reduce_and", "pmin"), "min"),
-    **dict.fromkeys(("reduce_prod", "reduce_xor", "argmax", "argmin"), None),
+    **dict.fromkeys(_names("reduce_sum psum psum_invariant"), "sum"),
+    **dict.fromkeys(_names("reduce_max reduce_or pmax"), "max"),
+    **dict.fromkeys(_names("reduce_min reduce_and pmin"), "min"),
+    **dict.fromkeys(_names("reduce_prod reduce_xor argmax argmin"), None),
 }
 """Over the parameter `axes`, and how results on parts of an axis combine, if dpjax can do it.
 
@@ -69,35 +88,60 @@ Under `vmap`, a collective over the mapped axis becomes such a reduction.
 """
 
 SCATTERS: dict[str, str | None] = {
-    **dict.fromkeys(("scatter-add", "scatter-sub"), "sum"),
-    **dict.fromkeys(("scatter", "scatter-mul"), None),
-    "scatter-max": "max",
-    "scatter-min": "min",
+    **dict.fromkeys(_names("scatter_add scatter_sub"), "sum"),
+    **dict.fromkeys(_names("scatter scatter_mul"), None),
+    lax.scatter_max_p.name: "max",
+    lax.scatter_min_p.name: "min",
 }
 """And how scatters of parts of the updates combine."""
 
-FUSED_ATTENTION = _names("""
-    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper
-""")
+FUSED_ATTENTION = _names("", "fused attention")
 """cuDNN's, whose operands and results start with the batch axis."""
 
-CUSTOM_DERIVATIVES = _names("custom_jvp_call custom_vjp_call")
+RECASTS = _names("bitcast_convert_type polynomial", "recasts")
+"""Like elementwise operations, but they may add or remove axes at the end."""
 
-PLAIN_CALLS = _names("call closed_call eval_jaxpr jit")
+ADDING = _names("add add_jaxvals complex concatenate pad stack sub")
+"""Linear in all operands together."""
+
+MULTIPLYING = _names("conv_general_dilated dot_general mul")
+"""Linear in each of two operands."""
+
+LINEAR_IN_FIRST = REARRANGING | _names("""
+    conj copy cumsum dynamic_slice fft gather imag neg real reduce_window_sum select_and_scatter_add
+    stop_gradient
+""")
+
+FILLING = _names("broadcast_in_dim empty2 tile", "filling")
+"""They can make an axis of equal entries from nothing."""
+
+DRAWING = _names("random_bits random_split")
+"""They make an axis of random entries from one key."""
+
+ALL_GATHERS = _names("all_gather", "all-gathers")
+PERMUTATIONS = _names("all_to_all ppermute")
+"""Collectives that move data between devices, and leave each with a different part."""
+
+PLAIN_CALLS = _names("call jit", "plain calls")
 """Calls that can be replaced by the jaxpr inside them."""
 
-_CALLS = {
-    **dict.fromkeys(("jit", "composite", "xla_metadata_call"), "jaxpr"),
-    **dict.fromkeys(("call", "closed_call", "eval_jaxpr", *CUSTOM_DERIVATIVES), "call_jaxpr"),
-    "custom_vmap_call": "call",
-}
+_CALLS = PLAIN_CALLS | _names("custom_jvp_call custom_vjp_call", "other calls")
 
 
 def callee(eqn: core.JaxprEqn) -> Any:
     """The jaxpr that computes the equation's results from its operands, if there is one."""
-    if remat := remat_params(eqn):
-        return remat["jaxpr"]
-    return eqn.params.get(_CALLS.get(eqn.primitive.name, ""))
+    params = remat_params(eqn) or (eqn.params if eqn.primitive.name in _CALLS else {})
+    return next((params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), None)
+
+
+def is_plain_call(eqn: core.JaxprEqn) -> bool:
+    """Whether running the jaxpr inside it in its place changes neither values nor gradients."""
+    return eqn.primitive.name in PLAIN_CALLS or remat_params(eqn) is not None
+
+
+def custom_derivative(eqn: core.JaxprEqn) -> str | None:
+    """Whether it is the call of a function with a custom "jvp" or "vjp"."""
+    return {extended.custom_jvp_call_p: "jvp", extended.custom_vjp_call_p: "vjp"}.get(eqn.primitive)
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[Any]:

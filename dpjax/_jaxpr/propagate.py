@@ -9,11 +9,12 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr.interpret import interpret
 from dpjax._jaxpr.primitives import callee
-from dpjax._world.compat import scan_layout
+from dpjax._runtime.compat import scan_layout
 
 Label = TypeVar("Label")
 
@@ -46,8 +47,8 @@ class Analysis(abc.ABC, Generic[Label]):
         return carry
 
     def equation(self, eqn: core.JaxprEqn, args: list[Label]) -> list[Label]:
-        name, params = eqn.primitive.name, eqn.params
-        if name == "scan":
+        params = eqn.params
+        if eqn.primitive is lax.scan_p:
             start, carried = scan_layout(eqn)
             consts, xs = args[:start], args[start + carried :]
 
@@ -56,7 +57,7 @@ class Analysis(abc.ABC, Generic[Label]):
 
             carry = self.settle(args[start : start + carried], body)
             return carry + body(carry)[carried:]
-        if name == "while":
+        if eqn.primitive is lax.while_p:
             middle = params["cond_nconsts"]
             start = middle + params["body_nconsts"]
 
@@ -66,7 +67,7 @@ class Analysis(abc.ABC, Generic[Label]):
                 return [self.chosen_by(goes_on, label) for label in carry]
 
             return self.settle(args[start:], round_)
-        if name == "cond":
+        if eqn.primitive is lax.cond_p:
             branches = [self.run(branch, args[1:]) for branch in params["branches"]]
             return [self.chosen_by(args[0], self.join_all(x)) for x in zip(*branches, strict=True)]
         inner = callee(eqn)

@@ -10,10 +10,17 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from dpjax._core.trees import PyTree
 from dpjax._jaxpr.interpret import equations, open_jaxpr
-from dpjax._jaxpr.primitives import REDUCTIONS, inner_jaxprs, is_collective, is_ref
+from dpjax._jaxpr.primitives import (
+    ALL_GATHERS,
+    PERMUTATIONS,
+    REDUCTIONS,
+    inner_jaxprs,
+    is_collective,
+    is_ref,
+)
 from dpjax._jaxpr.propagate import Analysis
-from dpjax._trees import PyTree
 
 
 class Taint(enum.Flag):
@@ -72,13 +79,13 @@ class Taints(Analysis[Taint]):
 def _after_collective(eqn: core.JaxprEqn, taint: Taint) -> Taint:
     name = eqn.primitive.name
     op = REDUCTIONS.get(name)
-    moves_rows = name.startswith(("all_gather", "all_to_all", "ppermute"))
+    moves_rows = name in ALL_GATHERS or name in PERMUTATIONS
     if Taint.DATA in taint and moves_rows:
         taint |= Taint.GATHERED
     elif Taint.DATA in taint and op not in ("max", "min"):  # Repeated rows change neither of those.
         # The mask is used up: what BatchNorm returns has padded rows like any other layer's.
         padding = Taint.NOTHING if Taint.MASK in taint else Taint.SUMMED_PADDING
         taint = taint & ~Taint.MASK | Taint.SUMMED | padding
-    if not op and not name.startswith("all_gather"):
+    if not op and name not in ALL_GATHERS:
         return taint | Taint.DEVICE
     return taint if eqn.params.get("axis_index_groups") else taint & ~Taint.DEVICE

@@ -1,6 +1,7 @@
 """How a host's GPUs and cores are shared among its workers."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import os
 import shutil
@@ -26,6 +27,7 @@ class Share:
     batch_policy: bool = False
 
 
+@functools.cache
 def installed_gpus() -> list[str]:
     """The GPUs that the driver lists, whether or not JAX can use them."""
     if not shutil.which("nvidia-smi"):

@@ -9,10 +9,10 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from dpjax._launch import hub, network
+from dpjax._launch import network, rendezvous
 from dpjax._launch.faults import PREEMPTED, Fault
-from dpjax._launch.hub import Cluster, Message
 from dpjax._launch.job import Job
+from dpjax._launch.rendezvous import Cluster, Message
 from dpjax._launch.resources import Share
 from dpjax._launch.waiting import spawn
 from dpjax._launch.workers import Workers, explain_exit, started
@@ -25,9 +25,9 @@ _SAVE_SECONDS = 600.0
 
 def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> int:
     """Returns the job's exit status."""
-    link = hub.connect(cluster, len(shares))
+    link = rendezvous.connect(cluster, len(shares))
     events: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    spawn(hub.read, link, events.put)
+    spawn(rendezvous.read, link, events.put)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda n, _: events.put({"kind": "signal", "number": n}))
@@ -54,7 +54,7 @@ def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> in
         if not again:
             break
         print(f"dpjax: restart {attempt} of {cluster.max_restarts}", file=sys.stderr)
-        hub.send(link, "ready")
+        rendezvous.send(link, "ready")
     return fault.status
 
 
@@ -85,14 +85,14 @@ def _attend(
         except queue.Empty:
             fault = result or terminated
             assert fault
-            hub.send(link, "result", fault=fault, final=True)
+            rendezvous.send(link, "result", fault=fault, final=True)
             return fault, False
         if event["kind"] == "exit":
             exits.append(event["fault"])
             failed = exits[-1].status not in (0, PREEMPTED)
             if result is None and (failed or len(exits) == count):
                 result = exits[-1] if failed else max(exits)
-                hub.send(link, "result", fault=result, final=bool(terminated))
+                rendezvous.send(link, "result", fault=result, final=bool(terminated))
                 deadline = time.monotonic() + _REPLY_SECONDS if failed else None
         elif event.get("number") == signal.SIGTERM and not terminated:
             terminated = _ending(event)[0]
@@ -103,6 +103,6 @@ def _attend(
             if event["kind"] == "signal":
                 workers.send(event["number"])
                 if result is None:
-                    hub.send(link, "result", fault=fault, final=True)
+                    rendezvous.send(link, "result", fault=fault, final=True)
                 workers.wait(_INTERRUPT_SECONDS - _GRACE_SECONDS)
             return fault, again and not terminated

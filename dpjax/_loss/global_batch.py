@@ -34,6 +34,8 @@ class Setting(NamedTuple):
     """If they are known to be fewer."""
     accumulate: int = 1
     differentiated: bool = False
+    per_row: bool = False
+    """Whether every result must have rows, as in `predict`."""
 
     @property
     def threads_state(self) -> bool:

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dpjax._collectives.plan import wide
+from dpjax._core.dtypes import accumulation_dtype, is_inexact
+from dpjax._core.trees import PyTree
 from dpjax._data.batch import on_rows
 from dpjax._loss.global_batch import How
 from dpjax._loss.partial import Result
 from dpjax._loss.types import Output, is_pair
 from dpjax._rows.layouts import fits
 from dpjax._rows.parts import spread
-from dpjax._trees import PyTree, is_inexact
 
 
 class Mean(NamedTuple):
@@ -30,7 +30,7 @@ def is_mean(node: Any) -> bool:
 
 
 def as_float(x: jax.Array) -> jax.Array:
-    return x.astype(wide(x.dtype) if is_inexact(x) else float)
+    return x.astype(accumulation_dtype(x.dtype) if is_inexact(x) else float)
 
 
 def check_rows(name: str, values: jax.Array, result: Result, rows: int) -> None:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpjax._core.topology import AXIS
+from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch
 from dpjax._data.rows import repeat_to
 from dpjax._loss.global_batch import Setting
@@ -15,8 +17,6 @@ from dpjax._loss.partial import PartialFunction, make_partial
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context
 from dpjax._rows.parts import MICRO, Part, parts_of, with_order
-from dpjax._trees import PyTree
-from dpjax._world.join import AXIS
 
 
 class MicroBatch(NamedTuple):

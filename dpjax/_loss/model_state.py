@@ -7,17 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpjax._collectives.plan import wide
-from dpjax._trees import (
-    PyTree,
-    describe,
-    differences,
-    is_inexact,
-    is_key,
-    listing,
-    map_named,
-)
-from dpjax._world.join import AXIS
+from dpjax._core.dtypes import accumulation_dtype, is_inexact, is_key
+from dpjax._core.topology import AXIS
+from dpjax._core.trees import PyTree, describe, differences, listing, map_named
 
 
 def checked_state(new: PyTree, old: PyTree) -> PyTree:
@@ -49,11 +41,11 @@ def _averaged(x: jax.Array, varies: bool) -> bool:
 
 
 def contribution(state: PyTree, changes: PyTree, varies: PyTree, rows: jax.Array) -> PyTree:
-    """This device's term in the sum from which `merged` makes the next state."""
+    """This device's term in the sum from which `merged_state` makes the next state."""
 
     def one(name: str, x: jax.Array, changes: bool, varies: bool) -> Any:
         if _averaged(x, varies) and changes:
-            return jnp.where(rows > 0, x.astype(wide(x.dtype)) * rows, 0)
+            return jnp.where(rows > 0, x.astype(accumulation_dtype(x.dtype)) * rows, 0)
         # A float that is the same in theory may differ in its last bit between GPUs.
         if not (changes and (varies or is_inexact(x))):
             return None
@@ -70,7 +62,9 @@ def contribution(state: PyTree, changes: PyTree, varies: PyTree, rows: jax.Array
     return map_named(one, state, "model_state", changes, varies)
 
 
-def merged(old: PyTree, own: PyTree, total: PyTree, varies: PyTree, rows: jax.Array) -> PyTree:
+def merged_state(
+    old: PyTree, own: PyTree, total: PyTree, varies: PyTree, rows: jax.Array
+) -> PyTree:
     """The next state: floats averaged over real rows. A batch without any changes nothing."""
 
     def one(old: jax.Array, own: jax.Array, total: jax.Array | None, varies: bool) -> jax.Array:

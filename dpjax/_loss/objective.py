@@ -18,16 +18,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from dpjax._core.trees import PyTree
+from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, equations, interpret
 from dpjax._jaxpr.propagate import Dependence
 from dpjax._loss.means import Mean, as_float
 from dpjax._loss.trace import Results, TracedLoss
-from dpjax._loss.traces import Args, overwritten
+from dpjax._loss.traces import Args
 from dpjax._loss.types import Context
 from dpjax._rows import parts
 from dpjax._rows.facts import Flag
 from dpjax._rows.parts import Part, Term
-from dpjax._trees import PyTree
 
 Totals = dict[int, Any]
 """By the number of their site, or one of these:"""
@@ -76,10 +77,10 @@ def uses_float16(loss: TracedLoss) -> bool:
     return any(getattr(aval, "dtype", None) == jnp.float16 for aval in avals)
 
 
-def late_term(loss: TracedLoss, params: PyTree) -> int | None:
+def late_term(loss: TracedLoss) -> int | None:
     """The one term to differentiate, if the factor can come late."""
     fn, numbers = loss.fn, _with_gradient(loss)
-    if fn.nonlinear or (fn.plan and overwritten(params)):
+    if fn.nonlinear:
         return None
     if loss.shapes.loss:
         return LOSS
@@ -123,8 +124,8 @@ def needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tupl
 
     def silently(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         """Without prints, which would keep the model in this pass and appear twice."""
-        if eqn.primitive.name == "jit" and eqn.effects:
-            return interpret(eqn.params["jaxpr"], args, silently)
+        if eqn.primitive.name in primitives.PLAIN_CALLS and eqn.effects:
+            return interpret(primitives.callee(eqn), args, silently)
         return bind(eqn, args) if eqn.outvars else []
 
     results = loss.unflatten(interpret(loss.jaxpr, jax.tree.leaves((args, part)), silently))

@@ -14,11 +14,11 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.guard import raise_if
+from dpjax._core.topology import AXIS
 from dpjax._data.batch import Batch, prefix_mask
 from dpjax._jaxpr.taint import Taint
-from dpjax._world.compat import is_tracing
-from dpjax._world.join import AXIS
-from dpjax._world.mesh import replicated
+from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.mesh import replicated
 
 _EVEN = "Or pass only batches of one size that divides evenly over devices and micro-batches."
 

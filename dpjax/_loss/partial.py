@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from dpjax._core.trees import PyTree
 from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
 from dpjax._loss.traces import Args, Function, Traces, with_rows
 from dpjax._loss.types import Context, Output, is_pair
@@ -18,7 +19,12 @@ from dpjax._rows.operations import Unfollowed
 from dpjax._rows.parts import MICRO, Part
 from dpjax._rows.single_row import for_single_row
 from dpjax._rows.sources import failing_line
-from dpjax._trees import PyTree
+
+_FIXED_ROWS = (
+    "the function's result is as long as one device's rows, whatever their number, so each device "
+    "computes it from its own rows, padding included. Write it for any number of rows, or pass "
+    "global_batch=False to keep this without the warning."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +145,10 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
         warnings = decision.warnings
         analysis, plan, decision = read([*sizes, count], count)
         decision = decision._replace(warnings=warnings)
+    if not exact and _has_own_rows(shapes, plan, decision, rows, setting.per_row):
+        released = make_partial(fn, args, setting._replace(global_batch=False))
+        warned = released.decision._replace(warnings=decision.warnings or (_FIXED_ROWS,))
+        return dataclasses.replace(released, decision=warned)
     own, single_row = traces.get(rows), None
     if own and rows == 1 and decision.choices.active:
         try:
@@ -160,6 +170,19 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
         tuple(analysis.among(decision.choices.reported)),
         analysis.nonlinear,
         single_row,
+    )
+
+
+def _has_own_rows(shapes: Output, plan: Plan, decision: Decision, rows: int, all_: bool) -> bool:
+    """Whether the function was written for one device's number of rows, as `f(x[0])[None]` is.
+
+    Its results then have that many entries whatever it is given. A metric may do so by chance, as
+    one count for each class does, so that counts only if it also picks rows by position.
+    """
+    outputs = jax.tree.leaves(shapes._replace(model_state=None))
+    return any(
+        x.shape[:1] == (rows,) and not fact.batched and (all_ or x is shapes.loss or coupling)
+        for x, fact, coupling in zip(outputs, plan.results, decision.coupling, strict=False)
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from dpjax._core.trees import PyTree, named_leaves
 from dpjax._jaxpr.taint import Taint, Taints, label
 from dpjax._loss.global_batch import How
 from dpjax._loss.means import Mean, means_of
@@ -21,7 +22,6 @@ from dpjax._loss.types import Context, Output
 from dpjax._rows.execute import Terms
 from dpjax._rows.facts import Flag
 from dpjax._rows.parts import Part
-from dpjax._trees import PyTree, named_leaves
 
 
 class Results(NamedTuple):

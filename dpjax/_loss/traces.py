@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._jaxpr.interpret import equations
 from dpjax._loss.types import Context, Output
 from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.facts import Fact, Flag, Plan, RowAxis
 from dpjax._rows.operations import Unfollowed, gathers_by_hand
-from dpjax._trees import PyTree
 
 Function = Callable[[PyTree, PyTree, Context], Output]
 Args = tuple[PyTree, PyTree, Context]
@@ -44,12 +44,12 @@ def _bare(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
 
 
-def overwritten(params: PyTree) -> list[int]:
+def overwritten(params: PyTree) -> list[Path]:
     """The leaves that Flax replaces by their gradients: the scales of its FP8 layers."""
     return [
-        n
-        for n, (path, _) in enumerate(jax.tree.leaves_with_path(params))
-        if any(getattr(key, "key", None) == _OVERWRITTEN for key in path)
+        jax.tree_util.keystr(keys)
+        for keys, _ in jax.tree.leaves_with_path(params)
+        if any(getattr(key, "key", None) == _OVERWRITTEN for key in keys)
     ]
 
 
@@ -59,8 +59,8 @@ def _facts(args: Args, differentiated: bool) -> list[Fact]:
     flags = [Flag.PARAMS] * len(jax.tree.leaves(params))
     if differentiated:
         flags = [
-            flag | Flag.DIRECT | (Flag.OVERWRITE if n in special else Flag.GRAD)
-            for n, flag in enumerate(flags)
+            Flag.PARAMS | Flag.DIRECT | (Flag.OVERWRITE if path in special else Flag.GRAD)
+            for path in by_path(params)
         ]
     context = dataclasses.replace(
         jax.tree.map(lambda _: Fact(), ctx),

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dpjax._trees import PyTree
-from dpjax._world.join import AXIS
+from dpjax._core.topology import AXIS
+from dpjax._core.trees import PyTree
 
 
 class Output(NamedTuple):

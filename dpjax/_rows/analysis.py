@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
@@ -35,7 +36,7 @@ from dpjax._rows.facts import (
 )
 from dpjax._rows.operations import OperationAnalysis, Unfollowed, gathers_by_hand, has_gradient
 from dpjax._rows.sources import is_jaxs_own
-from dpjax._world.compat import remat_params, scan_layout
+from dpjax._runtime.compat import scan_layout
 
 
 class _NeedsAllRows(Exception):
@@ -50,12 +51,10 @@ class RowAnalysis(OperationAnalysis):
 
     def equation(self, step: Step) -> None:
         eqn = step.eqns[0]
-        name = eqn.primitive.name
-        rules = {"scan": self._scan, "cond": self._cond, "while": self._while}
-        rules["custom_linear_solve"] = self._solve
-        rule = rules.get(name)
+        rules = {lax.scan_p: self._scan, lax.cond_p: self._cond, lax.while_p: self._while}
+        rule = (rules | {lax.linear_solve_p: self._solve}).get(eqn.primitive)
         if primitives.callee(eqn) is not None:
-            rule = self._call if is_plain_call(eqn) else self._custom
+            rule = self._call if primitives.is_plain_call(eqn) else self._custom
         elif (
             rule is None
             and primitives.inner_jaxprs(eqn)
@@ -89,8 +88,8 @@ class RowAnalysis(OperationAnalysis):
     def _inner(self, step: Step, pick: Callable[[Any], Any], args: list[Fact], part: Any) -> Plan:
         eqn = step.eqns[0]
         with self.inside(part):
-            self.in_loop |= not is_plain_call(eqn)
-            if eqn.primitive.name == "jit" and is_jaxs_own(pick(eqn)):
+            self.in_loop |= not primitives.is_plain_call(eqn)
+            if eqn.primitive.name in primitives.PLAIN_CALLS and is_jaxs_own(pick(eqn)):
                 # JAX keeps these traces, so their source lines are those of an earlier call.
                 self.blamed = self.blamed or eqn
             return self.plan([pick(eqn) for eqn in step.eqns], args)
@@ -267,18 +266,13 @@ class RowAnalysis(OperationAnalysis):
         step.backward = Backward(plan, operands, results, seeds, everywhere, completes)
 
 
-def is_plain_call(eqn: core.JaxprEqn) -> bool:
-    """Whether running the jaxpr inside it in its place changes neither values nor gradients."""
-    return eqn.primitive.name in primitives.PLAIN_CALLS or remat_params(eqn) is not None
-
-
 def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
     """Whether it has a custom derivative, apart from JAX's own, which treat rows one by one."""
     for own in _all(eqn) if nested else [eqn]:
-        name = own.primitive.name
-        if name == "custom_jvp_call" and not is_jaxs_own(primitives.callee(own)):
+        kind = primitives.custom_derivative(own)
+        if kind == "jvp" and not is_jaxs_own(primitives.callee(own)):
             return True
-        if name == "custom_vjp_call" and not any(
+        if kind == "vjp" and not any(
             e.primitive.name in primitives.FUSED_ATTENTION for e in _all(own)
         ):
             return True

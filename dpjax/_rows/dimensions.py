@@ -8,28 +8,29 @@ are mixed in any other way, and an operation that is not listed here has only su
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
+from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import shape_of
-from dpjax._world.compat import high_level_params
+from dpjax._runtime.compat import high_level_params
 
 Labels = list[Hashable]
 
 
-class Routes(NamedTuple):
+class AxisLabels(NamedTuple):
     operands: list[Labels]
     results: list[Labels]
     op: str | None = None
     """How results on parts of a reduced axis combine."""
 
 
-def routes_of(eqn: core.JaxprEqn) -> Routes | None:
+def axis_labels(eqn: core.JaxprEqn) -> AxisLabels | None:
     if params := high_level_params(eqn, "SearchSorted"):
         batch: Labels = [*range(params["batch_dims"])]
         _, query = _aligned(eqn).operands
         simple = _rank(eqn.invars[0]) == len(batch) + 1
-        return Routes([[*batch, None], query], [query]) if simple else None
+        return AxisLabels([[*batch, None], query], [query]) if simple else None
     rule = _RULES.get(eqn.primitive.name)
     return rule(eqn) if rule else None
 
@@ -38,18 +39,18 @@ def _rank(atom: object) -> int:
     return len(shape_of(atom))
 
 
-def _aligned(eqn: core.JaxprEqn, mixed: Iterable[int] = ()) -> Routes:
+def _aligned(eqn: core.JaxprEqn, mixed: Iterable[int] = ()) -> AxisLabels:
     """Axis i of every operand and result is the same axis, unless it is in `mixed`."""
     mixed = set(mixed)
 
     def labels(atoms: Iterable[object]) -> list[Labels]:
         return [[None if d in mixed else d for d in range(_rank(v))] for v in atoms]
 
-    return Routes(labels(eqn.invars), labels(eqn.outvars))
+    return AxisLabels(labels(eqn.invars), labels(eqn.outvars))
 
 
-def _along(param: str) -> Callable[[core.JaxprEqn], Routes]:
-    def rule(eqn: core.JaxprEqn) -> Routes:
+def _along(param: str) -> Callable[[core.JaxprEqn], AxisLabels]:
+    def rule(eqn: core.JaxprEqn) -> AxisLabels:
         axes = eqn.params.get(param, -1)
         axes = axes if isinstance(axes, tuple) else (axes,)
         return _aligned(eqn, (d % _rank(eqn.invars[0]) for d in axes))
@@ -57,8 +58,8 @@ def _along(param: str) -> Callable[[core.JaxprEqn], Routes]:
     return rule
 
 
-def _trailing(count: Callable[[core.JaxprEqn], int]) -> Callable[[core.JaxprEqn], Routes]:
-    def rule(eqn: core.JaxprEqn) -> Routes:
+def _trailing(count: Callable[[core.JaxprEqn], int]) -> Callable[[core.JaxprEqn], AxisLabels]:
+    def rule(eqn: core.JaxprEqn) -> AxisLabels:
         most = max(map(_rank, (*eqn.invars, *eqn.outvars)))
         return _aligned(eqn, range(_rank(eqn.invars[0]) - count(eqn), most))
 
@@ -69,41 +70,43 @@ def _unequal(a: object, b: object) -> list[int]:
     return [d for d, (x, y) in enumerate(zip(shape_of(a), shape_of(b), strict=True)) if x != y]
 
 
-def _windowed(eqn: core.JaxprEqn) -> Routes:
+def _windowed(eqn: core.JaxprEqn) -> AxisLabels:
     params = eqn.params
     names = ("window_dimensions", "window_strides", "base_dilation")
     mixed = {d for name in names for d, size in enumerate(params.get(name, ())) if size != 1}
     return _aligned(eqn, mixed | {d for d, pad in enumerate(params["padding"]) if any(pad)})
 
 
-def _without(eqn: core.JaxprEqn, axes: Iterable[object], op: str | None = None) -> Routes:
+def _without(eqn: core.JaxprEqn, axes: Iterable[object], op: str | None = None) -> AxisLabels:
     kept: Labels = [d for d in range(_rank(eqn.invars[0])) if d not in axes]
-    return Routes(_aligned(eqn).operands, [kept] * len(eqn.outvars), op)
+    return AxisLabels(_aligned(eqn).operands, [kept] * len(eqn.outvars), op)
 
 
-def _reduction(eqn: core.JaxprEqn) -> Routes:
+def _reduction(eqn: core.JaxprEqn) -> AxisLabels:
     name = eqn.primitive.name
-    bitwise = name in ("reduce_or", "reduce_and") and eqn.invars[0].aval.dtype != bool  # type: ignore[attr-defined]
+    bitwise = (
+        eqn.primitive in (lax.reduce_or_p, lax.reduce_and_p) and eqn.invars[0].aval.dtype != bool
+    )  # type: ignore[attr-defined]
     single = len(eqn.outvars) == 1 and not bitwise
     return _without(eqn, eqn.params["axes"], primitives.REDUCTIONS[name] if single else None)
 
 
-def _broadcast(eqn: core.JaxprEqn) -> Routes:
-    return Routes([[*map(int, eqn.params["broadcast_dimensions"])]], _aligned(eqn).results)
+def _broadcast(eqn: core.JaxprEqn) -> AxisLabels:
+    return AxisLabels([[*map(int, eqn.params["broadcast_dimensions"])]], _aligned(eqn).results)
 
 
-def _stack(eqn: core.JaxprEqn) -> Routes:
+def _stack(eqn: core.JaxprEqn) -> AxisLabels:
     operands, axis = _aligned(eqn).operands, eqn.params["axis"]
-    return Routes(operands, [[*operands[0][:axis], None, *operands[0][axis:]]])
+    return AxisLabels(operands, [[*operands[0][:axis], None, *operands[0][axis:]]])
 
 
-def _triangular_solve(eqn: core.JaxprEqn) -> Routes:
+def _triangular_solve(eqn: core.JaxprEqn) -> AxisLabels:
     batch: Labels = [*range(_rank(eqn.invars[0]) - 2)]
     sides = [*batch, None, "side"] if eqn.params["left_side"] else [*batch, "side", None]
-    return Routes([[*batch, None, None], sides], [sides])
+    return AxisLabels([[*batch, None, None], sides], [sides])
 
 
-def _dot(eqn: core.JaxprEqn) -> Routes:
+def _dot(eqn: core.JaxprEqn) -> AxisLabels:
     contracted, batch = eqn.params["dimension_numbers"]
     operands: list[Labels] = []
     result: Labels = [("batch", i) for i in range(len(batch[0]))]
@@ -113,10 +116,10 @@ def _dot(eqn: core.JaxprEqn) -> Routes:
         labels: Labels = [shared.get(d, (side, d)) for d in range(_rank(eqn.invars[side]))]
         operands.append(labels)
         result += [label for d, label in enumerate(labels) if d not in shared]
-    return Routes(operands, [result], "sum")
+    return AxisLabels(operands, [result], "sum")
 
 
-def _convolution(eqn: core.JaxprEqn) -> Routes:
+def _convolution(eqn: core.JaxprEqn) -> AxisLabels:
     dims = eqn.params["dimension_numbers"]
     blank: Labels = [None] * len(dims.lhs_spec)
     lhs, rhs, out = list(blank), list(blank), list(blank)
@@ -124,7 +127,7 @@ def _convolution(eqn: core.JaxprEqn) -> Routes:
         lhs[dims.lhs_spec[0]] = out[dims.out_spec[0]] = "batch"
     if eqn.params["feature_group_count"] == 1:
         lhs[dims.lhs_spec[1]] = rhs[dims.rhs_spec[1]] = "contracted"
-    return Routes([lhs, rhs], [out], "sum")
+    return AxisLabels([lhs, rhs], [out], "sum")
 
 
 def _indexed(
@@ -148,51 +151,54 @@ def _indexed(
     return array, [*indices, None], labels
 
 
-def _gather(eqn: core.JaxprEqn) -> Routes:
+def _gather(eqn: core.JaxprEqn) -> AxisLabels:
     dims = eqn.params["dimension_numbers"]
     batch = dict(zip(dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True))
     array, indices, result = _indexed(
         eqn, eqn.outvars[0], dims.offset_dims, dims.collapsed_slice_dims, batch
     )
-    return Routes([array, indices], [result])
+    return AxisLabels([array, indices], [result])
 
 
-def _scatter(eqn: core.JaxprEqn) -> Routes:
+def _scatter(eqn: core.JaxprEqn) -> AxisLabels:
     dims = eqn.params["dimension_numbers"]
     batch = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True))
     array, indices, updates = _indexed(
         eqn, eqn.invars[2], dims.update_window_dims, dims.inserted_window_dims, batch
     )
-    return Routes([array, indices, updates], [array], primitives.SCATTERS[eqn.primitive.name])
+    return AxisLabels([array, indices, updates], [array], primitives.SCATTERS[eqn.primitive.name])
 
 
-_RULES: dict[str, Callable[[core.JaxprEqn], Routes]] = {
-    **dict.fromkeys(primitives.ELEMENTWISE | primitives.RANDOM, _aligned),
-    **dict.fromkeys(("bitcast_convert_type", "to_edtype", "from_edtype", "polynomial"), _aligned),
+_RULES: dict[str, Callable[[core.JaxprEqn], AxisLabels]] = {
+    **dict.fromkeys(primitives.ELEMENTWISE | primitives.RANDOM | primitives.RECASTS, _aligned),
     # Along the row axis these are safe only for whole blocks of rows, which the caller checks.
-    **dict.fromkeys(("concatenate", "split", "slice", "tile"), _aligned),
+    **dict.fromkeys(primitives.BLOCKWISE, _aligned),
     **dict.fromkeys(primitives.MATRIX_FUNCTIONS, _trailing(lambda _: 2)),
-    **dict.fromkeys(("lu_pivots_to_permutation", "tridiagonal_solve"), _trailing(lambda _: 1)),
+    **dict.fromkeys(primitives.VECTOR_FUNCTIONS, _trailing(lambda _: 1)),
     **dict.fromkeys(primitives.FUSED_ATTENTION, _trailing(lambda e: _rank(e.invars[0]) - 1)),
-    **dict.fromkeys((*primitives.CUMULATIVE, "top_k"), _along("axis")),
+    **dict.fromkeys(primitives.CUMULATIVE | {lax.top_k_p.name}, _along("axis")),
     **dict.fromkeys(primitives.WINDOWED, _windowed),
     **dict.fromkeys(primitives.REDUCTIONS, _reduction),
     **dict.fromkeys(primitives.SCATTERS, _scatter),
-    "approx_top_k": _along("reduction_dimension"),
-    "broadcast_in_dim": _broadcast,
-    "conv_general_dilated": _convolution,
-    "dot_general": _dot,
-    "dynamic_slice": lambda e: _aligned(e, _unequal(e.invars[0], e.outvars[0])),
-    "dynamic_update_slice": lambda e: _aligned(e, _unequal(*e.invars[:2])),
-    "fft": _trailing(lambda e: len(e.params["fft_lengths"])),
-    "gather": _gather,
-    "pad": lambda e: _aligned(e, (d for d, x in enumerate(e.params["padding_config"]) if any(x))),
-    "reduce": lambda e: _without(e, e.params["dimensions"]),
-    "rev": _along("dimensions"),
-    "sort": _along("dimension"),
-    "squeeze": lambda e: _without(e, e.params["dimensions"]),
-    "stack": _stack,
-    "transpose": lambda e: Routes(_aligned(e).operands, [[*map(int, e.params["permutation"])]]),
-    "triangular_solve": _triangular_solve,
-    "unstack": lambda e: _without(e, (e.params["axis"],)),
+    lax.approx_top_k_p.name: _along("reduction_dimension"),
+    lax.broadcast_in_dim_p.name: _broadcast,
+    lax.conv_general_dilated_p.name: _convolution,
+    lax.dot_general_p.name: _dot,
+    lax.dynamic_slice_p.name: lambda e: _aligned(e, _unequal(e.invars[0], e.outvars[0])),
+    lax.dynamic_update_slice_p.name: lambda e: _aligned(e, _unequal(*e.invars[:2])),
+    lax.fft_p.name: _trailing(lambda e: len(e.params["fft_lengths"])),
+    lax.gather_p.name: _gather,
+    lax.pad_p.name: lambda e: _aligned(
+        e, (d for d, x in enumerate(e.params["padding_config"]) if any(x))
+    ),
+    lax.reduce_p.name: lambda e: _without(e, e.params["dimensions"]),
+    lax.rev_p.name: _along("dimensions"),
+    lax.sort_p.name: _along("dimension"),
+    lax.squeeze_p.name: lambda e: _without(e, e.params["dimensions"]),
+    primitives.STACK: _stack,
+    lax.transpose_p.name: lambda e: AxisLabels(
+        _aligned(e).operands, [[*map(int, e.params["permutation"])]]
+    ),
+    lax.linalg.triangular_solve_p.name: _triangular_solve,
+    primitives.UNSTACK: lambda e: _without(e, (e.params["axis"],)),
 }

@@ -14,11 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from dpjax._collectives.plan import wide
+from dpjax._core.dtypes import accumulation_dtype, is_inexact
+from dpjax._core.topology import AXIS
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, open_jaxpr, recheckpoint, rescan, shape_of
+from dpjax._jaxpr.primitives import is_plain_call
 from dpjax._rows import parts
-from dpjax._rows.analysis import has_backward_rule, is_plain_call
+from dpjax._rows.analysis import has_backward_rule
 from dpjax._rows.facts import (
     GRADIENT_FLAGS,
     NEEDS_ALL_ROWS,
@@ -32,9 +34,7 @@ from dpjax._rows.facts import (
 )
 from dpjax._rows.layouts import fits
 from dpjax._rows.parts import Part, Term
-from dpjax._trees import is_inexact
-from dpjax._world.compat import remat_params
-from dpjax._world.join import AXIS
+from dpjax._runtime.compat import remat_params
 
 Terms = dict[int, Term]
 """By the number of their site. Those from inside a scan are stacked."""
@@ -173,7 +173,7 @@ class Execution:
             return bind(eqn, operands)
         if step.backward and self._is_on(site):
             return self._with_backward(step, operands)
-        if step.inner and eqn.primitive.name in primitives.CUSTOM_DERIVATIVES:
+        if step.inner and primitives.custom_derivative(eqn):
             return self.run(step.inner[0], operands)  # It has no gradient.
         if step.inner:
             return self._nested(step, operands)
@@ -240,7 +240,7 @@ class Execution:
         if site.op != "sum" and Flag.GRAD in site.flags:
             axes = eqn.params["axes"]
             ties = (operands[i] == jnp.expand_dims(value, axes)).sum(axes, dtype=jnp.float32)
-        term = Term(value.astype(wide(value.dtype)), ties)
+        term = Term(value.astype(accumulation_dtype(value.dtype)), ties)
         if site.bit & self.choices.reported:
             self.terms[site.number] = term
         return term
@@ -281,9 +281,9 @@ class Execution:
             return run
 
         bodies = [body(plan) for plan in step.inner]
-        if eqn.primitive.name == "scan":
+        if eqn.primitive is lax.scan_p:
             results, terms = rescan(eqn, operands, bodies[0], None)
-        elif eqn.primitive.name == "cond":
+        elif eqn.primitive is lax.cond_p:
             results, terms = _switch(bodies, operands[0], operands[1:])
         elif self.recording is not None:  # Nothing is differentiated, and the records must get out.
             return self.run(step.inner[0], operands)

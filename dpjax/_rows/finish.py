@@ -63,13 +63,13 @@ def finish(
             return operands
         if not step.inner:
             return bind(eqn, operands)
-        if name == "cond":
+        if eqn.primitive is lax.cond_p:
 
             def branch(plan: Plan) -> Any:
                 return lambda: only_known(run(plan, operands[1:], totals), step.results)
 
             return lax.switch(operands[0], [branch(plan) for plan in step.inner])
-        if name != "scan":
+        if eqn.primitive is not lax.scan_p:
             return run(step.inner[0], operands, totals)
         (body,) = step.inner
         stacked = {n: x for n, x in totals.items() if 1 << n & body.within}

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import shape_of
-from dpjax._rows.dimensions import Routes, routes_of
+from dpjax._rows.dimensions import AxisLabels, axis_labels
 from dpjax._rows.facts import EVERY_COMPONENT, Fact, RowAxis
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -64,10 +65,10 @@ def fits(rows: RowAxis | None, wanted: RowAxis | None) -> bool:
 
 def split_of(eqns: Eqns, facts: Sequence[Fact], sizes: Sequence[int]) -> Split | None:
     """The best way, or None if the operation needs all rows at once."""
-    if eqns[0].primitive.name == "reshape":
+    if eqns[0].primitive is lax.reshape_p:
         rows = _reshaped(eqns, facts[0].rows, sizes)
         return rows and Split([facts[0].rows, *[None] * (len(facts) - 1)], [rows])
-    routes = routes_of(eqns[0])
+    routes = axis_labels(eqns[0])
     if routes is None:
         return None
     choices = [(i, fact.rows) for i, fact in enumerate(facts) if fact.rows]
@@ -81,7 +82,7 @@ def split_of(eqns: Eqns, facts: Sequence[Fact], sizes: Sequence[int]) -> Split |
 
 
 def _along(
-    eqns: Eqns, routes: Routes, label: Any, inner: int | None, sizes: Sequence[int]
+    eqns: Eqns, routes: AxisLabels, label: Any, inner: int | None, sizes: Sequence[int]
 ) -> Split | None:
     if label is None:
         return None
@@ -99,11 +100,15 @@ def _along(
         else:
             return None
     operands, results = layouts[: len(routes.operands)], layouts[len(routes.operands) :]
-    if name == "concatenate" and inner is None and label == eqns[0].params["dimension"]:
+    if (
+        eqns[0].primitive is lax.concatenate_p
+        and inner is None
+        and label == eqns[0].params["dimension"]
+    ):
         # Zeros and ones put end to end are no longer the same all along.
         common = math.gcd(*(shapes[0][label] // sizes[0] for shapes in everything))
         return _along(eqns, routes, label, common, sizes)
-    if name == "slice" and not _slices_blocks(eqns, operands[0], sizes):
+    if eqns[0].primitive is lax.slice_p and not _slices_blocks(eqns, operands[0], sizes):
         return None
     if all(results):
         return Split(operands, results)
@@ -154,13 +159,13 @@ def components(eqns: Eqns, indices: Fact) -> tuple[int, ...]:
 def own_component(eqns: Eqns, facts: Sequence[Fact]) -> int | None:
     """The entry of the index vectors by which each row picks itself, as in `x[arange(n), y]`."""
     name = eqns[0].primitive.name
-    if name != "gather" and name not in primitives.SCATTERS:
+    if eqns[0].primitive is not lax.gather_p and name not in primitives.SCATTERS:
         return None
     array, indices = facts[:2]
     if not (array.rows and indices.rows and indices.own_index):
         return None
     dims = eqns[0].params["dimension_numbers"]
-    if name == "gather":
+    if eqns[0].primitive is lax.gather_p:
         indexed, dropped = dims.start_index_map, dims.collapsed_slice_dims
         batch = dims.start_indices_batching_dims
     else:
@@ -179,15 +184,21 @@ def own_component(eqns: Eqns, facts: Sequence[Fact]) -> int | None:
 def kept_index(eqns: Eqns, facts: Sequence[Fact], split: Split) -> tuple[int, ...]:
     """The `own_index` of the result, for the operations that JAX builds index vectors with."""
     eqn, rows = eqns[0], split.results[0]
-    name, shape = eqn.primitive.name, shape_of(eqn.outvars[0])
+    shape = shape_of(eqn.outvars[0])
     if not rows or not all(map(fits, (fact.rows for fact in facts), split.operands)):
         return ()
-    if name == "convert_element_type":
+    if eqns[0].primitive is lax.convert_element_type_p:
         return facts[0].own_index if eqn.params["new_dtype"].kind in "iu" else ()
-    if name in ("broadcast_in_dim", "reshape", "squeeze") and facts[0].own_index == EVERY_COMPONENT:
+    if (
+        eqns[0].primitive in (lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p)
+        and facts[0].own_index == EVERY_COMPONENT
+    ):
         same = shape[rows.axis] == shape_of(eqn.invars[0])[facts[0].rows.axis]  # type: ignore[union-attr]
         return EVERY_COMPONENT if same and not grows_beside(result_shapes(eqns)[0], rows) else ()
-    stacks = name == "concatenate" and eqn.params["dimension"] == len(shape) - 1 != rows.axis
+    stacks = (
+        eqns[0].primitive is lax.concatenate_p
+        and eqn.params["dimension"] == len(shape) - 1 != rows.axis
+    )
     if stacks and len(facts) == shape[-1]:
         return tuple(i for i, fact in enumerate(facts) if fact.own_index)
     return ()

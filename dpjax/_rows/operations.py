@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
+from dpjax._core.dtypes import is_key
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import open_jaxpr, shape_of
 from dpjax._jaxpr.linearity import Form, added, form_of, form_of_constant
@@ -28,10 +30,9 @@ from dpjax._rows.facts import (
     merged,
 )
 from dpjax._rows.layouts import Shapes, Split, fits, growing, grows_beside
-from dpjax._trees import is_key
 
 # These cannot run with one axis split and another whole.
-_NEVER_MIXED = ("split", "random_bits", "random_split", *primitives.FUSED_ATTENTION)
+_NEVER_MIXED = primitives.DRAWING | primitives.FUSED_ATTENTION | {lax.split_p.name}
 
 
 class Unfollowed(Exception):
@@ -178,7 +179,7 @@ class OperationAnalysis:
         else:
             fact = merged(args)._replace(form=form_of(eqn, [fact.form for fact in args]))
             step.results = [fact] * len(eqn.outvars)
-        if name == "stop_gradient":
+        if eqn.primitive is lax.stop_gradient_p:
             step.results = [x._replace(flags=x.flags & ~GRADIENT_FLAGS) for x in step.results]
 
     def collective(self, step: Step) -> None:
@@ -219,15 +220,19 @@ class OperationAnalysis:
     def _from_nothing(self, step: Step) -> None:
         eqn = step.eqns[0]
         name, rows = eqn.primitive.name, self._born(self._outs(step)[0])
-        if rows and name in ("broadcast_in_dim", "empty", "empty2", "tile"):
-            if name == "tile" and shape_of(eqn.invars[0])[rows.axis] != 1:
+        if rows and name in primitives.FILLING:
+            if eqn.primitive is lax.tile_p and shape_of(eqn.invars[0])[rows.axis] != 1:
                 return self.whole(step)
             step.results = [merged(step.args, rows)]
-        elif rows and name == "iota" and eqn.params["dimension"] != rows.axis:
+        elif rows and eqn.primitive is lax.iota_p and eqn.params["dimension"] != rows.axis:
             step.results = [Fact(rows)]
-        elif rows and name == "iota" and jnp.issubdtype(eqn.params["dtype"], jnp.integer):
+        elif (
+            rows
+            and eqn.primitive is lax.iota_p
+            and jnp.issubdtype(eqn.params["dtype"], jnp.integer)
+        ):
             step.results = [Fact(rows, own_index=EVERY_COMPONENT)]
-        elif rows and name in ("random_bits", "random_split"):
+        elif rows and name in primitives.DRAWING:
             if not step.args[0].flags & (Flag.KEY | Flag.MANUAL):
                 return self.whole(step, Kind.FIXED_NOISE)
             step.site = self.site(Kind.NOISE, eqn) if self.shared_key else None
@@ -238,7 +243,10 @@ class OperationAnalysis:
     def use_positions(self, step: Step, own: int | None = None) -> None:
         """Operands that hold positions are used as numbers, but for the component `own`."""
         # A key is as random whichever distinct numbers are folded into it.
-        seeds = step.eqns[0].primitive.name == "random_fold_in" and Flag.KEY in step.args[0].flags
+        seeds = (
+            step.eqns[0].primitive is core.primitives.random_fold_in_p
+            and Flag.KEY in step.args[0].flags
+        )
         for i, fact in enumerate(step.args):
             used, kept = fact.own_index, ()
             if own is not None and i == 1:
@@ -256,14 +264,17 @@ class OperationAnalysis:
 
     def _on_rows(self, step: Step) -> None:
         eqn, args = step.eqns[0], step.args
-        name = eqn.primitive.name
         if not eqn.outvars:  # Only an effect, such as a print.
             return
         # JAX wraps negative indices around, which brings in the row count. Positions have none.
-        if name == "lt" and args[0].own_index == EVERY_COMPONENT and args[1].form is Form.ZERO:
+        if (
+            eqn.primitive is lax.lt_p
+            and args[0].own_index == EVERY_COMPONENT
+            and args[1].form is Form.ZERO
+        ):
             step.results = [Fact(args[0].rows, form=Form.ZERO)]
             return
-        if name == "select_n" and args[0].form is Form.ZERO and args[1].own_index:
+        if eqn.primitive is lax.select_n_p and args[0].form is Form.ZERO and args[1].own_index:
             step.results = [args[1]]
             return
         index: tuple[int, ...] = ()
@@ -309,7 +320,7 @@ class OperationAnalysis:
             step.moves.flags = merged(fact for fact in moved if fact.rows).flags
             step.moves.only_resizes = not moved
             facts.append(Fact(coupling=step.moves.bit))
-        if eqn.primitive.name in ("dynamic_slice", "dynamic_update_slice") and split.operands[0]:
+        if eqn.primitive in (lax.dynamic_slice_p, lax.dynamic_update_slice_p) and split.operands[0]:
             # All rows are taken, so their start is ignored, and with it the count in its wrapping.
             starts = len(step.args) - len(shape_of(eqn.invars[0]))
             del facts[starts + split.operands[0].axis]

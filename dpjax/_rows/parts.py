@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpjax._collectives.plan import wide
-from dpjax._collectives.reduce import all_reduce, gather_by_sum
+from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
+from dpjax._core.dtypes import accumulation_dtype, is_inexact, is_key
+from dpjax._core.topology import AXIS
 from dpjax._rows.facts import EVERY_COMPONENT, Fact, RowAxis
-from dpjax._trees import is_inexact, is_key
-from dpjax._world.join import AXIS
 
 MICRO = "dpjax_micro_batch"
 """The axis of a `vmap` over a device's micro-batches."""
@@ -104,7 +103,9 @@ def all_rows(x: Any, rows: RowAxis, part: Part, axes: Sequence[Hashable]) -> jax
         data = all_rows(jax.random.key_data(x), rows, part, axes)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     # The gradient of a gather is a sum, which half precision would round at every device.
-    blocks = _blocks(jnp.asarray(x, wide(x.dtype) if is_inexact(x) else None), rows, len(part.mask))
+    blocks = _blocks(
+        jnp.asarray(x, accumulation_dtype(x.dtype) if is_inexact(x) else None), rows, len(part.mask)
+    )
     for axis in axes:
         blocks = lax.all_gather(blocks, axis, axis=rows.axis + 1, tiled=True)
     return _take(blocks, rows, part.order).astype(x.dtype)

@@ -1,0 +1,1 @@
+"""Plain data and checks that every layer shares."""

@@ -1,0 +1,45 @@
+"""Checks of arguments that many public functions share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpjax._core.dtypes import is_inexact, is_numeric
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name}={value!r} is not valid. Pass an integer of at least {least}.")
+    return int(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name}={value!r} is not valid. Pass True or False.")
+    return bool(value)
+
+
+def check_global_batch(value: Any) -> bool | None:
+    return None if value is None else check_flag("global_batch", value)
+
+
+def narrow(name: str, x: np.ndarray) -> np.ndarray:
+    """`x` in the dtype that JAX will hold it in. `device_put` would wrap large values silently."""
+    if not is_numeric(x.dtype):
+        raise TypeError(
+            f"{name} has dtype {x.dtype}, which a device cannot hold. "
+            "Encode it as numbers, or leave it out."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
+    if dtype == x.dtype:
+        return x
+    with np.errstate(over="ignore"):
+        small = x.astype(dtype)
+    lost = np.isinf(small) & np.isfinite(x) if is_inexact(x) else small != x
+    if lost.any():
+        raise ValueError(
+            f"{name} holds the {x.dtype} value {x[lost].flat[0]}, which {dtype} would truncate. "
+            "Bring the values into range, or set JAX_ENABLE_X64=1."
+        )
+    return small

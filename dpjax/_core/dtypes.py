@@ -1,0 +1,37 @@
+"""Kinds of dtype, and the dtype that sums are taken in."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_key(x: Any) -> bool:
+    is_jax = isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def is_inexact(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, np.inexact)
+
+
+def is_floating(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, np.floating)
+
+
+def is_numeric(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, np.number) or dtype == np.bool_
+
+
+def accumulation_dtype(dtype: Any) -> np.dtype:
+    """At least 32 bits for floats: bfloat16 stops counting at 256, and float16 at 2,048."""
+    dtype = np.dtype(dtype)
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        return np.dtype(np.float32)
+    return np.dtype(np.int32) if dtype == np.bool_ else dtype
+
+
+def accumulation_bytes(x: Any) -> int:
+    return math.prod(x.shape) * accumulation_dtype(x.dtype).itemsize

@@ -1,0 +1,52 @@
+"""The training state."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from dpjax._core.trees import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Everything that a run carries from step to step. Change it with `dataclasses.replace`.
+
+    Attributes:
+        params: The model's parameters.
+        opt_state: The optimizer's state.
+        model_state: What the loss carries that is not trained, such as batch statistics.
+        step: The number of batches used, skipped ones too.
+        key: The data of the random key from which every `ctx.key` derives.
+        compression: `PowerSGD`'s error feedback and factors, or None. Its layout is not public.
+
+    Example:
+        >>> init, _ = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1))
+        >>> int(init(jnp.ones(())).step)
+        0
+    """
+
+    params: PyTree
+    opt_state: PyTree
+    model_state: PyTree
+    step: jax.Array
+    key: jax.Array
+    compression: Any = None
+
+
+class ReducerState(NamedTuple):
+    """What a reducer carries for one parameter. `TrainState.compression` is a tree of these.
+
+    Attributes:
+        error: What this device has yet to send: error feedback. Only the sum over devices may
+            matter, since a checkpoint keeps only that when the number of devices changes.
+        shared: Anything that is the same on all devices.
+    """
+
+    error: Any
+    shared: PyTree = None
+
+
+def is_reducer_state(node: Any) -> bool:
+    return isinstance(node, ReducerState)

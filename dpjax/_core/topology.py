@@ -1,0 +1,64 @@
+"""The devices of a step, the roles of their mesh axes, and the links between them."""
+
+import dataclasses
+import math
+
+from jax.sharding import Mesh
+
+AXIS = "data"
+"""The mesh axis that the batch is split along. Users know it as `world.axis` and `ctx.axis`."""
+GPUS_PER_HOST = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """What a collective costs. Nothing is timed at run time, so all processes choose alike."""
+
+    gpu: bool
+    devices: int
+    latency: float
+    """Seconds for an empty all-reduce."""
+    bandwidth: float
+    """Bytes a second that one device sends."""
+    copying: float
+    """Bytes a second that one device packs into a bucket."""
+    hosts: int | None = None
+    """Of a job on the CPU with several processes, if it is known."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a collective leaves the device free to compute. On one host, Gloo does not."""
+        return self.gpu or (self.hosts or 1) > 1
+
+    def seconds(self, nbytes: float) -> float:
+        """For one ring all-reduce."""
+        return self.latency + nbytes * 2 * (self.devices - 1) / self.devices / self.bandwidth
+
+
+def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
+    """The CPU's figures are measured on loopback. The GPU's assume hosts of eight H100s."""
+    if platform == "cpu":
+        return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, hosts)
+    hosts = -(-devices // GPUS_PER_HOST)
+    latency = 3e-6 * (min(devices, GPUS_PER_HOST) - 1) + 20e-6 * math.log2(hosts)
+    return Link(True, devices, latency, 350e9 if hosts == 1 else 300e9, 1.5e12)
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    """Passed to whatever reduces gradients or shards state. One axis has both roles."""
+
+    mesh: Mesh = dataclasses.field(repr=False)
+    link: Link
+    replica_axis: str = AXIS
+    """Gradients are all-reduced over it."""
+    shard_axis: str = AXIS
+    """Sharded leaves are split along it."""
+
+    @property
+    def replicas(self) -> int:
+        return self.mesh.shape[self.replica_axis]
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.shape[self.shard_axis]

@@ -1,0 +1,1 @@
+"""Sparse embedding tables: row gradients, and lazy updates."""

@@ -1,0 +1,215 @@
+"""Checking that an optimizer treats a table's rows one by one, so that it may see only some.
+
+A lazy update shows the optimizer only the rows that have a gradient. That is wrong for one that
+mixes rows or depends on their number. So its update is traced twice, on the whole table and on a
+few rows, and the two traces must agree but for shapes. Then the whole trace is read for operations
+across rows. One kind is allowed: a sum to which *idle* rows, those without a gradient, add zero,
+as in clipping by global norm.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+import optax
+from jax import lax
+from jax.extend import core, source_info_util
+
+from dpjax._core.trees import Path, PyTree, by_path, from_paths
+from dpjax._jaxpr import primitives
+from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
+
+# These apply a gradient at a later step, which may not show the optimizer that row.
+_DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
+_NEUTRAL = {lax.reduce_sum_p: 0, lax.reduce_or_p: False, lax.reduce_and_p: True}
+
+
+class _Kind(NamedTuple):
+    """What is known of an array in the optimizer's update."""
+
+    table: Path | None = None
+    """The table along whose rows its first axis runs."""
+    idle: Any = None
+    """Its value, if known, in rows without a gradient."""
+    even: bool = False
+    """Whether it is the same all along its first axis."""
+
+
+def check_optimizer(
+    optimizer: optax.GradientTransformation,
+    update: Callable[[PyTree, PyTree, PyTree], PyTree],
+    params: PyTree,
+    tables: Mapping[Path, str],
+    counts: dict[Path, int],
+    chunks: dict[Path, int],
+) -> tuple[list[Path | None], bool]:
+    """The table whose rows each leaf of the state has, and whether rows may go in `chunks`.
+
+    Raises unless `update(grads, params, opt_state)` on `counts` rows of each table gives what it
+    would give for those rows of the whole table.
+    """
+    leaves = by_path(jax.eval_shape(lambda: params))
+
+    def resized(counts: Mapping[Path, int]) -> PyTree:
+        # A length unlike the table's own, or the axes that follow it would not show.
+        shapes = {p: (n + (n == len(leaves[p])), *leaves[p].shape[1:]) for p, n in counts.items()}
+        return from_paths(params, leaves | {p: leaves[p].update(shape=shapes[p]) for p in shapes})
+
+    whole = jax.eval_shape(optimizer.init, resized({}))
+    owners: list[Path | None] = [None] * len(jax.tree.leaves(whole))
+    for path, name in tables.items():
+        part = jax.eval_shape(optimizer.init, resized({path: counts[path]}))
+        if jax.tree.structure(part) != jax.tree.structure(whole):
+            _refuse(name, "the optimizer chooses by the table's size; label it by its path")
+        for i, (a, b) in enumerate(zip(*map(jax.tree.leaves, (whole, part)), strict=True)):
+            if a.shape != b.shape:
+                if a.shape[:1] != leaves[path].shape[:1] or a.shape[1:] != b.shape[1:]:
+                    _refuse(name, f"{type(_holder(whole, a)).__name__} is not row by row")
+                owners[i] = path
+        for node in jax.tree.leaves(whole, lambda x: isinstance(x, _DEFERRING)):
+            if isinstance(node, _DEFERRING) and _owns(node, whole, owners, path):
+                advice = "(to add up batches, use accumulate)"
+                _refuse(name, f"{type(node).__name__} holds gradients back {advice}")
+
+    def trace(params: PyTree) -> Any:
+        return jax.make_jaxpr(update)(params, params, jax.eval_shape(optimizer.init, params))
+
+    kinds = [_Kind(path, 0) if path in tables else _Kind() for path in leaves]
+    kinds += [_Kind(kind.table) for kind in kinds] + [_Kind(path) for path in owners]
+    full = trace(resized({}))
+    takes_norms = _check(full, kinds, tables)
+    if difference := _first_difference(full, trace(resized(counts))):
+        reason = "the optimizer depends on the number of rows"
+        _refuse("', '".join(tables.values()), reason, difference[0])
+    if takes_norms or full.effects or not chunks:
+        return owners, False
+    return owners, not _first_difference(full, trace(resized(counts | chunks)))
+
+
+def _first_difference(*jaxprs: Any) -> tuple[Any, ...] | None:
+    """The line of `_outline` at which two traces part, if they do."""
+    pairs = itertools.zip_longest(*map(_outline, jaxprs))
+    return next((a or b for a, b in pairs if not a or not b or a[1:] != b[1:]), None)
+
+
+def _outline(jaxpr: Any, outer: Any = None) -> Iterator[tuple[Any, ...]]:
+    """The operations, their constants and their wiring, without shapes. Each has its equation."""
+    jaxpr = open_jaxpr(jaxpr)
+    made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
+    numbers = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+
+    def named(atoms: Any) -> list[Any]:
+        return [repr(v.val) if isinstance(v, core.Literal) else numbers[v] for v in atoms]
+
+    for eqn in jaxpr.eqns:
+        yield outer or eqn, eqn.primitive, named(eqn.invars)
+        for inner in primitives.inner_jaxprs(eqn):
+            yield from _outline(inner, outer or eqn)
+    yield outer, named(jaxpr.outvars)
+
+
+def _owns(node: PyTree, state: PyTree, owners: list[Path | None], table: Path) -> bool:
+    inside = {id(x) for x in jax.tree.leaves(node)}
+    return any(
+        id(x) in inside for x, n in zip(jax.tree.leaves(state), owners, strict=True) if n == table
+    )
+
+
+def _holder(state: PyTree, leaf: Any) -> Any:
+    """The innermost of Optax's named states that holds `leaf`."""
+    for child in jax.tree.leaves(state, lambda x: x is not state and hasattr(x, "_fields")):
+        if child is not leaf and any(x is leaf for x in jax.tree.leaves(child)):
+            return _holder(child, leaf)
+    return state
+
+
+def _refuse(table: str, reason: str, eqn: core.JaxprEqn | None = None) -> NoReturn:
+    where = f", at\n{source_info_util.summarize(eqn.source_info, 3)}\n" if eqn else ". "
+    raise ValueError(
+        f"the sparse table '{table}' cannot be updated row by row: {reason}{where}"
+        "LAMB, LARS and Adafactor, for instance, need the whole table. Give it an optimizer such "
+        "as SGD, Adagrad or Adam with optax.multi_transform, or leave it out of sparse."
+    )
+
+
+def _check(jaxpr: Any, kinds: list[_Kind], tables: Mapping[Path, str]) -> bool:
+    """Refuses what mixes rows, but for a reduction of the gradient. Tells if there is one."""
+    reductions = []
+
+    def constant(value: Any) -> _Kind:
+        known = not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0
+        return _Kind(idle=value if known else None)
+
+    def rule(eqn: core.JaxprEqn, args: list[_Kind], outer: Any = None) -> list[_Kind]:
+        def enter(jaxpr: Any, args: list[_Kind]) -> list[_Kind]:
+            # JAX keeps inner traces, whose source lines may be those of an earlier call.
+            return interpret(jaxpr, args, functools.partial(rule, outer=outer or eqn), constant)
+
+        if eqn.primitive is lax.cond_p:
+            branches = zip(*(enter(x, args[1:]) for x in eqn.params["branches"]), strict=True)
+            return [_either(results) for results in branches]
+        if (inner := primitives.callee(eqn)) is not None:
+            return enter(inner, args)
+        kind = _through(eqn, args)
+        read = [arg.table for arg in args if arg.table is not None]
+        if kind is None:
+            reason = f"the optimizer mixes rows or treats them by position, in {eqn.primitive}"
+            advice = "(a norm over rows must be a sum over the bare gradient)"
+            _refuse(tables[read[0]], f"{reason} {advice}", outer or eqn)
+        if kind.table is None and read:
+            reductions.append(eqn)
+        return [kind] * len(eqn.outvars)
+
+    interpret(jaxpr, kinds, rule, constant)
+    return bool(reductions)
+
+
+def _either(kinds: Any) -> _Kind:
+    table = next((kind.table for kind in kinds if kind.table is not None), None)
+    same = all(kind.idle is not None and kind.idle == kinds[0].idle for kind in kinds)
+    return _Kind(table, kinds[0].idle if same else None, all(kind.even for kind in kinds))
+
+
+def _through(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
+    """The kind of the result, or None if rows with a gradient depend on rows without."""
+    primitive, params, shapes = eqn.primitive, eqn.params, list(map(shape_of, eqn.invars))
+    tables = {arg.table for arg in args} - {None}
+    even = [arg.even or shape[:1] in ((), (1,)) for arg, shape in zip(args, shapes, strict=True)]
+    if primitive.name in primitives.ELEMENTWISE:
+        if not tables:
+            return _Kind(None, _idle(eqn, args), all(even))
+        fits = all(flat or arg.table is not None for arg, flat in zip(args, even, strict=True))
+        return _Kind(tables.pop(), _idle(eqn, args)) if fits and len(tables) == 1 else None
+    if primitive is lax.broadcast_in_dim_p:
+        in_place = 0 in params["broadcast_dimensions"]
+        if not tables:
+            return args[0]._replace(even=even[0] or not in_place)
+        return args[0] if in_place else None
+    if not tables:
+        return _Kind()
+    if primitive in (lax.reshape_p, lax.squeeze_p):
+        moved = 0 in params["dimensions"] if primitive is lax.squeeze_p else params["dimensions"]
+        same = shape_of(eqn.outvars[0])[:1] == shapes[0][:1]
+        return args[0] if same and not moved else None
+    if primitive.name in primitives.REDUCTIONS and not primitives.is_collective(eqn):
+        if 0 not in params["axes"]:
+            stays_zero = args[0].idle == 0 and primitive is lax.reduce_sum_p
+            return _Kind(args[0].table, 0 if stays_zero else None)
+        return _Kind() if primitive in _NEUTRAL and args[0].idle == _NEUTRAL[primitive] else None
+    return None
+
+
+def _idle(eqn: core.JaxprEqn, args: list[_Kind]) -> Any:
+    primitive, values = eqn.primitive, [arg.idle for arg in args]
+    if (primitive is lax.mul_p and 0 in values) or (primitive is lax.div_p and values[0] == 0):
+        return 0
+    if primitive is lax.select_n_p:
+        return _either(args[1:]).idle
+    if any(value is None for value in values):
+        return None
+    with jax.core.eval_context():
+        scalars = [np.asarray(x, v.aval.dtype) for x, v in zip(values, eqn.invars, strict=True)]  # type: ignore[attr-defined]
+        return np.asarray(eqn.primitive.bind(*scalars, **eqn.params)).item()

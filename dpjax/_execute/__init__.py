@@ -1,0 +1,1 @@
+"""Compiling a per-device function over a mesh, and running it over batches."""

@@ -1,0 +1,301 @@
+"""A per-device function, compiled over a mesh and callable on any form of batch.
+
+SPMD means single program, multiple data: under `shard_map`, every device runs the same function on
+its own rows. XLA hangs or mixes up collectives if processes compile different programs, so before a
+program first runs, all compare their options, shapes and a checksum of its text.
+
+A *variant* is the program for one set of shapes. Its *report* is what tracing it found out.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from dpjax._core.agreement import checksum
+from dpjax._core.topology import AXIS
+from dpjax._core.trees import PyTree, describe, map_named, named_leaves
+from dpjax._data.batch import Batch, fill_padding
+from dpjax._data.rows import count_rows
+from dpjax._data.shard import RowCounts, to_batch
+from dpjax._execute.replicate import digest, on_mesh
+from dpjax._execute.xla_options import compiler_options
+from dpjax._host.exchange import agree
+from dpjax._jaxpr.interpret import constants
+from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, mask_on_host, refuse_padding
+from dpjax._runtime import activity
+from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
+
+_NOTHING = nullcontext()
+_SAME_PROGRAM = (
+    "Every process must run the same step. If only the program differs, the loss or the optimizer "
+    "holds a constant that depends on the rank, such as a seed, a learning rate or an array made "
+    "from this process's data. Pass such values in the batch, or use ctx.key."
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """What tracing found out, returned beside the results."""
+
+    hazards: tuple[PaddingHazard, ...] = ()
+    warnings: tuple[str, ...] = ()
+    coupled: bool = False
+    """Whether rows see other rows."""
+    needs_count: bool = False
+    """Whether the program holds for one number of real rows only."""
+    summary: Any = None
+    """For whoever built the function, such as what `explain` prints."""
+
+
+Body = Callable[[PyTree, Batch, PyTree, int | None], tuple[PyTree, Report]]
+"""(state, batch, extra, count). The count of real rows is None unless the report asks for it."""
+Specs = tuple[PyTree, PyTree]
+"""How the state and the results are split, as prefixes of them."""
+
+
+class _OtherState(Exception):
+    """A variant was given a state that it was not traced for."""
+
+
+class _Variant:
+    """The program for one set of shapes, with what tracing it found out."""
+
+    def __init__(
+        self, function: "SpmdFunction", specs: Specs, state: Any, count: int | None
+    ) -> None:
+        mesh, (given, results) = function.mesh, specs
+        self.state, self.report, self.name = state, Report(), ""
+        self.shardings = shardings_of(mesh, given)
+        # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
+        options: Any = {"in_specs": (given, P(AXIS), P()), "check_vma": False}
+
+        @functools.partial(jax.shard_map, mesh=mesh, out_specs=(results, P()), **options)
+        def mapped(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
+            return function.body(state, fill_padding(batch), extra, count)
+
+        def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
+            if signature(state) != self.state:
+                raise _OtherState
+            count_rows(batch, "batch")
+            out, self.report = mapped(state, batch, extra)
+            function.warn_once(self.report)
+            return out
+
+        def jits(*shardings: Any) -> tuple[Any, Any]:
+            outermost = jax.jit(
+                dpjax_step,
+                in_shardings=shardings,
+                out_shardings=shardings_of(mesh, results),
+                donate_argnums=(0,) if function.options.get("donate") else (),
+                compiler_options=function.compiler_options,
+            )
+            # Only the outermost jit may have options. Inside the user's, values may be typed with
+            # a mesh whose axes are Explicit.
+            return outermost, jax.jit(lambda *args: dpjax_step(*jax.device_put(args, shardings)))
+
+        shardings = self.shardings, by_rows(mesh)
+        self.jits = {2: jits(*shardings), 3: jits(*shardings, replicated(mesh))}
+
+    def jit(self, args: tuple[Any, ...]) -> Any:
+        return self.jits[len(args)][is_tracing()]
+
+
+class SpmdFunction:
+    """A `Body` on every device, with `batch` split by rows."""
+
+    def __init__(
+        self,
+        body: Body,
+        mesh: Mesh,
+        *,
+        options: Mapping[str, Any],
+        loss: Callable[[PyTree], jax.Array] | None = None,
+        specs: Callable[[PyTree], Specs] = lambda _: (P(), P()),
+    ) -> None:
+        """`options` must be the same on all processes. `loss` picks a small result to watch."""
+        self.mesh, self.body, self.options, self._loss = mesh, body, options, loss
+        self.compiler_options = compiler_options(mesh.devices.flat[0].platform)
+        self._specs = specs
+        self._variants: dict[Any, _Variant] = {}
+        self._latest: dict[Any, _Variant] = {}
+        self._warned: set[str] = set()
+        self._rows = by_rows(mesh)
+        self._sizes: RowCounts | None = {}
+
+    def __call__(self, state: PyTree, batch: PyTree, extra: PyTree = None) -> tuple[PyTree, Report]:
+        # Keep this short: it runs with cold CPU caches, and shows in a step of a few ms.
+        if is_tracing():
+            args = _arguments(state, self.place(batch), extra)
+            with using(self.mesh):
+                variant = self._traced(args)
+                results = variant.jit(args)(*args)
+                self._refuse_padding(variant.report, args[1])
+            return results, variant.report
+        if type(batch) is not Batch or getattr(batch.mask, "sharding", None) is not self._rows:
+            batch = self.place(batch)
+        args = _arguments(state, batch, extra)
+        shapes = signature(args[1:])
+        # Reading a state's shapes takes too long for every step, so the last ones are assumed.
+        if latest := self._latest.get(shapes):
+            try:
+                return self._run(latest, args)
+            except Exception:
+                if signature(state) == latest.state:
+                    raise
+        variant = self._agreed(args)
+        if variant.report.needs_count:
+            self._latest.pop(shapes, None)
+        else:
+            self._latest[shapes] = variant
+        return self._run(variant, args)
+
+    def _run(self, variant: _Variant, args: tuple[Any, ...]) -> tuple[PyTree, Report]:
+        if variant.report.hazards:
+            with using(self.mesh):
+                self._refuse_padding(variant.report, args[1])
+        if self._loss:
+            activity.enter(variant.name)
+        try:
+            with self._own_mesh():
+                results = variant.jits[len(args)][0](*args)
+        except (RuntimeError, ValueError) as error:
+            if "same buffer twice" in str(error):
+                error.add_note("The state holds one array twice. Copy it with jnp.copy.")
+            refuse_donated(args[0])
+            if signature(args[0]) == variant.state:
+                _refuse_misplaced(args[0], variant.shardings)
+            raise
+        if self._loss:
+            activity.running(self._loss(results))
+        return results, variant.report
+
+    def place(self, batch: PyTree) -> Batch:
+        return to_batch(batch, self.mesh, sizes=self._sizes)
+
+    def trace(
+        self, state: PyTree, batch: PyTree, extra: PyTree = None
+    ) -> tuple[jax.stages.Traced, Report]:
+        args = _arguments(state, self.place(batch), extra)
+        # In the context of the call, so that one trace serves both.
+        with self._own_mesh():
+            variant = self._traced(args)
+            return variant.jit(args).trace(*args), variant.report
+
+    def _variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
+        state = signature(args[0])
+        key = state, signature(args[1:]), count
+        if key not in self._variants:
+            variant = _Variant(self, self._specs(args[0]), state, count)
+            variant.jit(args).trace(*args)
+            self._variants[key] = variant
+        return self._variants[key]
+
+    def _traced(self, args: tuple[Any, ...]) -> _Variant:
+        """The variant for these shapes and, if it depends on that, this number of real rows."""
+        variant, batch = self._variant(args, None), args[1]
+        abstract = is_tracing() or isinstance(batch.mask, jax.ShapeDtypeStruct)
+        if not variant.report.needs_count or (abstract and batch._real is None):
+            return variant
+        mask = mask_on_host(batch, self.mesh)
+        return variant if mask.all() else self._variant(args, int(mask.sum()))
+
+    def _own_mesh(self) -> AbstractContextManager[Any]:
+        return _NOTHING if jax.sharding.get_abstract_mesh().empty else using(self.mesh)
+
+    def warn_once(self, report: Report) -> None:
+        for text in report.warnings:
+            if text not in self._warned:
+                warnings.warn(text, stacklevel=2)
+                self._warned.add(text)
+        if report.hazards or report.coupled:
+            self._sizes = None  # A short batch may divide evenly, and then must not be padded.
+
+    def _refuse_padding(self, report: Report, batch: Batch) -> None:
+        if report.hazards:
+            refuse_padding(report.hazards, batch, self.mesh, self.options.get("accumulate", 1))
+        if report.needs_count and batch._real is None and is_tracing():
+            refuse_padding([UNKNOWN_COUNT], batch, self.mesh, 1)
+
+    def _agreed(self, args: tuple[Any, ...]) -> _Variant:
+        """The variant to run, once all processes are known to have the same program."""
+        with self._own_mesh():
+            known = (signature(args[0]), signature(args[1:]), None) in self._variants
+            if known and (variant := self._traced(args)).name:
+                return variant
+        terms = {"call": "step"} | {name: repr(value) for name, value in self.options.items()}
+
+        def prepare() -> dict[str, str]:
+            traced, report = self.trace(*args)
+            if self.mesh.is_multi_process:
+                terms.update(describe(traced.args_info[0][0], "state"))
+                terms.update(describe(args[1], "batch") | describe(args[2:], "extra"))
+                terms["compiler options"] = repr(self.compiler_options)
+                terms["bucket plan"] = checksum(repr(getattr(report.summary, "buckets", ())))
+                terms["program"] = _fingerprint(traced)
+            return terms
+
+        agree(prepare, _SAME_PROGRAM)
+        with self._own_mesh():
+            variant = self._traced(args)
+        variant.name = f"step #{terms.get('program')}"
+        return variant
+
+
+def _arguments(state: PyTree, batch: Batch, extra: PyTree) -> tuple[Any, ...]:
+    """Without `extra` unless there is one, so that a lowered step takes two arguments."""
+    return (state, batch) if extra is None else (state, batch, extra)
+
+
+def _fingerprint(traced: jax.stages.Traced) -> str:
+    # JAX may pass a large constant as a hidden argument, which leaves it out of the text.
+    found = [x for x in constants(traced.jaxpr) if _is_whole_array(x)]
+    digests = {key: digest(x) for key, x in {id(x): x for x in found}.items()}
+    return checksum(traced.lower().as_text() + "".join(digests[id(x)] for x in found))
+
+
+def _is_whole_array(x: Any) -> bool:
+    if isinstance(x, jax.Array):
+        return x.is_fully_addressable or x.is_fully_replicated
+    return isinstance(x, np.ndarray)
+
+
+def signature(tree: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    types = (x if isinstance(x, jax.Array) else jax.typeof(x) for x in leaves)
+    return structure, *[(x.shape, x.dtype) for x in types]
+
+
+def _refuse_misplaced(state: PyTree, shardings: PyTree) -> None:
+    def check(name: str, x: Any, wanted: jax.NamedSharding) -> None:
+        if getattr(x, "committed", False) and not x.sharding.is_equivalent_to(wanted, x.ndim):
+            raise ValueError(
+                f"{name} has the sharding {x.sharding}, and this step needs {wanted}. Pass a "
+                "state from the init that came with this step."
+            )
+
+    map_named(check, state, "state", jax.tree.broadcast(shardings, state))
+
+
+def placed_extra(mesh: Mesh, extra: PyTree) -> PyTree:
+    refuse_donated(extra, "extra")
+    return on_mesh(mesh, extra=extra)["extra"]
+
+
+def refuse_donated(state: PyTree, root: str = "state") -> None:
+    for name, x in named_leaves(state, root).items():
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+            raise RuntimeError(
+                f"{name} was donated to an earlier step, which reused its memory. Go on from the "
+                "state that step returned, `state, metrics = step(state, batch)`, or build the "
+                "step with donate=False."
+            ) from None

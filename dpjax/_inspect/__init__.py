@@ -1,0 +1,1 @@
+"""What a step does, as planned and as compiled."""

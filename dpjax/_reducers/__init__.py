@@ -1,0 +1,1 @@
+"""The ways in which gradients are combined over devices."""

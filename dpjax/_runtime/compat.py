@@ -1,0 +1,101 @@
+"""Every use of JAX's private API, and everything that differs between JAX versions."""
+
+import functools
+import inspect
+from typing import Any
+
+import jax
+from jax.extend import backend, core
+
+UNEXPORTED_PRIMITIVES = {
+    "identities": "layout_constraint pvary reshard with_memory_space_constraint xla_metadata_value",
+    "random": "philox2x32 philox4x32 random_clone random_gamma_grad random_poisson random_unwrap "
+    "random_wrap threefry4x32",
+    "matrix functions": "geqp3 geqrf",
+    "fused attention": "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper",
+    "recasts": "from_edtype to_edtype",
+    "filling": "empty",
+    "all-gathers": "all_gather_invariant all_gather_reduced",
+    "plain calls": "closed_call",
+    "other calls": "composite custom_vmap_call xla_metadata_call",
+}
+"""The names of those that have no public object, by their set in `_jaxpr/primitives.py`."""
+
+
+def distributed_client() -> Any:
+    """The client of the coordinator, which holds its key-value store."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def backends_started() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def bind_gloo(address: str) -> None:
+    """Makes Gloo listen on `address`. Left alone, it takes whatever the hostname resolves to."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        gloo = _jax.make_gloo_tcp_collectives(distributed_client(), hostname=address)
+        factory = functools.partial(xla_bridge.make_cpu_client, gloo)
+        backend.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def has_mutual_tls() -> bool:
+    return "mtls_cert_file" in inspect.signature(jax.distributed.initialize).parameters
+
+
+@functools.cache
+def has_compiler_option(name: str, value: Any) -> bool:
+    """XLA renames its options between versions, and refuses those that it does not know."""
+    try:
+        with jax.core.eval_context(), jax.set_mesh(None):
+            jax.jit(lambda: 0).lower().compile({name: value})
+    except jax.errors.JaxRuntimeError as error:
+        if "No such compile option" not in str(error):
+            raise
+        return False
+    return True
+
+
+def barriers_stop_fusion() -> bool:
+    """On the CPU. Older versions remove an `optimization_barrier` before they fuse."""
+    return jax.__version_info__ >= (0, 12, 1)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `scan` or another transformation."""
+    return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
+def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(list(consts)), len(list(carry))
+
+
+def remat_params(eqn: core.JaxprEqn) -> dict[str, Any] | None:
+    """The jaxpr and options of a `jax.checkpoint`, which `JAX_REMAT3=1` traces to another form."""
+    if eqn.primitive is core.primitives.remat_p:
+        return eqn.params
+    return high_level_params(eqn, "RematTraced")
+
+
+def high_level_params(eqn: core.JaxprEqn, name: str) -> dict[str, Any] | None:
+    """If it is the high-level primitive `name`. JAX traces all of those to one primitive."""
+    inner: Any = eqn.params.get("_prim")
+    return inner.params if type(inner).__name__ == name else None
+
+
+def hidden_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
+    """The jaxprs of a high-level primitive, which `jaxprs_in_params` does not find."""
+    params = getattr(eqn.params.get("_prim"), "params", {})
+    found = (getattr(value, "jaxpr", value) for value in params.values())
+    return [jaxpr for jaxpr in found if hasattr(jaxpr, "eqns")]

@@ -1,0 +1,64 @@
+"""The mesh that a step runs on."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from dpjax._core.topology import AXIS, Topology, link_of
+from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.world import host_count, init
+
+
+def data_mesh(mesh: Mesh | None) -> Mesh:
+    """The devices of `mesh` along one Auto axis, "data". Explicit axes break ordinary indexing."""
+    world = init()
+    if mesh is None:
+        return world.mesh
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}. Pass a jax.sharding.Mesh, or None.")
+    if len(mesh.shape) > 1 and mesh.shape.get(AXIS) != mesh.size:
+        raise ValueError(
+            f"mesh has the axes {dict(mesh.shape)}, and dpjax splits only the batch. Pass a mesh "
+            f"with one axis: jax.sharding.Mesh(mesh.devices.flatten(), ({AXIS!r},))."
+        )
+    ranks = {device.process_index for device in mesh.devices.flat}
+    if len(ranks) < world.size:
+        raise ValueError(
+            f"mesh holds devices of only {len(ranks)} of the job's {world.size} processes. "
+            "Give it at least one device of each."
+        )
+    return Mesh(mesh.devices.flatten(), (AXIS,))
+
+
+def topology_of(mesh: Mesh) -> Topology:
+    hosts = host_count() if mesh.is_multi_process else None
+    return Topology(mesh, link_of(mesh.devices.flat[0].platform, mesh.size, hosts))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+@functools.cache
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(AXIS))
+
+
+def shardings_of(mesh: Mesh, specs: Any) -> Any:
+    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+
+
+def owners(mesh: Mesh) -> list[int]:
+    """The rank that holds each device, in the mesh's order."""
+    return [device.process_index for device in mesh.devices.flat]
+
+
+def using(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
+    """Puts `mesh` in place of any that the user has set."""
+    if is_tracing():
+        return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    return jax.set_mesh(mesh)

@@ -1,0 +1,165 @@
+"""Joining the job that launched this process."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+
+import jax
+from jax.sharding import Mesh
+
+from dpjax._core.topology import AXIS
+from dpjax._launch import network, resources
+from dpjax._launch.faults import Fault
+from dpjax._launch.job import Job, claim_job, default_timeout
+from dpjax._runtime import compat
+from dpjax._runtime.rendezvous import own_address, own_gpus, rendezvous
+from dpjax._runtime.watchdog import Watchdog
+
+_addresses: set[str] = set()  # Of the job's processes, if they met at dpjax's rendezvous.
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """The processes and devices of a job, as `init` returns them.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        mesh: Every device of the job, along the one axis `axis`.
+
+    Example:
+        >>> world = dpjax.init()
+        >>> world.is_main, world.axis
+        (True, 'data')
+    """
+
+    rank: int
+    size: int
+    mesh: Mesh
+
+    @property
+    def is_main(self) -> bool:
+        """True on process 0."""
+        return self.rank == 0
+
+    @property
+    def device_count(self) -> int:
+        """The number of devices over all processes."""
+        return self.mesh.size
+
+    @property
+    def axis(self) -> str:
+        """The name of the mesh's axis."""
+        return AXIS
+
+
+@functools.cache
+def init() -> World:
+    """Joins the job that launched this process, or uses the local devices.
+
+    Call it before any JAX computation. Later calls return the same `World`. A `jax.distributed`
+    that is already initialised is adopted.
+
+    Example:
+        >>> dpjax.init().size
+        1
+    """
+    job, watch = claim_job(), None
+    if jax.distributed.is_initialized():
+        if jax.process_count() > 1:
+            job = job or Job(0, 0, "its coordinator", "", default_timeout(os.environ))
+            watch = Watchdog(
+                dataclasses.replace(job, rank=jax.process_index(), size=jax.process_count())
+            )
+    elif job and job.size > 1:
+        watch = _join(job)
+    elif ids := os.environ.get("JAX_LOCAL_DEVICE_IDS"):  # Only jax.distributed would read it.
+        jax.config.update("jax_cuda_visible_devices", ids)
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    world = World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
+    if watch:
+        # XLA pairs collectives by a hash of the program, and source locations are part of it.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        watch.start()
+        for mesh in {world.mesh: None, host_mesh(): None}:
+            _connect(mesh)
+    return world
+
+
+@functools.cache
+def host_mesh() -> Mesh:
+    """One CPU device of each process."""
+    first = {device.process_index: device for device in reversed(jax.devices("cpu"))}
+    return Mesh([first[rank] for rank in sorted(first)], (AXIS,))
+
+
+def host_count() -> int | None:
+    """How many network addresses the job's processes have, if that is known."""
+    return len(_addresses) or None
+
+
+def _connect(mesh: Mesh) -> None:
+    """A mesh's first collective waits only 30 s for the others, so it runs while all are here."""
+    total = jax.shard_map(
+        lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS),
+        mesh=mesh,
+        in_specs=(),
+        out_specs=jax.P(),
+    )
+    with jax.core.eval_context(), jax.set_mesh(mesh):
+        jax.jit(total)().block_until_ready()
+
+
+def _compile_alike(threads: int) -> None:
+    """XLA splits CPU kernels by the number of threads, and programs that differ in that hang."""
+    os.environ["PJRT_NPROC"] = str(threads)
+    # The cache's key leaves that number out, and only rank 0 has written its programs there.
+    if cache := jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"{threads}-threads"))
+
+
+def _join(job: Job) -> Watchdog:
+    if compat.backends_started():
+        raise RuntimeError(
+            "JAX has already computed something in this process, so it can no longer join its "
+            "job. Call dpjax.init() first, before any key, array or model is made."
+        )
+    if os.environ.get("JAX_MTLS_CERT_FILE") and not compat.has_mutual_tls():
+        raise RuntimeError(
+            f"JAX_MTLS_CERT_FILE is set, but jax {jax.__version__} has no mutual TLS. Upgrade it."
+        )
+    host, port = network.split_address(job.coordinator)
+    route = network.route_to(host)
+    # gRPC would send even a loopback connection through http_proxy.
+    bypass = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = f"{bypass},{host}" if bypass else host  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+    jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
+    if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
+        jax.config.update("jax_platforms", jax.config.jax_platforms + ",cpu")  # For dpjax.host.
+    with network.reserve(host, port) if job.rank == 0 else contextlib.nullcontext():
+        watch = Watchdog(job)
+        # JAX's own limits abort without naming anybody, so they are set beyond the watch's.
+        jax.distributed.initialize(
+            job.coordinator,
+            job.size,
+            job.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=network.join_address(network.listening_host(host), port),
+            initialization_timeout=int(job.timeout) + 60,
+            heartbeat_timeout_seconds=2 * int(job.timeout) + 100,
+        )
+    try:
+        entries = rendezvous(job, route)
+        _addresses.update(own_address(entries, rank) for rank in range(job.size))
+        if gpus := own_gpus(entries, job.rank, os.environ):
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
+        if not resources.usable_gpus(os.environ):
+            # A collective blocks its thread. Between hosts, another computes meanwhile.
+            least = 2 if len(_addresses) > 1 else 1
+            _compile_alike(max(least, min(entry.threads for entry in entries)))
+    except (ValueError, RuntimeError) as error:  # Raising would lead into JAX's exit barrier.
+        watch.end(Fault(1, str(error)))
+    compat.bind_gloo(own_address(entries, job.rank))
+    return watch

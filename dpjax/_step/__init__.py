@@ -1,0 +1,1 @@
+"""The training step: plan, accumulate, reduce, update."""

@@ -1,0 +1,91 @@
+"""The stored form of the state and its shardings, from the plan."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpjax._collectives.shards import Shard, flat_padded, is_shard
+from dpjax._core.placement import REPLICATED, PerDevice, Sharded
+from dpjax._core.state import ReducerState, TrainState, is_reducer_state
+from dpjax._core.trees import PyTree, by_path, describe, differences, from_paths, listing
+from dpjax._reducers.types import States
+from dpjax._step.plan import LeafPlan, StepPlan
+
+_OTHER_STEP = (
+    "Start from the init that came with this step. To carry a run over, save it with "
+    "dpjax.Checkpoints and restore it into that state."
+)
+
+
+def stored_opt_state(plan: StepPlan, opt_state: PyTree) -> PyTree:
+    """A leaf keeps its shape, unless it is sharded and no axis divides evenly."""
+
+    def stored(leaf: LeafPlan, x: jax.Array) -> Any:
+        padded = leaf.placement == Sharded(None)
+        return Shard(flat_padded(x, plan.topology.shards), x.shape) if padded else x
+
+    return opt_state if plan.opt_state is None else jax.tree.map(stored, plan.opt_state, opt_state)
+
+
+def first_reducer_state(plan: StepPlan, params: PyTree) -> PyTree:
+    """A tree like `params` of `ReducerState`s and Nones, or None if no reducer keeps any."""
+    states = {path: leaf.reducer.init(leaf.like) for path, leaf in plan.params.items()}
+    for path, state in states.items():
+        if state:
+            errors = jnp.broadcast_to(state.error, (plan.topology.replicas, *state.error.shape))
+            states[path] = state._replace(error=errors)
+    return from_paths(params, states) if any(states.values()) else None
+
+
+def own_reducer_states(state: TrainState) -> States:
+    """Inside a step, where the first axis of each error has only this device's entry."""
+    states = by_path(state.compression, is_reducer_state)
+    return {path: own._replace(error=own.error[0]) for path, own in states.items()}
+
+
+def stored_reducer_states(state: TrainState, states: States) -> PyTree:
+    """The inverse of `own_reducer_states`."""
+    paths = by_path(state.compression, is_reducer_state)
+    stacked = (states[path]._replace(error=states[path].error[None]) for path in paths)
+    return jax.tree.structure(state.compression, is_reducer_state).unflatten(stacked)
+
+
+def _reducer_shapes(plan: StepPlan, params: PyTree) -> PyTree:
+    return jax.eval_shape(lambda: first_reducer_state(plan, params))
+
+
+def state_specs(plan: StepPlan, params: PyTree) -> TrainState:
+    """A prefix of the state with the `PartitionSpec` of each leaf's placement."""
+    topology, whole = plan.topology, REPLICATED.spec(plan.topology)
+    opt_state = jax.tree.map(lambda leaf: leaf.placement.spec(topology), plan.opt_state)
+    opt_state = whole if opt_state is None else opt_state
+    per_reducer = ReducerState(PerDevice().spec(topology), whole)
+    reducers = jax.tree.map(
+        lambda _: per_reducer, _reducer_shapes(plan, params), is_leaf=is_reducer_state
+    )
+    return TrainState(whole, opt_state, whole, whole, whole, reducers)  # type: ignore[arg-type]
+
+
+def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:
+    """The specs for `state`, which must have been made for this plan."""
+    expected = _reducer_shapes(plan, state.params)
+    sides = (describe(tree, "compression") for tree in (state.compression, expected))
+    if wrong := differences(*sides):
+        lines = [f"{name}: {given}, where this step has {own}" for name, given, own in wrong]
+        raise ValueError(f"the state is not for this compression:{listing(lines)}{_OTHER_STEP}")
+    specs = state_specs(plan, state.params)
+    if plan.opt_state is None:
+        if any(map(is_shard, jax.tree.leaves(state.opt_state, is_shard))):
+            raise ValueError(f"opt_state is sharded, and this step's is not. {_OTHER_STEP}")
+        return specs
+    whole = jax.tree.map(lambda leaf: leaf.like, plan.opt_state)
+    stored = jax.tree.leaves(jax.eval_shape(functools.partial(stored_opt_state, plan), whole))
+    given, structure = jax.tree.flatten(state.opt_state)
+    if list(map(np.shape, stored)) != list(map(np.shape, given)):
+        raise ValueError(f"opt_state is not this sharded optimizer's. {_OTHER_STEP}")
+    leaves = [leaf.placement.spec(plan.topology) for leaf in jax.tree.leaves(plan.opt_state)]
+    return dataclasses.replace(specs, opt_state=structure.unflatten(leaves))

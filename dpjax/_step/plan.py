@@ -1,0 +1,227 @@
+"""The planner: how each leaf is stored, reduced and updated.
+
+This is the only module that reads `sparse`, `compression` and `shard_optimizer`. Every other stage,
+and `init` and `explain`, follows the `LeafPlan`s. Plans are plain data, made from shapes alone, so
+all processes make the same. One thing needs the traced loss, which `init` has not seen: how a table
+is looked up. `with_lookups` adds that, and changes nothing in how the state is stored.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from dpjax._collectives.cost_model import (
+    BucketBytes,
+    BucketLimits,
+    bucket_limits,
+    check_bucket_bytes,
+)
+from dpjax._collectives.sparse_rows import dense_is_cheaper
+from dpjax._core.checks import check_count, check_flag, check_global_batch
+from dpjax._core.dtypes import accumulation_bytes
+from dpjax._core.placement import (
+    REPLICATED,
+    Placement,
+    Sharded,
+    shard_dim,
+    should_shard,
+)
+from dpjax._core.topology import Topology
+from dpjax._core.trees import Path, PyTree, by_path, map_named
+from dpjax._embeddings.tables import find_tables
+from dpjax._execute.replicate import check_trainable
+from dpjax._loss.traces import overwritten
+from dpjax._reducers.all_reduce import AllReduce
+from dpjax._reducers.maximum import Max
+from dpjax._reducers.powersgd import PowerSGD, PowerSGDReducer
+from dpjax._reducers.reduce_scatter import ReduceScatter
+from dpjax._reducers.sparse_rows import SparseAllReduce
+from dpjax._reducers.types import Reducer
+from dpjax._runtime.mesh import topology_of
+
+Compression = Literal["bf16", "fp16"] | PowerSGD | None
+COMPRESSORS: dict[str, Reducer] = {
+    "bf16": AllReduce(jnp.bfloat16),
+    "fp16": AllReduce(jnp.float16),
+}
+
+
+class Update(enum.Enum):
+    DENSE = "dense"
+    ON_SHARDS = "on shards"
+    """Each device updates its shard, and the shards are all-gathered."""
+    LAZY = "lazy"
+    """Only the rows that have a gradient."""
+    OVERWRITE = "overwrite"
+    """The reduced gradient is the next value. The optimizer sees a gradient of zero."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafPlan:
+    """Of a parameter or, with no reducer and no update, of a leaf of the optimizer's state."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    placement: Placement = REPLICATED
+    reducer: Reducer = None  # type: ignore[assignment]
+    update: Update | None = None
+    table: str | None = None
+    """The user's name for it, if it is an embedding table."""
+
+    @property
+    def like(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    topology: Topology
+    limits: BucketLimits
+    params: dict[Path, LeafPlan]
+    opt_state: PyTree = None
+    """A tree of `LeafPlan`s, or None if all of it is replicated."""
+
+    @property
+    def tables(self) -> dict[Path, str]:
+        return {path: leaf.table for path, leaf in self.params.items() if leaf.table is not None}
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether there is more than one bucket's worth, so that some can start early."""
+        nbytes = sum(map(accumulation_bytes, self.params.values()))
+        return self.topology.replicas > 1 and nbytes > self.limits.last
+
+    def updated_by(self, update: Update) -> list[Path]:
+        return [path for path, leaf in self.params.items() if leaf.update is update]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The checked options of a step. Processes compare them before they compile."""
+
+    topology: Topology
+    accumulate: int
+    bucket_bytes: BucketBytes
+    compression: Compression
+    sparse: tuple[str, ...]
+    shard_optimizer: bool
+    global_batch: bool | None
+
+
+def make_options(
+    mesh: Mesh,
+    *,
+    accumulate: int = 1,
+    bucket_bytes: BucketBytes = "auto",
+    compression: Compression = None,
+    sparse: Sequence[str] = (),
+    shard_optimizer: bool = False,
+    global_batch: bool | None = None,
+    has_state: bool = True,
+) -> Options:
+    """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
+    names = (sparse,) if isinstance(sparse, str) else sparse
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"sparse={sparse!r} is not valid. Pass paths such as ['embed/embedding'].")
+    if type(_compressor(compression)).init is not Reducer.init and not has_state:
+        raise ValueError(
+            f"{compression} keeps state between steps, and value_and_grad has none. "
+            'Use make_train_step, or compression="bf16".'
+        )
+    if check_flag("shard_optimizer", shard_optimizer) and names:
+        raise ValueError(
+            "shard_optimizer=True does not work with sparse: every device updates the touched "
+            "rows of a table, so it needs all of their state. Leave out one of the two."
+        )
+    return Options(
+        topology_of(mesh),
+        check_count("accumulate", accumulate),
+        check_bucket_bytes(bucket_bytes),
+        compression,
+        tuple(sorted(names)),
+        bool(shard_optimizer) and mesh.size > 1,
+        check_global_batch(global_batch),
+    )
+
+
+def _compressor(compression: Compression) -> Reducer:
+    if isinstance(compression, PowerSGD):
+        return PowerSGDReducer(compression.rank)
+    if compression not in (None, *COMPRESSORS):
+        names = ", ".join(f'"{name}"' for name in COMPRESSORS)
+        raise ValueError(
+            f"compression={compression!r} is not valid. Pass None, {names} or dpjax.PowerSGD(rank)."
+        )
+    return COMPRESSORS[compression] if compression else AllReduce()
+
+
+def plan_step(
+    options: Options, params: PyTree, optimizer: optax.GradientTransformation | None = None
+) -> StepPlan:
+    """Only the shapes and dtypes of `params` are read."""
+    check_trainable(params)
+    topology, compressor = options.topology, _compressor(options.compression)
+    tables = find_tables(params, options.sparse)
+    scales = overwritten(params) if options.global_batch is not False else []
+
+    def is_sharded(x: Any) -> bool:
+        return options.shard_optimizer and should_shard(x, topology.shards)
+
+    def plan_parameter(path: Path, x: Any) -> LeafPlan:
+        leaf = LeafPlan(path, x.shape, x.dtype)
+        if path in scales:
+            return dataclasses.replace(leaf, reducer=Max(), update=Update.OVERWRITE)
+        if path in tables:  # Never compressed: rounding to zero would change which rows move.
+            lazy: Any = {"update": Update.LAZY, "table": tables[path]}
+            return dataclasses.replace(leaf, reducer=SparseAllReduce(), **lazy)
+        reducer = compressor if compressor.accepts(leaf.like) else AllReduce()
+        if not is_sharded(x):
+            return dataclasses.replace(leaf, reducer=reducer, update=Update.DENSE)
+        reducer = ReduceScatter(reducer.wire) if isinstance(reducer, AllReduce) else reducer
+        return dataclasses.replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
+
+    def plan_state(path: Path, x: Any) -> LeafPlan:
+        placement = Sharded(shard_dim(x.shape, topology.shards)) if is_sharded(x) else REPLICATED
+        return LeafPlan(path, x.shape, x.dtype, placement)
+
+    leaves = {path: plan_parameter(path, x) for path, x in by_path(params).items()}
+    nbytes = sum(map(accumulation_bytes, leaves.values()))
+    opt_state = None
+    if optimizer and options.shard_optimizer:
+        opt_state = map_named(plan_state, jax.eval_shape(optimizer.init, params), "")
+    limits = bucket_limits(options.bucket_bytes, topology.link, nbytes)
+    return StepPlan(topology, limits, leaves, opt_state)
+
+
+def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
+    """`lookups` counts the rows that a device reads, for the tables that it only looks up in."""
+    leaves = dict(plan.params)
+    for path in plan.tables:
+        whole = dataclasses.replace(leaves[path], reducer=AllReduce())
+        if path not in lookups:
+            leaves[path] = dataclasses.replace(whole, update=Update.DENSE, table=None)
+        elif dense_is_cheaper(whole.shape[0], plan.topology.replicas * lookups[path]):
+            leaves[path] = whole
+    return dataclasses.replace(plan, params=leaves)
+
+
+def uncompressed(plan: StepPlan) -> StepPlan:
+    """For a line search, which needs whole and exact gradients in the middle of an update."""
+    paths = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
+    plain = {path: dataclasses.replace(plan.params[path], reducer=AllReduce()) for path in paths}
+    return dataclasses.replace(plan, params=plan.params | plain)
+
+
+def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
+    """Whether a gradient that a scan stacks is worth an all-reduce for each layer."""
+    leaf = plan.params[path]
+    large = accumulation_bytes(leaf) > plan.limits.layer * leaf.shape[0]
+    return isinstance(leaf.reducer, AllReduce) and large

@@ -1,0 +1,230 @@
+"""The step builder."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from dpjax._collectives.cost_model import BucketBytes
+from dpjax._core.checks import check_flag
+from dpjax._core.state import TrainState
+from dpjax._core.trees import PyTree
+from dpjax._data.batch import Batch
+from dpjax._execute.spmd_function import (
+    Report,
+    SpmdFunction,
+    placed_extra,
+    refuse_donated,
+    signature,
+)
+from dpjax._inspect.explain import Explanation, explain, outline_for
+from dpjax._inspect.h100 import imagined_mesh
+from dpjax._loss.types import Context
+from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.mesh import data_mesh
+from dpjax._runtime.preemption import preemption
+from dpjax._step.init import Init, first_state
+from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
+from dpjax._step.plan import Compression, Options, StepPlan, make_options, plan_step, uncompressed
+from dpjax._step.update import for_optimizer, is_finite, select, update
+from dpjax._step.value_and_grad import global_gradients
+
+
+class Step:
+    """The compiled step that `make_train_step` returns.
+
+    Example:
+        >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
+        >>> state, batch = init(0.0), dpjax.shard(np.ones(8))
+        >>> table = step.explain(state, batch)
+        >>> memory = step.lower(state, batch).compile().memory_analysis()
+        >>> state, metrics = jax.jit(step, compiler_options=step.compiler_options)(state, batch)
+    """
+
+    def __init__(
+        self, function: SpmdFunction, build: Callable[[Mesh], tuple[Init, SpmdFunction]]
+    ) -> None:
+        self._function, self._build = function, build
+
+    def __call__(
+        self, state: TrainState, batch: PyTree, extra: PyTree = None
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Starts one step and returns at once. `batch` is a `Batch`, or this process's rows.
+
+        `extra` reaches the loss as `ctx.extra`. It has no rows and must be the same on every
+        process. It is neither differentiated nor donated.
+        """
+        _check_state(state)
+        if extra is not None:
+            extra = placed_extra(self._function.mesh, extra)
+        if is_tracing():
+            return self._function(state, batch, extra)[0]
+        # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
+        if getattr(state.key, "is_deleted", bool)():
+            refuse_donated(state)
+        preemption.point(state)
+        results, _ = self._function(state, batch, extra)
+        if preemption.on_step:
+            preemption.on_step(state, results[0])
+        return results
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """What keeps the buckets apart. Pass it to a `jax.jit` of your own around the step."""
+        return dict(self._function.compiler_options)
+
+    def lower(self, state: TrainState, batch: PyTree, extra: PyTree = None) -> jax.stages.Lowered:
+        """JAX's `lower`. The arguments may hold `ShapeDtypeStruct`s."""
+        _check_state(state)
+        return self._function.trace(state, batch, extra)[0].lower()
+
+    def explain(
+        self, state: TrainState, batch: PyTree, extra: PyTree = None, *, gpus: int | None = None
+    ) -> Explanation:
+        """Tables, to print, of the plan, its buckets and the collectives that XLA compiled.
+
+        With `gpus`, the step is compiled for that many H100s, eight to a host, and `batch` is the
+        global batch. That needs JAX's CUDA plugin and no GPU, and only shapes are read.
+        """
+        _check_state(state)
+        function = self._function
+        if gpus is not None:
+            init, function = self._build(imagined_mesh(gpus))
+            state, batch = outline_for(init, state, batch)
+            extra = jax.eval_shape(lambda: extra)
+        traced, report = function.trace(state, batch, extra)
+        return explain(traced, report.summary, function.mesh)
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, TrainState):
+        raise TypeError(f"state is a {type(state).__name__}. Pass what init(params) returned.")
+
+
+def make_train_step(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    mesh: Mesh | None = None,
+    accumulate: int = 1,
+    bucket_bytes: BucketBytes = "auto",
+    compression: Compression = None,
+    sparse: Sequence[str] = (),
+    shard_optimizer: bool = False,
+    skip_nonfinite: bool = False,
+    donate: bool = True,
+    global_batch: bool | None = None,
+) -> tuple[Init, Step]:
+    """Builds a step that gives, on all devices, what one device gives on the whole batch.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` or `loss_fn(params, batch, ctx)`, written for one device.
+            It returns a scalar, one loss for each row, or an `Output`.
+        optimizer: Any Optax transformation. It sees the global gradient.
+        mesh: The devices to use, if not all of the job's.
+        accumulate: Gradient accumulation: the number of micro-batches on each device.
+        bucket_bytes: The most bytes of gradient that share a collective, or "auto" to take sizes
+            and algorithms from a cost model.
+        compression: "bf16", "fp16" or `PowerSGD(rank)`, to send fewer bytes and lose exactness.
+        sparse: Paths of embedding tables in the parameters, such as `["embed/embedding"]`. Their
+            gradients are all-gathered as rows, and only rows with a gradient are updated.
+        shard_optimizer: Whether each device keeps and updates only a shard of the optimizer's
+            state, as in ZeRO-1. The results are the same.
+        skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
+            state as it was. `metrics["skipped"]` tells when.
+        donate: Whether a step reuses the memory of the state that it is given.
+        global_batch: For rows that see other rows, as in BatchNorm or in-batch negatives. True
+            gives the one-device result. None lets each device see only its own rows, and warns.
+            False does that in silence, and takes every scalar as the mean over a device's rows.
+
+    Returns:
+        `init(params, *, model_state=None, seed=0) -> TrainState` and
+        `step(state, batch, extra=None) -> (state, metrics)`.
+
+    Example:
+        >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
+        >>> state, metrics = step(init(jnp.zeros(())), np.array([1.0, 2.0, 3.0, 4.0]))
+        >>> float(state.params)
+        -2.5
+    """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
+    flags = {"skip_nonfinite": skip_nonfinite, "donate": donate}
+    flags = {name: check_flag(name, value) for name, value in flags.items()}
+
+    def build(mesh: Mesh) -> tuple[Init, SpmdFunction]:
+        options = make_options(
+            mesh,
+            accumulate=accumulate,
+            bucket_bytes=bucket_bytes,
+            compression=compression,
+            sparse=sparse,
+            shard_optimizer=shard_optimizer,
+            global_batch=global_batch,
+        )
+        plans: dict[Any, StepPlan] = {}
+
+        def plan_for(params: PyTree) -> StepPlan:
+            if (key := signature(params)) not in plans:
+                plans[key] = plan_step(options, params, optimizer)
+            return plans[key]
+
+        def specs(state: TrainState) -> tuple[PyTree, PyTree]:
+            given = checked_specs(plan_for(state.params), state)
+            return given, (given, P())
+
+        function = SpmdFunction(
+            functools.partial(_step, loss_fn, optimizer, options, plan_for, skip_nonfinite),
+            mesh,
+            options=vars(options) | flags,
+            loss=lambda results: results[1]["loss"],
+            specs=specs,
+        )
+        return functools.partial(first_state, optimizer, plan_for), function
+
+    init, function = build(data_mesh(mesh))
+    return init, Step(function, build)
+
+
+def _step(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    options: Options,
+    plan_for: Callable[[PyTree], StepPlan],
+    skip_nonfinite: bool,
+    state: TrainState,
+    batch: Batch,
+    extra: PyTree,
+    count: int | None,
+) -> tuple[PyTree, Report]:
+    """One step, as each device runs it."""
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+    ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
+    plan, states = plan_for(state.params), own_reducer_states(state)
+    gradients = global_gradients(loss_fn, options, plan, state.params, ctx, batch, count, states)
+
+    def line_search(params: PyTree) -> tuple[jax.Array, PyTree]:
+        exact = uncompressed(gradients.plan)
+        found = global_gradients(loss_fn, options, exact, params, ctx, batch, count, {})
+        return found.output.loss, for_optimizer(found, params)
+
+    output = gradients.output
+    metrics = {"loss": output.loss, **output.metrics}
+    accept, model_state = gradients.has_weight, output.model_state
+    if skip_nonfinite:
+        if "skipped" in metrics:
+            raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
+        # Reduced values are the same everywhere, so all devices decide alike.
+        finite = is_finite(gradients, state.model_state)
+        accept, model_state = finite & accept, select(finite, model_state, state.model_state)
+        metrics["skipped"] = ~finite
+    params, opt_state = update(optimizer, state, gradients, line_search, accept)
+    reducers = select(accept, stored_reducer_states(state, gradients.states), state.compression)
+    new = {"params": params, "opt_state": opt_state, "model_state": model_state}
+    state = dataclasses.replace(state, step=state.step + 1, compression=reducers, **new)
+    return (state, metrics), gradients.report

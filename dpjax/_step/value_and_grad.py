@@ -1,0 +1,184 @@
+"""The global gradient: a step without its optimizer. `value_and_grad` offers it to custom loops."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from dpjax._collectives.cost_model import BucketBytes
+from dpjax._collectives.sparse_rows import from_dense, is_sparse, map_values
+from dpjax._core.dtypes import is_key
+from dpjax._core.trees import PyTree, by_path, from_paths
+from dpjax._data.batch import Batch
+from dpjax._embeddings.lazy_update import touched
+from dpjax._embeddings.tables import count_lookups
+from dpjax._execute.replicate import on_mesh
+from dpjax._execute.spmd_function import Report, SpmdFunction, placed_extra, refuse_donated
+from dpjax._inspect.explain import LeafRecord, StepSummary
+from dpjax._loss.global_batch import Setting
+from dpjax._loss.gradient import make_objective
+from dpjax._loss.micro_batches import last_of
+from dpjax._loss.types import Context, Output
+from dpjax._reducers.types import Communicator, Grads, States
+from dpjax._runtime.mesh import data_mesh
+from dpjax._step.backward import local_sums
+from dpjax._step.plan import Options, StepPlan, Update, make_options, plan_step, with_lookups
+from dpjax._step.reduce import reduce
+
+_SECOND_PASS = (
+    "The loss is not linear in its sums over rows, so with accumulate the model takes one more "
+    "forward pass, to total them before the backward pass."
+)
+_GATHERS = (
+    "Rows see other rows by position, so global_batch=True gathers them there, and compiles once "
+    "for each number of real rows."
+)
+
+
+class Gradients(NamedTuple):
+    output: Output
+    grads: Grads
+    """NaN when the total weight is zero. A leaf may be `SparseRows` or a `Shard`."""
+    states: States
+    has_weight: jax.Array | bool
+    """Whether the total weight is not zero: plain True where that is known beforehand."""
+    plan: StepPlan
+    """With what the traced loss has shown of the tables."""
+    report: Report
+
+
+def global_gradients(
+    loss_fn: Callable[..., Any],
+    options: Options,
+    plan: StepPlan,
+    params: PyTree,
+    ctx: Context,
+    batch: Batch,
+    count: int | None,
+    states: States,
+) -> Gradients:
+    """Trace, accumulate, reduce. It runs on each device, and `ctx` has no rows yet."""
+    replicas, rounds = plan.topology.replicas, options.accumulate
+    rows, overwrites = replicas * len(batch.mask), bool(plan.updated_by(Update.OVERWRITE))
+    setting = Setting(options.global_batch, rounds * replicas, rows, count, rounds, True)
+    objective, micro_batches = make_objective(loss_fn, params, ctx, batch, setting, overwrites)
+    loss, last = objective.loss, last_of(micro_batches)
+    args = last.args(params, ctx)
+    lookups, notes = count_lookups(loss.jaxpr, (*args, last.part), plan.tables)
+    plan = with_lookups(plan, {path: rounds * n for path, n in lookups.items()})
+
+    comm = Communicator(plan.topology, plan.limits)
+    local = local_sums(objective, plan, comm, params, ctx, micro_batches)
+    output, grads, states = reduce(objective, plan, comm, params, args[2], local, states)
+
+    gathers = loss.fn.decision.gathers
+    report = Report(
+        loss.hazards,
+        loss.warnings + notes,
+        coupled=any(loss.fn.decision.coupling),
+        needs_count=gathers,
+        summary=_summary(
+            plan, comm, (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers
+        ),
+    )
+    has_weight = True if batch._filled and not loss.weighted else output.weight != 0
+    return Gradients(output, grads, states, has_weight, plan, report)
+
+
+def _summary(plan: StepPlan, comm: Communicator, notes: tuple[str, ...]) -> StepSummary:
+    leaves = tuple(
+        LeafRecord(p, math.prod(x.shape), x.reducer.algorithm(plan.topology.link), x.update.value)
+        for p, x in plan.params.items()
+        if x.update
+    )
+    return StepSummary(leaves, tuple(comm.records), notes)
+
+
+class ValueAndGrad(Protocol):
+    def __call__(
+        self,
+        params: PyTree,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        key: jax.Array | None = None,
+        extra: PyTree = None,
+    ) -> tuple[Output, PyTree]: ...
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    mesh: Mesh | None = None,
+    accumulate: int = 1,
+    bucket_bytes: BucketBytes = "auto",
+    compression: Literal["bf16", "fp16"] | None = None,
+    sparse: Sequence[str] = (),
+    global_batch: bool | None = None,
+) -> ValueAndGrad:
+    """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
+
+    The options are those of `make_train_step`.
+
+    Returns:
+        `(params, batch, *, model_state=None, key=None, extra=None) -> (Output, grads)`.
+        The `Output` holds the global loss, total weight, metrics and model state. The arguments
+        other than `batch` must be the same on every process. Without a `key`, every call draws the
+        same random numbers. The gradient of a `sparse` table is a `SparseRows`.
+
+    Example:
+        >>> output, grad = dpjax.value_and_grad(lambda w, x: w * x)(2.0, np.array([1.0, 2.0, 3.0]))
+        >>> float(output.loss), float(grad)
+        (4.0, 2.0)
+    """
+    mesh = data_mesh(mesh)
+    options = make_options(
+        mesh,
+        accumulate=accumulate,
+        bucket_bytes=bucket_bytes,
+        compression=compression,
+        sparse=sparse,
+        global_batch=global_batch,
+        has_state=False,
+    )
+
+    def body(
+        given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
+    ) -> tuple[PyTree, Report]:
+        params, plan = given["params"], plan_step(options, given["params"])
+        key = jax.random.key(0) if given["key"] is None else given["key"]
+        key = key if is_key(key) else jax.random.wrap_key_data(key)
+        ctx = Context(key, given["model_state"], None, step=jnp.zeros((), jnp.int32), extra=extra)
+        result = global_gradients(loss_fn, options, plan, params, ctx, batch, count, {})
+        grads = {}
+        for path, x in by_path(params).items():
+            update = result.plan.params[path].update
+            grad, idle = result.grads[path], x if update is Update.OVERWRITE else 0
+            grad = map_values(functools.partial(_if_weighted, result.has_weight, idle), grad)
+            whole_table = update is Update.LAZY and not is_sparse(grad)
+            grads[path] = from_dense(grad, touched(grad)) if whole_table else grad
+        return (result.output, from_paths(params, grads)), result.report
+
+    function = SpmdFunction(body, mesh, options=vars(options), loss=lambda results: results[0].loss)
+
+    def apply(
+        params: PyTree,
+        batch: PyTree,
+        *,
+        model_state: PyTree = None,
+        key: jax.Array | None = None,
+        extra: PyTree = None,
+    ) -> tuple[Output, PyTree]:
+        refuse_donated({"params": params, "model_state": model_state})
+        given = on_mesh(mesh, params=params, model_state=model_state, key=key)
+        return function(given, batch, placed_extra(mesh, extra))[0]
+
+    return apply
+
+
+def _if_weighted(has_weight: jax.Array | bool, otherwise: Any, grad: jax.Array) -> jax.Array:
+    return jnp.where(has_weight, grad, otherwise)

@@ -1,1 +1,0 @@
-"""The step builder and its stages."""

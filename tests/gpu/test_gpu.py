@@ -1,0 +1,29 @@
+"""On this host's GPUs, one process for each: `pytest -m gpu`."""
+
+import os
+import re
+
+import pytest
+
+from dpjax._launch.resources import usable_gpus
+from tests.jobs import DPJAX, ROOT, finish, start, succeed
+
+GPUS = usable_gpus({**os.environ, "JAX_PLATFORMS": "cuda"})
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU and dpjax[cuda]")]
+ON_GPUS = {"JAX_PLATFORMS": "cuda,cpu", "XLA_FLAGS": "", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+
+
+def test_the_doctor_finds_every_collective_right():
+    status, output = finish(start(*DPJAX, "doctor", **ON_GPUS))
+    assert status == 0, output
+
+
+@pytest.mark.parametrize("name", ["options", "models"])
+def test_steps_give_the_one_device_result(name):
+    output = succeed("tests/scripts/in_job.py", f"tests/step/test_{name}.py", cwd=ROOT, **ON_GPUS)
+    assert len(re.findall(r"\d+ passed", output)) == GPUS, output
+
+
+def test_mnist_learns():
+    output = succeed("examples/mnist.py", cwd=ROOT, **ON_GPUS)
+    assert float(re.findall(r"([\d.]+)%", output)[-1]) >= 97

@@ -1,0 +1,99 @@
+"""Unmodified one-device losses against `jax.value_and_grad` on the whole batch."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import dpjax
+from tests.loss.catalogue import (
+    COUPLED,
+    COUPLED_BY_DATA,
+    EVERY,
+    REDUCTIONS,
+    make_batch,
+    make_params,
+)
+from tests.oracle import assert_close, mesh_of, mine
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+EVEN, SHORT = 24, 13
+
+
+@functools.cache
+def expected(name, rows):
+    loss = jax.value_and_grad(lambda p, b: EVERY[name](p, b).mean())
+    return jax.device_get(jax.jit(loss)(make_params(), make_batch(rows)))
+
+
+def check(name, devices, rows=(EVEN, SHORT), **options):
+    options["global_batch"] = None if name in REDUCTIONS else True
+    fn = dpjax.value_and_grad(EVERY[name], mesh=mesh_of(devices), **options)
+    for n in rows:
+        output, grads = fn(make_params(), mine(make_batch(n)))
+        assert_close((output.loss, grads), expected(name, n))
+
+
+@pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param(1, marks=pytest.mark.newest),
+        pytest.param(3, marks=pytest.mark.everywhere),
+        pytest.param(8, marks=pytest.mark.newest),
+    ],
+)
+@pytest.mark.parametrize("name", EVERY)
+def test_even_and_padded(name, devices):
+    check(name, devices)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("devices", [1, pytest.param(3, marks=pytest.mark.everywhere), 8])
+@pytest.mark.parametrize("name", [*REDUCTIONS, *COUPLED_BY_DATA])
+def test_accumulated(name, devices):
+    """On eight devices, each micro-batch has a single row."""
+    check(name, devices, accumulate=3)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", COUPLED)
+def test_one_row_on_each_device(name):
+    check(name, 8, rows=[7])
+
+
+@pytest.mark.parametrize("name", COUPLED)
+def test_what_accumulation_cannot_make_exact_is_refused(name):
+    with pytest.raises(
+        ValueError, match=r"cannot be exact with accumulate=2: the code at .*losses"
+    ):
+        check(name, 3, accumulate=2)
+
+
+@pytest.mark.parametrize("name", [*COUPLED, *COUPLED_BY_DATA])
+def test_rows_that_see_other_rows_warn_once_with_the_line(name):
+    init, step = dpjax.make_train_step(EVERY[name], optax.sgd(1), mesh=mesh_of(3))
+    state = jax.eval_shape(init, make_params())
+    with pytest.warns(UserWarning, match=r"(?s)catalogue\.py:\d+ \(.*global_batch=True") as seen:
+        step.lower(state, make_batch(EVEN))
+        step.lower(state, make_batch(2 * EVEN + 1))
+    assert len(seen) == 1
+
+
+@pytest.mark.newest
+@pytest.mark.filterwarnings("ignore:the table")
+@pytest.mark.parametrize("option", ["shard_optimizer", "sparse"])
+@pytest.mark.parametrize("name", EVERY)
+def test_with_a_sharded_optimizer_or_a_sparse_table(name, option):
+    init, step = dpjax.make_train_step(
+        EVERY[name],
+        optax.sgd(1.0, momentum=0.5),
+        mesh=mesh_of(3),
+        accumulate=1 if name in COUPLED or option == "shard_optimizer" else 2,
+        global_batch=None if name in REDUCTIONS else True,
+        **{option: ["table"] if option == "sparse" else True},
+    )
+    state, metrics = step(init(make_params()), make_batch(SHORT))
+    moved = jax.tree.map(np.subtract, make_params(), state.params)
+    assert_close((metrics["loss"], moved), expected(name, SHORT))

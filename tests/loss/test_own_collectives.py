@@ -1,0 +1,164 @@
+"""Losses that were written for several devices keep their meaning, and never count padding."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import dpjax
+from tests.loss.test_global_batch import gradient
+from tests.oracle import assert_close, mesh_of, normal
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+everywhere = pytest.mark.everywhere
+
+
+def info_nce(w, x):
+    scores = jnp.tanh(x @ w) @ x.T
+    return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(x)))
+
+
+def gathered_info_nce(w, x, ctx):
+    everyone = dpjax.all_gather_ragged(x, ctx.mask.sum(), ctx.axis)
+    scores = jnp.tanh(x @ w) @ everyone.values.T
+    scores = jnp.where(jnp.arange(scores.shape[1]) < everyone.total, scores, -1e9)
+    labels = everyone.offsets[lax.axis_index(ctx.axis)] + jnp.arange(len(x))
+    return optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+
+
+def normalised(w, x, ctx=None):
+    layer = dpjax.linen.BatchNorm(False, use_bias=False, use_scale=False)
+    return jnp.sin(layer.apply({}, x @ w, mask=ctx and ctx.mask, mutable=True)[0]) ** 2
+
+
+@everywhere
+@pytest.mark.parametrize("global_batch", [None, True])
+@pytest.mark.parametrize("end", [lambda x: x, jnp.mean, lambda x: jnp.sqrt(x.sum())])
+@pytest.mark.parametrize(("ours", "plain"), [(gathered_info_nce, info_nce), (normalised,) * 2])
+def test_masked_collectives_with_any_ending(ours, plain, end, global_batch):
+    w, x = normal(0, 3, 3), normal(1, 13, 3)
+    result = gradient(lambda w, x, ctx: end(ours(w, x, ctx)), w, x, global_batch=global_batch)
+    assert_close(result, jax.value_and_grad(lambda w: end(plain(w, x)).mean())(w))
+
+
+@pytest.mark.parametrize("rows", [16, 13])
+def test_a_sum_that_goes_into_a_collective_stays_one_devices(rows):
+    def loss_fn(w, x, ctx):
+        total, count = dpjax.all_reduce(((w * x * ctx.mask).sum(), ctx.mask.sum()), ctx.axis)
+        return total / count
+
+    x = normal(0, rows)
+    assert_close(gradient(loss_fn, 1.0, x), (x.mean(), x.mean()))
+    assert_close(
+        gradient(lambda w, x: lax.pmean((w * x).mean(), "data"), 1.0, x[:8])[1], x[:8].mean()
+    )
+
+
+def test_a_mean_scaled_by_hand_keeps_its_meaning_and_says_so():
+    def loss_fn(w, x, ctx):
+        return (w * x).sum() / lax.psum(ctx.mask.sum(), ctx.axis) * lax.axis_size(ctx.axis)
+
+    x = normal(0, 8)
+    with pytest.warns(UserWarning, match="counts as the mean over its rows"):
+        assert_close(gradient(loss_fn, 1.0, x)[1], x.mean())
+        with pytest.raises(ValueError, match="this batch is padded|This batch is padded"):
+            gradient(loss_fn, 1.0, x[:7])
+    with pytest.raises(ValueError, match="own collectives"):
+        gradient(loss_fn, 1.0, x, global_batch=True)
+
+
+def through_a_ref(x, ctx):
+    ref = jax.new_ref(jnp.zeros(()))
+    ref[...] = x.sum()
+    return lax.psum(ref[...], ctx.axis) + ctx.mask.sum()
+
+
+def under_remat(x, ctx):
+    return jax.checkpoint(lambda x, mask: lax.psum(x.sum(), "data") * mask)(x, ctx.mask)
+
+
+def in_a_while_loop(x, ctx):
+    def body(carry):
+        return carry[0] + 1, lax.psum(x.sum(), "data") * ctx.mask
+
+    return lax.while_loop(lambda carry: carry[0] < 1, body, (0, x))[1]
+
+
+UNMASKED = {
+    "psum_scatter": lambda x, ctx: lax.psum_scatter(x, ctx.axis, tiled=True).sum() * ctx.mask,
+    "all_to_all": lambda x, ctx: lax.all_to_all(x, ctx.axis, 0, 0, tiled=True),
+    "ppermute": lambda x, ctx: lax.ppermute(x, ctx.axis, [(0, 1), (1, 0)]),
+    "packed": lambda x, ctx: jnp.divide(
+        *dpjax.all_reduce((x.sum(), ctx.mask.sum(dtype=float)), "data")
+    ),
+    "divided": lambda x, ctx: lax.psum(x.sum() / ctx.mask.sum(), ctx.axis),
+    "remat": under_remat,
+    "while": in_a_while_loop,
+}
+
+
+@pytest.mark.parametrize("name", UNMASKED)
+def test_an_unmasked_collective_refuses_padding(name):
+    def loss_fn(w, x, ctx):
+        return w * x * UNMASKED[name](x, ctx)
+
+    fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(2))
+    fn(1.0, normal(0, 8))
+    with pytest.raises(ValueError, match="without ctx.mask"):
+        fn(1.0, normal(0, 7))
+
+
+@pytest.mark.parametrize("global_batch", [None, False])
+def test_an_unmasked_sum_is_followed_through_a_ref(global_batch):
+    """By `evaluate`, since jax 0.10 cannot differentiate around such a ref."""
+
+    def fn(_, x, ctx):
+        return x * through_a_ref(x, ctx)
+
+    warned = contextlib.nullcontext() if global_batch is False else pytest.warns(match="jax.Ref")
+    with warned, pytest.raises(ValueError, match="without ctx.mask"):
+        dpjax.evaluate(fn, None, [normal(0, 7)], global_batch=global_batch)
+
+
+@pytest.mark.skipif("jax_remat3" not in jax.config.values, reason="this JAX has one remat only")
+@pytest.mark.parametrize("global_batch", [None, False])
+def test_the_new_remat_is_read_too(global_batch):
+    x = normal(0, 7)
+    before = jax.config.values["jax_remat3"]
+    jax.config.update("jax_remat3", True)
+    try:
+        with pytest.raises(ValueError, match="without ctx.mask"):
+            gradient(lambda w, x, ctx: w * under_remat(x, ctx), 1.0, x, global_batch=global_batch)
+        norm = jax.checkpoint(lambda w, x: jnp.sqrt(((w * x) ** 2).sum()))
+        assert_close(gradient(norm, 1.0, x)[1], np.linalg.norm(x))
+    finally:
+        jax.config.update("jax_remat3", before)
+
+
+def test_collectives_under_accumulation_say_that_they_see_a_micro_batch():
+    args = lambda w, x, ctx: normalised(w, x, ctx), normal(0, 3, 3), normal(1, 16, 3)
+    gradient(*args, accumulate=2, global_batch=False)
+    with pytest.warns(UserWarning, match="one micro-batch of each device"):
+        gradient(*args, accumulate=2)
+    with pytest.raises(ValueError, match="one micro-batch of each device"):
+        gradient(*args, accumulate=2, global_batch=True)
+
+
+def test_what_tracing_found_belongs_to_the_parameters_that_it_was_traced_with():
+    def loss_fn(params, x):
+        return params["rows"] * x if "rows" in params else (params["mean"] * x).mean()
+
+    x = np.float32([1, 2, 6])
+    fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(2), global_batch=False)
+    for _ in range(2):
+        assert_close(fn({"rows": 1.0}, x)[1], {"rows": 3})
+        with pytest.raises(ValueError, match="one loss per row"):
+            fn({"mean": 1.0}, x)
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(1))
+    for name in ("rows", "mean", "rows"):
+        assert f"grads['{name}']" in str(step.explain(init({name: 1.0}), x))
+        assert_close(step(init({name: 1.0}), x)[0].params, {name: -2})

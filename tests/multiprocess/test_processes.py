@@ -1,0 +1,47 @@
+"""The tests marked `everywhere`, again on real processes."""
+
+import re
+
+import pytest
+
+from tests.flax_nnx import need_nnx
+from tests.jobs import DPJAX, ROOT, finish, start
+
+pytestmark = pytest.mark.slow
+JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
+JOBS += [(2, 2, "nnx"), (2, 1, "options")]
+MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
+MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap")]
+MORE += [(2, 1, name) for name in ("backward_rules", "own_collectives")]
+MORE += [(2, 2, "global_batch")]
+MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
+
+
+@pytest.mark.parametrize(
+    ("processes", "devices", "name"),
+    JOBS + [pytest.param(*job, marks=pytest.mark.newest) for job in MORE],
+)
+def test_on_real_processes(processes, devices, name):
+    if name == "nnx":
+        need_nnx()
+    job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
+    (tests,) = (x for x in ROOT.glob(f"tests/*/test_{name}.py") if x.parent.name != "released")
+    job = start(*DPJAX, "run", *job, tests, cwd=ROOT, PYTHONHASHSEED="random")
+    status, output = finish(job, timeout=600)
+    assert status == 0 and len(re.findall(r"\d+ passed", output)) == processes, output
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("test", ["test_even_and_padded", "test_accumulated"])
+def test_every_loss_on_two_processes(test):
+    job = ["run", "-n", 2, "tests/scripts/in_job.py", f"tests/loss/test_losses.py::{test}"]
+    status, output = finish(start(*DPJAX, *job, cwd=ROOT), timeout=900)
+    assert status == 0 and len(re.findall(r"\d\d passed", output)) == 2, output
+
+
+@pytest.mark.parametrize(("processes", "devices"), [(2, 1), (2, 2), (1, 3)])
+def test_replicas_at_the_default_optimisation_level(processes, devices):
+    job = ["run", "-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
+    job = start(*DPJAX, *job, "tests/multiprocess/test_replicas.py", cwd=ROOT, XLA_FLAGS="")
+    status, output = finish(job, timeout=600)
+    assert status == 0 and len(re.findall(r"\d+ passed", output)) == processes, output

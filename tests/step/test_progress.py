@@ -1,0 +1,197 @@
+"""The progress bar, and the names in a profile."""
+
+import contextlib
+import io
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jupyter_client import KernelManager
+
+import dpjax
+from dpjax import _progress
+from tests.jobs import DPJAX, environment, finish, succeed, write
+from tests.oracle import mesh_of
+
+# The loop stays in its last step until the test has seen the bar move, and made the file $SEEN.
+LOOP = """
+import os, time, dpjax, jax, numpy as np, optax
+init, step = dpjax.make_train_step(lambda w, x: w * 0 + x, optax.sgd(0.1))
+state = init(0.0)
+bar = dpjax.progress(dpjax.batches(np.arange(10.0), 4))
+for batch in bar:
+    state, metrics = step(state, batch)
+    bar.show(jax.block_until_ready(metrics))
+    time.sleep(0.2)  # Longer than the bar waits between draws.
+    while state.step == 3 and not os.path.exists(os.environ.get("SEEN", ".")):
+        time.sleep(0.01)
+bar.write("done")
+"""
+FINISHED = r"100%\|.+\| 3/3, 00:00 left, [\d.]+k? examples/s, loss 8\.5"
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def line(self):
+        return self.getvalue().split("\r")[-1]
+
+
+@contextlib.contextmanager
+def terminal():
+    with contextlib.redirect_stderr(Terminal()) as screen:
+        yield screen
+
+
+@pytest.fixture(autouse=True)
+def every_step_is_drawn(monkeypatch):
+    monkeypatch.setattr(_progress, "_DRAW_SECONDS", 0)
+
+
+class Result:
+    """An array that is ready when the test says so. A real step cannot be held on a CPU."""
+
+    __class__, ndim, waits = jax.Array, 0, False
+
+    def __init__(self, value):
+        self.value, self.ready = value, threading.Event()
+        self.is_ready, self.is_deleted = self.ready.is_set, bool
+
+    def __array__(self, *_, **__):
+        assert self.is_ready() or self.waits, "reading it would have waited for the device"
+        return np.array(self.value)
+
+    def block_until_ready(self):
+        raise AssertionError("the bar waited for the device")
+
+
+@pytest.mark.parametrize(
+    ("batches", "count", "rate"),
+    [
+        (lambda: dpjax.batches(np.ones(16), 4), "{}/4", "2.00 examples/s"),
+        (lambda: dpjax.shard_batches(np.ones(9) for _ in range(4)), "step {}", "4.50 examples/s"),
+        (lambda: [np.ones(3)] * 4, "{}/4", "0.50 steps/s"),
+    ],
+)
+def test_the_loop_runs_ahead_and_the_bar_follows_the_device(batches, count, rate, monkeypatch):
+    now = 0
+    monkeypatch.setattr("tqdm.std.time", lambda: now)
+    losses = [Result(value) for value in range(4)]
+    with terminal() as screen:
+        bar = dpjax.progress(batches())
+        loop = iter(bar)
+        for loss in losses[:2]:
+            next(loop)
+            bar.show({"loss": loss})
+        assert count.format(0) in screen.line()
+        # The first step compiles for long, which must not lower the rate.
+        for step, now in ((1, 100), (2, 102)):  # noqa: B007
+            losses[step - 1].ready.set()
+            next(loop)
+            bar.show({"loss": losses[step + 1]})
+            assert count.format(step) in screen.line() and f"loss {step - 1}" in screen.line()
+        now = 104
+        losses[2].ready.set()
+        losses[3].waits = True
+        assert next(loop, None) is None
+        assert f"{rate}, loss 2" in screen.getvalue()
+        assert count.format(4) in screen.line() and "loss 3" in screen.line()
+
+
+def test_scalars_are_shown_and_a_break_closes_the_bar():
+    gone = jnp.ones(())
+    gone.delete()
+    with terminal() as screen:
+        bar = dpjax.progress(range(5))
+        for _ in bar:
+            bar.show({"a": 3, "rows": jnp.ones(2), "gone": gone, "loss": jnp.bfloat16(0.5)})
+            break
+    assert screen.getvalue().rstrip(" ").endswith(" left, loss 0.5, a 3\n")
+    assert "1/5" in screen.line()
+    with pytest.raises(TypeError, match="metrics is a float. Pass a dict"):
+        bar.show(0.5)
+
+
+def test_it_is_quiet_without_a_terminal(capsys, tmp_path):
+    assert list(dpjax.progress(range(3))) == [0, 1, 2]
+    assert capsys.readouterr() == ("", "")
+    assert succeed("-n", 2, write(tmp_path, LOOP)) == "[0] done\n"
+
+
+@pytest.mark.newest
+def test_one_bar_moves_on_the_terminal_of_a_job(tmp_path):
+    seen, script = tmp_path / "seen", write(tmp_path, LOOP)
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 72))
+    command = [*DPJAX, "run", "-n", "2", script]
+    env = environment(TERM="xterm", SEEN=str(seen))
+    job = subprocess.Popen(command, env=env, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    chunks = []
+
+    def watch():
+        with contextlib.suppress(OSError):  # Linux's end of file.
+            while chunk := os.read(ours, 1 << 16):
+                chunks.append(chunk)
+                if b"2/3" in b"".join(chunks):
+                    seen.touch()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    status, _ = finish(job, 90)
+    watcher.join()
+    os.close(ours)
+    output = b"".join(chunks).decode()
+    assert status == 0 and re.search(FINISHED, output), output
+    assert "[1]" not in output and output.count("\x1b[K[0] done") == 1
+    assert max(map(len, output.replace("\x1b[K", "").splitlines())) == 71
+
+
+@pytest.mark.newest
+def test_in_a_notebook(tmp_path):
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+    manager.kernel_spec.argv[0] = sys.executable
+    manager.start_kernel(env=environment(IPYTHONDIR=str(tmp_path), SEEN=str(tmp_path / "seen")))
+    client, streams = manager.client(), {"stdout": "", "stderr": ""}
+
+    def collect(message):
+        if message["msg_type"] == "stream":
+            streams[message["content"]["name"]] += message["content"]["text"]
+        if "2/3" in streams["stderr"]:
+            (tmp_path / "seen").touch()
+
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        reply = client.execute_interactive(LOOP, output_hook=collect, timeout=90)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok", reply
+    assert re.search(FINISHED, streams["stderr"]) and streams["stdout"] == "done\n", streams
+
+
+def test_the_profiler_can_tell_the_parts_of_a_step_apart():
+    def loss_fn(params, ids, ctx):
+        mine = params["table"][ids] @ params["w"]
+        everyone = dpjax.all_gather_ragged(mine, ctx.mask.sum(), ctx.axis).values
+        return (mine @ everyone.T).sum(1)
+
+    init, step = dpjax.make_train_step(
+        loss_fn, optax.sgd(0.1), mesh=mesh_of(2), bucket_bytes=64, sparse=["table"]
+    )
+    state = init({"table": np.ones((1000, 4)), "w": np.ones((4, 4))})
+    program = step.lower(state, np.arange(4)).compile().as_text()
+    scopes = {"bucket_0", "bucket_1", "optimizer", "sparse", "gather"}
+    assert scopes <= set(re.findall(r"dpjax_(\w+)", program))
+    assert "transpose(jvp(dpjax_gather))" in program

@@ -1,0 +1,251 @@
+"""The same script under every launcher, and on two hosts."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.hosts import ADDRESSES, two_hosts
+from dpjax._launch import rendezvous
+from dpjax._launch.job import find_job
+from dpjax._launch.network import free_port, listen, reserve
+from dpjax._runtime.compat import has_mutual_tls
+from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
+
+pytestmark = pytest.mark.slow
+
+system = pytest.mark.system
+SCRIPT = """
+    import dpjax, numpy as np, optax, os, sys
+    world = dpjax.init()
+    if world.rank == 1 and os.path.exists("fail"):
+        os.remove("fail")
+        raise KeyError("boom")
+    init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
+    state, _ = step(init(0.0), np.full(1 + world.rank, 3.0 * world.rank))
+    tags = dpjax.host.all_gather_object(os.environ.get("TAG", ""))
+    os.write(1, f"result {state.params} of {world.size} {''.join(tags)}\\n".encode())
+"""
+
+
+def need(*programs, root=False):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    if root and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
+        pytest.skip("needs root, for namespaces")
+
+
+def check_launcher(tmp_path, *command):
+    write(tmp_path, SCRIPT)
+    status, output = finish(start(*command, cwd=tmp_path))
+    assert status == 0 and output.count("result -2.0 of 2") == 2, output
+    (tmp_path / "fail").touch()
+    status, output = finish(start(*command, cwd=tmp_path))
+    assert status != 0 and "failed first, with KeyError: 'boom'" in output, output
+    assert "dpjax: rank 1 on" in output and "dpjax: rank 0 on" not in output, output
+
+
+@system
+@pytest.mark.newest
+def test_open_mpi(tmp_path):
+    need("mpirun")
+    options = ["--allow-run-as-root", "--oversubscribe", "-n", 2]
+    check_launcher(tmp_path, "mpirun", *options, sys.executable, "script.py")
+
+
+@system
+def test_torchrun(tmp_path):
+    pytest.importorskip("torch")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+    options = ["--master-port", free_port("127.0.0.1"), "--nproc-per-node", 2]
+    check_launcher(tmp_path, *torchrun, *options, "script.py")
+
+
+WITH_A_CHILD = """
+    import dpjax, optax, pathlib, subprocess
+    loader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1))
+    with dpjax.Checkpoints("run") as checkpoints:
+        state = checkpoints.restore(init(0.0))
+        while loader.poll() is None:
+            state, _ = step(state, [1.0])
+            pathlib.Path("running").touch()
+"""
+
+
+@system
+@pytest.mark.newest
+def test_slurm(tmp_path):
+    need("slurmd", "slurmctld", "ip", root=True)
+    (tmp_path / "slurm").mkdir()
+    # The shipped file, less the GPUs that this node lacks.
+    lines = (ROOT / "examples/train.sbatch").read_text().splitlines(keepends=True)
+    write(tmp_path, "".join(line for line in lines if "--gpus" not in line), "train.sbatch")
+    write(tmp_path, SCRIPT)
+    write(tmp_path, WITH_A_CHILD, "endless.py")
+    script = f"""
+        export PATH={Path(sys.executable).parent}:$PATH
+        sbatch --wait -N 1 --ntasks-per-node=2 -o job.out train.sbatch script.py; cat job.out
+        job=$(sbatch --parsable -N 1 --ntasks-per-node=2 -o long.out train.sbatch endless.py)
+        until [ -e running ]; do sleep 0.2; done
+        scancel --batch --signal=TERM "$job"  # As --signal=B:TERM does, near the time limit.
+        until scontrol show job "$job" | grep -q Restarts=1; do sleep 0.2; done
+        scancel "$job"; cat long.out
+        salloc -n 2 python script.py
+        touch fail; srun -n 2 python script.py; echo status $?
+    """
+    slurm = ["sh", ROOT / "tests/scripts/with_slurm.sh", tmp_path / "slurm"]
+    _, output = finish(start(*slurm, "sh", "-c", script, cwd=tmp_path))
+    assert output.count("result -2.0 of 2") == 2 and output.count("result 0.0 of 1") == 1, output
+    assert "rank 1 on localhost failed first" in output and "status 1" in output, output
+    assert "SIGTERM: saved step" in output, output
+
+
+def node(rank, coordinator, *command, prefix=(), **options):
+    nodes = ["--nodes", 2, "--node-rank", rank, "--coordinator", coordinator]
+    return start(*prefix, *DPJAX, "run", *nodes, *command, **options)
+
+
+@system
+def test_two_hosts_whose_names_do_not_help_restart_together(tmp_path):
+    need("ip", root=True)
+    folders = [tmp_path / "here", tmp_path / "else where"]
+    for folder in folders:
+        folder.mkdir()
+        write(folder, SCRIPT)
+    (folders[1] / "fail").touch()
+    with two_hosts(("localhost", "unresolvable")) as hosts:
+        jobs = [
+            node(
+                i,
+                f"{ADDRESSES[0]}:29400",
+                "--max-restarts",
+                1,
+                f / "script.py",
+                prefix=hosts[i],
+                cwd=f,
+            )
+            for i, f in enumerate(folders)
+        ]
+        for status, output in map(finish, jobs):
+            assert status == 0 and "result -2.0 of 2" in output, output
+            assert "rank 1 on unresolvable failed first" in output and "restart 1" in output
+
+
+@system
+@pytest.mark.newest
+def test_two_hosts_overlap_and_compress_to_the_one_device_result():
+    need("ip", root=True)
+    tests = ["tests/scripts/in_job.py", "tests/step/test_options.py", "-k", "sparse and not fp16"]
+    with two_hosts(megabits=100) as hosts:
+        jobs = [node(i, f"{ADDRESSES[0]}:29400", *tests, prefix=hosts[i], cwd=ROOT) for i in (0, 1)]
+        for status, output in map(finish, jobs):
+            assert status == 0 and "4 passed" in output, output
+
+
+@pytest.mark.newest
+def test_a_lost_launcher_ends_the_other_node(tmp_path):
+    script = write(tmp_path, "import time; print('ready'); time.sleep(300)")
+    for lost in (0, 1):
+        address = f"127.0.0.1:{free_port('127.0.0.1')}"
+        jobs = [node(rank, address, script) for rank in (0, 1)]
+        read_until(jobs[lost], "ready")
+        jobs[lost].kill()
+        finish(jobs[lost])
+        status, output = finish(jobs[1 - lost])
+        assert status == 1 and f"launcher of node {lost}" in output
+
+
+@pytest.mark.parametrize("identical", [False, True])
+@pytest.mark.newest
+def test_two_jobs_with_one_coordinator_never_mix(tmp_path, identical):
+    script, address = write(tmp_path, SCRIPT), f"127.0.0.1:{free_port('127.0.0.1')}"
+    jobs = [
+        (tag, node(rank, address, "--timeout", 10, script, *[tag][identical:], TAG=tag))
+        for rank, tag in [(0, "a"), (1, "b"), (0, "b"), (1, "a")]
+    ]
+    results = [(tag, *finish(job)) for tag, job in jobs]
+    for tag, status, output in results:
+        assert f"of 2 {tag}{tag}" in output if status == 0 else "dpjax: " in output, output
+    assert sum("its own port" in output for _, _, output in results) >= 2
+
+
+def test_a_twin_that_greets_the_rendezvous_server_first_ends_node_0(monkeypatch):
+    cluster = rendezvous.Cluster(2, 0, "127.0.0.1", free_port("127.0.0.1"), "job", 0, 10)
+
+    def listen_and_meet_twin(host, port):
+        server = listen(host, port)
+        monkeypatch.undo()
+        with pytest.raises(RuntimeError, match="its own port"):
+            rendezvous.connect(cluster, 1)
+        return server
+
+    monkeypatch.setattr(rendezvous.network, "listen", listen_and_meet_twin)
+    with rendezvous.connect(cluster, 1) as link:
+        link.settimeout(20)
+        assert b"two launchers claim to be node 0" in link.recv(1000)
+
+
+def test_a_rendezvous_server_that_fails_says_so():
+    with rendezvous.connect(rendezvous.Cluster(1, 0, "127.0.0.1", 0, "job", 0, 10), 1) as link:
+        link.settimeout(20)
+        assert b"start" in link.recv(1000)
+        rendezvous.send(link, "result")
+        assert b"launcher failed: KeyError" in link.recv(1000)
+
+
+def test_processes_of_two_jobs_refuse_each_other(tmp_path):
+    shared = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+    shared["DPJAX_COORDINATOR"] = f"127.0.0.1:{free_port('127.0.0.1')}"
+    script = write(tmp_path, SCRIPT)
+    jobs = [start(sys.executable, script, **shared, SLURM_PROCID=i, SLURM_JOB_ID=i) for i in "01"]
+    for status, output in map(finish, jobs):
+        assert status == 1 and "Two jobs have met" in output and "result" not in output, output
+
+
+def test_a_port_is_reserved_for_one_job():
+    port = free_port("127.0.0.1")
+    with reserve("127.0.0.1", port), pytest.raises(RuntimeError, match="in use"):
+        reserve("127.0.0.1", port)
+
+
+@system
+def test_mutual_tls(tmp_path):
+    need("openssl")
+    request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=job -addext"
+    command = ["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    files = {"CERT": "cert", "KEY": "key", "CA": "cert"}
+    env = {f"JAX_MTLS_{kind}_FILE": str(tmp_path / name) for kind, name in files.items()}
+    env["JAX_DISTRIBUTED_VERIFY_SECURE_CREDENTIALS"] = "1"  # JAX refuses to run without TLS.
+    _, output = run("-n", 2, write(tmp_path, SCRIPT), **env)
+    assert ("result -2.0 of 2" if has_mutual_tls() else "has no mutual TLS") in output, output
+
+
+SLURM = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "3", "SLURM_NTASKS": "8"}
+STEP = SLURM | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[07-09,12]-ib,login"}
+MPI = {f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": "1", "SIZE": "4", "LOCAL_SIZE": "2"}.items()}
+TORCH = {"TORCHELASTIC_RUN_ID": "x", "RANK": "2", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"RANK": "1", "WORLD_SIZE": "2"}, None),
+        (SLURM, None),
+        (STEP | {"SLURM_PTY_PORT": "1"}, None),
+        (STEP | {"SLURM_STEP_ID": "4294967290"}, None),
+        (STEP, (3, 8, "gpu07-ib")),
+        (
+            STEP | MPI | {"OMPI_MCA_orte_hnp_uri": "9.0;tcp://192.0.2.5,192.0.2.6:1"},
+            (1, 4, "192.0.2.5"),
+        ),
+        (MPI | {"PMIX_NAMESPACE": "prterun-node-a-123@1"}, (1, 4, "node-a")),
+        (STEP | TORCH | {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}, (2, 4, "first")),
+    ],
+)
+def test_the_job_is_read_from_the_environment(env, expected):
+    job = find_job(env)
+    assert (job and (job.rank, job.size, job.coordinator.rpartition(":")[0])) == expected
