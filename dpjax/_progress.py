@@ -131,7 +131,7 @@ def _real_rows(batch: Any) -> int | None:
     return sum(batch._real) if isinstance(batch, Batch) and batch._real else None
 
 
-def _on_devices(tree: Any) -> list[jax.Array]:
+def _on_devices(tree: Any) -> list[Any]:
     return [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not x.is_deleted()]
 
 

@@ -27,7 +27,7 @@ from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
 from dpjax._loss.types import Context, Output, call
 from dpjax._runtime.mesh import data_mesh, replicated
-from dpjax._step.plan import Update, make_options, plan_step
+from dpjax._step.plan import Options, Update, checked_options, plan_step
 from dpjax._step.train_step import make_train_step
 
 __all__ = ["assert_matches_single_device"]
@@ -126,10 +126,10 @@ def assert_matches_single_device(
     rtol = _tolerance(program) if rtol is None else rtol
     expected = reference(params, rows, ctx)
     other = reference(params, rows, dataclasses.replace(ctx, key=jax.random.key(1)))
-    planned = {
-        k: v for k, v in step_options.items() if k not in ("mesh", "skip_nonfinite", "donate")
-    }
-    plan, wanted = plan_step(make_options(mesh, **planned), params), by_path(expected["grads"])
+    others = "mesh", "skip_nonfinite", "donate"
+    planned = {name: value for name, value in step_options.items() if name not in others}
+    plan = plan_step(checked_options(Options(mesh, **planned)), params)
+    wanted = by_path(expected["grads"])
     # These leaves are not optimised, but replaced by their gradients.
     replacements = {path: wanted[path] for path in plan.updated_by(Update.OVERWRITE)}
     expected["grads"] = from_paths(params, wanted | {p: 0 * x for p, x in replacements.items()})

@@ -39,7 +39,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="add the slow tests, and all cases of each")
+    parser.addoption("--full", action="store_true", help="add the slow tests and cases")
     parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
 
 

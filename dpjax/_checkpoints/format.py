@@ -55,7 +55,7 @@ def keys_on_disk(state: TrainState, version: int) -> dict[Keys, Keys]:
 
 def retired(params: PyTree, header: Mapping[str, Any], mesh: Mesh) -> dict[Keys, Any]:
     """The shapes of PowerSGD's state for FP8 scales, which format 1 may hold and no step has."""
-    paths, shapes = list(by_path(params)), {}
+    paths, shapes = list(by_path(params)), dict[Keys, Any]()
     for path in overwritten(params) if header["format"] == 1 else ():
         for keys in (("compression", old, str(paths.index(path))) for old in ("errors", "bases")):
             if entry := header["leaves"].get("/".join(keys)):

@@ -102,6 +102,7 @@ def reduce_buckets(
     buckets: Sequence[Bucket],
     reduce: Callable[[Bucket, dict[Any, jax.Array]], dict[Any, Any]],
     in_order: bool = False,
+    first_number: int = 0,
 ) -> dict[Any, Any]:
     """`leaves` in their accumulation dtypes, with `reduce` applied to those of each bucket.
 
@@ -113,7 +114,7 @@ def reduce_buckets(
         for key, x in leaves.items()
     }
     previous: dict[Any, Any] = {}
-    for number, bucket in enumerate(buckets):
+    for number, bucket in enumerate(buckets, first_number):
         parts = [results[key] for key in bucket.leaves]
         if in_order and previous:
             parts, previous = lax.optimization_barrier((parts, previous))

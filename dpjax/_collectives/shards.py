@@ -71,7 +71,9 @@ def padded_with(shard: Shard, value: Any, topology: Topology) -> jax.Array:
     if shard_dim(shard.shape, topology.shards) is not None:
         return shard.data
     real = math.prod(shard.shape) - lax.axis_index(topology.shard_axis) * shard.data.size
-    return jnp.where(jnp.arange(shard.data.size) < real, shard.data, shard.data.dtype.type(value))
+    return jnp.where(
+        jnp.arange(shard.data.size) < real, shard.data, jnp.array(value, shard.data.dtype)
+    )
 
 
 def all_gather_shards(

@@ -41,7 +41,7 @@ def count_lookups(
 
     The first of `args` is the parameters.
     """
-    tables, notes = dict(tables), []
+    tables, notes = dict(tables), list[str]()
     while True:
         try:
             sites = find_sites(jaxpr, args, tables)

@@ -16,14 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from dpjax._jaxpr.primitives import (
-    ADDING,
-    IDENTITIES,
-    LINEAR_IN_FIRST,
-    MULTIPLYING,
-    REDUCTIONS,
-    SCATTERS,
-)
+from dpjax._jaxpr import primitives
 from dpjax._jaxpr.propagate import Analysis
 
 
@@ -66,9 +59,9 @@ def _multiplied(a: Form, b: Form) -> Form:
 def form_of(eqn: core.JaxprEqn, args: Sequence[Form]) -> Form:
     """Of the results of an operation that calls no jaxpr."""
     name = eqn.primitive.name
-    if name in ADDING or name in IDENTITIES:
+    if name in primitives.ADDING or name in primitives.IDENTITIES:
         return functools.reduce(added, args)
-    if name in MULTIPLYING:
+    if name in primitives.MULTIPLYING:
         return _multiplied(*args)
     if eqn.primitive is lax.div_p and _is_kind(eqn.outvars[0], jnp.inexact):
         inverses = {
@@ -79,11 +72,13 @@ def form_of(eqn: core.JaxprEqn, args: Sequence[Form]) -> Form:
         return _multiplied(args[0], inverses.get(args[1], Form.OTHER))
     if eqn.primitive is lax.select_n_p and args[0] in _FIXED:
         return functools.reduce(added, args[1:])
-    if (SCATTERS.get(name) == "sum" or eqn.primitive is lax.scatter_p) and args[1] in _FIXED:
+    if (primitives.SCATTERS.get(name) == "sum" or eqn.primitive is lax.scatter_p) and args[
+        1
+    ] in _FIXED:
         return added(args[0], args[2])
     if eqn.primitive is lax.dynamic_update_slice_p and all(x in _FIXED for x in args[2:]):
         return added(*args[:2])
-    linear = name in LINEAR_IN_FIRST or REDUCTIONS.get(name) == "sum"
+    linear = name in primitives.LINEAR_IN_FIRST or primitives.REDUCTIONS.get(name) == "sum"
     if eqn.primitive is lax.convert_element_type_p:
         integers = all(_is_kind(v, jnp.integer) for v in (*eqn.invars, *eqn.outvars))
         linear = integers or _is_kind(eqn.outvars[0], jnp.inexact)
@@ -107,6 +102,6 @@ class Forms(Analysis[Form]):
         return value if condition in _FIXED else Form.OTHER
 
     def operation(self, eqn: core.JaxprEqn, args: list[Form]) -> list[Form]:
-        if eqn.primitive.name in IDENTITIES:
+        if eqn.primitive.name in primitives.IDENTITIES:
             return args
         return [form_of(eqn, args)] * len(eqn.outvars)

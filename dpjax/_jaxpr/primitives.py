@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.extend.core import primitives as extended
 
 from dpjax._core.topology import AXIS
-from dpjax._runtime.compat import UNEXPORTED_PRIMITIVES, hidden_jaxprs, remat_params
+from dpjax._runtime.compat import UNEXPORTED_PRIMITIVES, custom_call, hidden_jaxprs, remat_params
 
 _EXPORTED = {
     attribute.removesuffix("_p"): getattr(module, attribute).name
@@ -125,11 +125,13 @@ PERMUTATIONS = _names("all_to_all ppermute")
 PLAIN_CALLS = _names("call jit", "plain calls")
 """Calls that can be replaced by the jaxpr inside them."""
 
-_CALLS = PLAIN_CALLS | _names("custom_jvp_call custom_vjp_call", "other calls")
+_CALLS = PLAIN_CALLS | _names("", "other calls")
 
 
 def callee(eqn: core.JaxprEqn) -> Any:
     """The jaxpr that computes the equation's results from its operands, if there is one."""
+    if custom := custom_call(eqn):
+        return custom[1] if len(custom[1].in_avals) == len(eqn.invars) else None
     params = remat_params(eqn) or (eqn.params if eqn.primitive.name in _CALLS else {})
     return next((params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), None)
 
@@ -137,11 +139,6 @@ def callee(eqn: core.JaxprEqn) -> Any:
 def is_plain_call(eqn: core.JaxprEqn) -> bool:
     """Whether running the jaxpr inside it in its place changes neither values nor gradients."""
     return eqn.primitive.name in PLAIN_CALLS or remat_params(eqn) is not None
-
-
-def custom_derivative(eqn: core.JaxprEqn) -> str | None:
-    """Whether it is the call of a function with a custom "jvp" or "vjp"."""
-    return {extended.custom_jvp_call_p: "jvp", extended.custom_vjp_call_p: "vjp"}.get(eqn.primitive)
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[Any]:

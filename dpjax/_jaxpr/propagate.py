@@ -6,6 +6,7 @@ to it. Control flow is the same for all of them, and is here.
 
 import abc
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +18,20 @@ from dpjax._jaxpr.primitives import callee
 from dpjax._runtime.compat import scan_layout
 
 Label = TypeVar("Label")
+
+
+def settle(
+    join: Callable[[Label, Label], Label], carry: list[Label], body: Callable[..., list[Label]]
+) -> list[Label]:
+    """The labels of a loop's carry after any number of rounds."""
+    while carry != (after := list(map(join, carry, body(carry)))):
+        carry = after
+    return carry
+
+
+def union(sets: Iterable[int]) -> int:
+    """Of sets that are held as bits."""
+    return functools.reduce(operator.or_, sets, 0)
 
 
 class Analysis(abc.ABC, Generic[Label]):
@@ -40,12 +55,6 @@ class Analysis(abc.ABC, Generic[Label]):
     def join_all(self, labels: Iterable[Label]) -> Label:
         return functools.reduce(self.join, labels)
 
-    def settle(self, carry: list[Label], body: Callable[[list[Label]], list[Label]]) -> list[Label]:
-        """The labels of a loop's carry after any number of rounds."""
-        while carry != (after := list(map(self.join, carry, body(carry)))):
-            carry = after
-        return carry
-
     def equation(self, eqn: core.JaxprEqn, args: list[Label]) -> list[Label]:
         params = eqn.params
         if eqn.primitive is lax.scan_p:
@@ -55,7 +64,7 @@ class Analysis(abc.ABC, Generic[Label]):
             def body(carry: list[Label]) -> list[Label]:
                 return self.run(params["jaxpr"], consts + carry + xs)
 
-            carry = self.settle(args[start : start + carried], body)
+            carry = settle(self.join, args[start : start + carried], body)
             return carry + body(carry)[carried:]
         if eqn.primitive is lax.while_p:
             middle = params["cond_nconsts"]
@@ -66,7 +75,7 @@ class Analysis(abc.ABC, Generic[Label]):
                 carry = self.run(params["body_jaxpr"], args[middle:start] + carry)
                 return [self.chosen_by(goes_on, label) for label in carry]
 
-            return self.settle(args[start:], round_)
+            return settle(self.join, args[start:], round_)
         if eqn.primitive is lax.cond_p:
             branches = [self.run(branch, args[1:]) for branch in params["branches"]]
             return [self.chosen_by(args[0], self.join_all(x)) for x in zip(*branches, strict=True)]
@@ -87,4 +96,4 @@ class Dependence(Analysis[int]):
         return condition | value
 
     def operation(self, eqn: core.JaxprEqn, args: list[int]) -> list[int]:
-        return [self.join_all([0, *args])] * len(eqn.outvars)
+        return [union(args)] * len(eqn.outvars)

@@ -11,15 +11,8 @@ import jax
 from jax.extend import core
 
 from dpjax._core.trees import PyTree
+from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import equations, open_jaxpr
-from dpjax._jaxpr.primitives import (
-    ALL_GATHERS,
-    PERMUTATIONS,
-    REDUCTIONS,
-    inner_jaxprs,
-    is_collective,
-    is_ref,
-)
 from dpjax._jaxpr.propagate import Analysis
 
 
@@ -57,13 +50,13 @@ class Taints(Analysis[Taint]):
         return condition | value
 
     def operation(self, eqn: core.JaxprEqn, args: list[Taint]) -> list[Taint]:
-        if is_collective(eqn):
+        if primitives.is_collective(eqn):
             return [_after_collective(eqn, self._mixed(args))] * len(eqn.outvars)
         taint = self.join_all([Taint.NOTHING, *args])
-        if any(map(is_ref, (*eqn.invars, *eqn.outvars))):
+        if any(map(primitives.is_ref, (*eqn.invars, *eqn.outvars))):
             self._stored = taint = self._mixed([self._stored, *args])
-        for inner in inner_jaxprs(eqn):
-            if any(map(is_collective, equations(inner))):
+        for inner in primitives.inner_jaxprs(eqn):
+            if any(map(primitives.is_collective, equations(inner))):
                 # Which operand goes where is unknown.
                 unknown = [self._mixed(args)] * len(open_jaxpr(inner).invars)
                 taint = self.join_all([taint, *self.run(inner, unknown)])
@@ -78,14 +71,14 @@ class Taints(Analysis[Taint]):
 
 def _after_collective(eqn: core.JaxprEqn, taint: Taint) -> Taint:
     name = eqn.primitive.name
-    op = REDUCTIONS.get(name)
-    moves_rows = name in ALL_GATHERS or name in PERMUTATIONS
+    op = primitives.REDUCTIONS.get(name)
+    moves_rows = name in primitives.ALL_GATHERS or name in primitives.PERMUTATIONS
     if Taint.DATA in taint and moves_rows:
         taint |= Taint.GATHERED
     elif Taint.DATA in taint and op not in ("max", "min"):  # Repeated rows change neither of those.
         # The mask is used up: what BatchNorm returns has padded rows like any other layer's.
         padding = Taint.NOTHING if Taint.MASK in taint else Taint.SUMMED_PADDING
         taint = taint & ~Taint.MASK | Taint.SUMMED | padding
-    if not op and name not in ALL_GATHERS:
+    if not op and name not in primitives.ALL_GATHERS:
         return taint | Taint.DEVICE
     return taint if eqn.params.get("axis_index_groups") else taint & ~Taint.DEVICE

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpjax._jaxpr.linearity import Form
+from dpjax._jaxpr.propagate import union
 from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.execute import Choices
 from dpjax._rows.facts import NEEDS_ALL_ROWS, Fact, Flag, Kind, Plan, Site, Sites
@@ -34,6 +35,8 @@ class Setting(NamedTuple):
     """If they are known to be fewer."""
     accumulate: int = 1
     differentiated: bool = False
+    overwrites: bool = False
+    """Whether some gradients are the next values of their leaves, and must not be scaled."""
     per_row: bool = False
     """Whether every result must have rows, as in `predict`."""
 
@@ -82,7 +85,7 @@ def decide(
     # Whoever gathers rows by hand has taken their number in hand too.
     handled = analysis.of_kind(Kind.COUNT) if analysis.by_hand else 0
     coupling = [(x.coupling | x.sites & (-1 if x.grows else whole)) & ~handled for x in facts]
-    coupled = _union(coupling)
+    coupled = union(coupling)
     gathers = exact and bool(coupled & whole)
     everywhere = backward
     if exact:
@@ -117,13 +120,13 @@ def decide(
     while True:  # A sum that is made global for one result is no longer a local one for another.
         hows = [how(*result) for result in results]
         as_is = [result for result, own in zip(results, hows, strict=True) if own is How.AS_IS]
-        more = _union([result[0].sites for result in as_is if is_shared(*result)])
+        more = union([result[0].sites for result in as_is if is_shared(*result)])
         if not more & ~everywhere:
             break
         everywhere |= more
 
     def sites_of(chosen: How) -> Sites:
-        return _union([x.sites for x, own in zip(facts, hows, strict=True) if own is chosen])
+        return union([x.sites for x, own in zip(facts, hows, strict=True) if own is chosen])
 
     reductions = analysis.of_kind(Kind.REDUCTION)
     choices = Choices(everywhere, sites_of(How.MEAN), sites_of(How.TOTAL) & reductions)
@@ -136,18 +139,11 @@ def decide(
     elif coupled:
         warnings = [_coupled(analysis.among(coupled), where)]
     else:
-        sums = analysis.among(_union([x.sites for x in open_]) & reductions & ~everywhere)
+        sums = analysis.among(union([x.sites for x in open_]) & reductions & ~everywhere)
         warnings = [_averaged(site) for site in sums[:1]]
     if summed_rules and setting.accumulate > 1:
         warnings.append(_per_micro_batch(summed_rules[0], exact))
     return Decision(choices, hows, coupling, tuple(warnings), gathers)
-
-
-def _union(sites: Sequence[Sites]) -> Sites:
-    union = 0
-    for own in sites:
-        union |= own
-    return union
 
 
 def _at(site: Site, where: str | None = None) -> str:

@@ -18,14 +18,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from dpjax._core.dtypes import accumulation_dtype
+from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
+from dpjax._data.batch import Batch
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, equations, interpret
-from dpjax._jaxpr.propagate import Dependence
+from dpjax._jaxpr.propagate import Dependence, union
+from dpjax._loss.global_batch import Setting
 from dpjax._loss.means import Mean, as_float
-from dpjax._loss.trace import Results, TracedLoss
+from dpjax._loss.micro_batches import MicroBatch, last_of, micro_batches, prepare
+from dpjax._loss.model_state import checked_state
+from dpjax._loss.trace import Results, TracedLoss, context_after, next_state, trace_loss
 from dpjax._loss.traces import Args
-from dpjax._loss.types import Context
+from dpjax._loss.types import Context, Output, call, checked_output
 from dpjax._rows import parts
 from dpjax._rows.facts import Flag
 from dpjax._rows.parts import Part, Term
@@ -33,6 +39,89 @@ from dpjax._rows.parts import Part, Term
 Totals = dict[int, Any]
 """By the number of their site, or one of these:"""
 LOSS, WEIGHT, ROWS = -1, -2, -3
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """The loss's gradient is `factor` times the sum, over all parts, of the `target`'s."""
+
+    loss: TracedLoss
+    params: PyTree
+    ctx: Context
+    """With the last micro-batch's key and rows."""
+    micro_batches: MicroBatch
+    late: int | None
+    """The term to differentiate, if its factor can come after the backward pass."""
+    scale: float
+    """A power of two near the total weight, which a late term is divided by. The gradient of a
+    plain sum would overflow in half precision. In float32 it changes no bit."""
+    by_weight: bool
+    """Whether the real weight takes the scale's place: float16's range is too small for a guess."""
+    second_pass: bool
+    """Whether the model runs forward once more, to find the loss's totals."""
+
+    def _divisor(self, results: Any) -> Any:
+        if self.loss.fn.setting.parts == 1:
+            return results.loss.weight
+        if not self.by_weight:
+            return self.scale
+        weight = lax.stop_gradient(abs(results.loss.weight))
+        # Where cotangents cross devices, all must have the same scale.
+        weight = lax.pmax(weight, AXIS) if self.loss.couples else weight
+        return jnp.ldexp(1.0, jnp.frexp(weight)[1])
+
+    def target(self, results: Any) -> jax.Array:
+        if self.late is None:
+            return results.objective
+        if self.late == LOSS:
+            return results.loss.total / self._divisor(results)
+        return results.terms[self.late].value.sum() / self._divisor(results)
+
+    def summable(self, results: Results, grad: jax.Array) -> jax.Array:
+        """A gradient of `target`, in the dtype and at the scale at which parts are added."""
+        grad = grad.astype(accumulation_dtype(grad.dtype))
+        grad = grad * (self._divisor(results) / self.scale) if self.by_weight else grad
+        if results.loss and self.loss.shapes.raw.loss.ndim == 0 and self.loss.weighted:
+            # The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero.
+            return jnp.where((results.loss.weight != 0) | jnp.isfinite(grad), grad, 0)
+        return grad
+
+    def factor(self, mean: Mean | None, totals: Totals) -> Any:
+        """From the loss's `mean` and `totals` over the global batch."""
+        fn = self.loss.fn
+        factor: Any = 1  # An early factor is in the gradient already, as is a single part's weight.
+        if self.late is not None and fn.setting.parts > 1:
+            slope = {} if mean else _slopes(self.loss, self.params, self.ctx, totals)
+            factor = self.scale / mean.weight if mean else self.scale * slope[self.late].sum()
+        if fn.whole_rows:
+            # Only an executable from `step.lower` can meet another count, and it must not pass.
+            return factor * jnp.where(totals[ROWS] == fn.whole_rows, 1, jnp.nan)
+        return factor
+
+
+def make_objective(
+    loss_fn: Callable[..., Any], params: PyTree, ctx: Context, batch: Batch, setting: Setting
+) -> Objective:
+    def fn(params: PyTree, data: PyTree, ctx: Context) -> Output:
+        # A loss may edit the containers that it is given, so it gets its own.
+        out = checked_output(call(loss_fn, params, data, jax.tree.map(lambda x: x, ctx)))
+        return out._replace(model_state=checked_state(out.model_state, ctx.model_state))
+
+    micro = micro_batches(batch, ctx.key, setting.accumulate, bool(setting.global_batch))
+    partial, micro = prepare(fn, params, ctx, micro, setting)
+    last = last_of(micro)
+    args = last.args(params, ctx)
+    loss = trace_loss(partial, args, last.part, "metrics")
+    late, second_pass = _late_term(loss), False
+    if late is None:
+        early = _plan_early(loss, args, last.part)
+        known = _early_totals(loss, early, params, ctx, micro) if setting.accumulate > 1 else None
+        loss = _with_objective(loss, early, known, args, last.part)
+        second_pass = setting.accumulate > 1 and early.runs_model
+    terms = max(len(last.part.mask), loss.shapes.raw.loss.size) * setting.parts
+    by_weight = late is not None and setting.parts > 1 and _uses_float16(loss)
+    scale = float(1 << (terms - 1).bit_length())
+    return Objective(loss, params, args[2], micro, late, scale, by_weight, second_pass)
 
 
 class Early(NamedTuple):
@@ -48,7 +137,7 @@ class Known(NamedTuple):
     """Of each extreme's gradient, for each of this device's micro-batches."""
 
 
-def terms_of(results: Results, mask: jax.Array) -> dict[int, Term]:
+def _terms_of(results: Results, mask: jax.Array) -> dict[int, Term]:
     terms = results.terms | {ROWS: Term(mask.sum(dtype=jnp.float32))}
     if results.loss:
         terms |= {LOSS: Term(results.loss.total), WEIGHT: Term(results.loss.weight)}
@@ -72,45 +161,45 @@ def _is_direct(loss: TracedLoss) -> bool:
     return not loss.shapes.loss and Flag.DIRECT in loss.fn.results.loss.fact.flags
 
 
-def uses_float16(loss: TracedLoss) -> bool:
+def _uses_float16(loss: TracedLoss) -> bool:
     avals = (v.aval for eqn in equations(loss.jaxpr) for v in eqn.outvars)
     return any(getattr(aval, "dtype", None) == jnp.float16 for aval in avals)
 
 
-def late_term(loss: TracedLoss) -> int | None:
+def _late_term(loss: TracedLoss) -> int | None:
     """The one term to differentiate, if the factor can come late."""
     fn, numbers = loss.fn, _with_gradient(loss)
-    if fn.nonlinear:
+    if fn.nonlinear or fn.setting.overwrites:
         return None
     if loss.shapes.loss:
         return LOSS
     # float16's range is too small for a cotangent of a guessed size.
-    if len(numbers) != 1 or _is_direct(loss) or fn.setting.parts == 1 or uses_float16(loss):
+    if len(numbers) != 1 or _is_direct(loss) or fn.setting.parts == 1 or _uses_float16(loss):
         return None
     value, ties = loss.shapes.terms[numbers[0]]
     return numbers[0] if value.size == 1 and ties is None and not jnp.iscomplexobj(value) else None
 
 
-def slopes(loss: TracedLoss, params: PyTree, ctx: Context, totals: Totals) -> Totals:
+def _slopes(loss: TracedLoss, params: PyTree, ctx: Context, totals: Totals) -> Totals:
     """f'(T), for the totals that have a gradient."""
     own = {n: totals[n] for n in _with_gradient(loss)}
     return jax.grad(lambda own: _value(loss, params, ctx, totals | own))(own)
 
 
 def _zeros(loss: TracedLoss) -> Totals:
-    terms = terms_of(loss.shapes, jnp.zeros(1, bool))
+    terms = _terms_of(loss.shapes, jnp.zeros(1, bool))
     return {n: jnp.zeros(term.value.shape, term.value.dtype) for n, term in terms.items()}
 
 
-def plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
+def _plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
     def gradients(totals: Totals, params: PyTree, ctx: Context) -> PyTree:
         direct = jax.grad(_value, 1)(loss, params, ctx, totals) if _is_direct(loss) else None
-        return slopes(loss, params, ctx, totals), direct
+        return _slopes(loss, params, ctx, totals), direct
 
     zeros, params, ctx = _zeros(loss), args[0], args[2]
     jaxpr, numbers = jax.make_jaxpr(gradients)(zeros, params, ctx), sorted(zeros)
     inputs = [1 << i for i in range(len(numbers))] + [0] * len(jax.tree.leaves((params, ctx)))
-    used = Dependence().join_all([0, *Dependence().run(jaxpr, inputs)])
+    used = union(Dependence().run(jaxpr, inputs))
     extremes = [n for n, term in loss.shapes.terms.items() if term.ties is not None]
     needed = [n for i, n in enumerate(numbers) if used >> i & 1 or n in extremes]
     inputs = [1] * len(jax.tree.leaves(params)) + [0] * len(jax.tree.leaves((args[1:], part)))
@@ -119,7 +208,7 @@ def plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
     return Early(needed, any(jax.tree.leaves([reads.get(n) for n in needed])))
 
 
-def needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tuple[PyTree, PyTree]:
+def _needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tuple[PyTree, PyTree]:
     """One part's terms and model state. JAX drops whatever they do not need."""
 
     def silently(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
@@ -129,11 +218,11 @@ def needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tupl
         return bind(eqn, args) if eqn.outvars else []
 
     results = loss.unflatten(interpret(loss.jaxpr, jax.tree.leaves((args, part)), silently))
-    terms = terms_of(results, part.mask)
+    terms = _terms_of(results, part.mask)
     return {n: terms[n] for n in early.needed}, results.model_state
 
 
-def combine(loss: TracedLoss, stacked: dict[int, Term]) -> Known:
+def _combine(loss: TracedLoss, stacked: dict[int, Term]) -> Known:
     """From each device's terms, stacked by micro-batch."""
     plain = {n: op_of(loss, n) for n, term in stacked.items() if term.ties is None}
     own = [over_micro_batches(stacked[n].value, op) for n, op in plain.items()]
@@ -152,7 +241,7 @@ def over_micro_batches(x: jax.Array, op: str) -> jax.Array:
     return reduce(x, 0).astype(x.dtype)
 
 
-def with_objective(
+def _with_objective(
     loss: TracedLoss, early: Early, known: Known | None, args: Args, part: Part
 ) -> TracedLoss:
     """`loss` with an objective. Without `known` totals, they are taken from this very pass."""
@@ -160,13 +249,13 @@ def with_objective(
     def run(params: PyTree, data: PyTree, ctx: Context, part: Part) -> Results:
         leaves = jax.tree.leaves((params, data, ctx, part))
         results = loss.unflatten(core.jaxpr_as_fun(loss.jaxpr)(*leaves))
-        terms, totalled = terms_of(results, part.mask), known
+        terms, totalled = _terms_of(results, part.mask), known
         if totalled is None:
             own = lax.stop_gradient({n: terms[n] for n in early.needed})
-            totalled = combine(loss, jax.tree.map(lambda x: x[None], own))
+            totalled = _combine(loss, jax.tree.map(lambda x: x[None], own))
         totals = _zeros(loss) | totalled.totals
         objective = jnp.zeros(())
-        for n, slope in slopes(loss, lax.stop_gradient(params), ctx, totals).items():
+        for n, slope in _slopes(loss, lax.stop_gradient(params), ctx, totals).items():
             carrier = terms[n].value
             if n in totalled.shares:
                 share = totalled.shares[n][part.number % loss.fn.setting.accumulate]
@@ -178,3 +267,15 @@ def with_objective(
 
     jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*args, part)
     return dataclasses.replace(loss, jaxpr=jaxpr, shapes=shapes)
+
+
+def _early_totals(
+    loss: TracedLoss, early: Early, params: PyTree, ctx: Context, micro: MicroBatch
+) -> PyTree:
+    def terms(state: PyTree, own: MicroBatch) -> tuple[PyTree, PyTree]:
+        args = own.args(params, context_after(loss, ctx, state))
+        found, new = _needed_terms(loss, early, args, own.part)
+        return next_state(loss, new, state, own.part.mask), found
+
+    stacked = lax.scan(terms, ctx.model_state, micro)[1] if early.needed else {}
+    return lax.stop_gradient(_combine(loss, stacked))

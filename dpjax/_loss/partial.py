@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dpjax._core.trees import PyTree
+from dpjax._jaxpr.propagate import union
 from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
 from dpjax._loss.traces import Args, Function, Traces, with_rows
 from dpjax._loss.types import Context, Output, is_pair
@@ -80,9 +81,8 @@ class PartialFunction:
             results = execution.run(self.single_row or self.plan, leaves)
         else:
             results = core.jaxpr_as_fun(self.jaxpr)(*leaves)
-        return jax.tree.structure(self.results).unflatten(
-            map(jnp.asarray, results)
-        ), execution.terms
+        output = jax.tree.structure(self.results).unflatten(map(jnp.asarray, results))
+        return output, execution.terms
 
     def exchange(self, args: Args, part: Part) -> Mapping[str, Any]:
         """What a part needs of the others. Run it under a `vmap` over the axis `MICRO`."""
@@ -101,9 +101,7 @@ class PartialFunction:
         wanted = [result.how is How.TOTAL for result in results]
         if not self.plan or not any(wanted):
             return structure.unflatten([None] * len(results))
-        sites = 0
-        for fact, own in zip(self.plan.results, wanted, strict=True):
-            sites |= fact.sites if own else 0
+        sites = union(x.sites for x, own in zip(self.plan.results, wanted, strict=True) if own)
         first, last = jax.tree.leaves(params), jax.tree.leaves(ctx)
         # The batch lies between them, and of the context only what has no rows is read.
         args = first + [None] * (len(self.plan.args) - len(first) - len(last)) + last
@@ -173,16 +171,19 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
     )
 
 
-def _has_own_rows(shapes: Output, plan: Plan, decision: Decision, rows: int, all_: bool) -> bool:
+def _has_own_rows(shapes: Output, plan: Plan, decision: Decision, rows: int, per_row: bool) -> bool:
     """Whether the function was written for one device's number of rows, as `f(x[0])[None]` is.
 
     Its results then have that many entries whatever it is given. A metric may do so by chance, as
-    one count for each class does, so that counts only if it also picks rows by position.
+    one count for each class does. So it counts only if rows see other rows in it, and there is no
+    scalar whose meaning would change with it.
     """
     outputs = jax.tree.leaves(shapes._replace(model_state=None))
+    no_scalar = all(x.ndim for x in outputs)
     return any(
-        x.shape[:1] == (rows,) and not fact.batched and (all_ or x is shapes.loss or coupling)
+        per_row or x is shapes.loss or (coupling and no_scalar)
         for x, fact, coupling in zip(outputs, plan.results, decision.coupling, strict=False)
+        if x.shape[:1] == (rows,) and not fact.batched
     )
 
 

@@ -4,18 +4,15 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from dpjax._core.trees import PyTree, named_leaves
+from dpjax._jaxpr.propagate import settle
 from dpjax._jaxpr.taint import Taint, Taints, label
+from dpjax._loss import padding
 from dpjax._loss.global_batch import How
 from dpjax._loss.means import Mean, means_of
-from dpjax._loss.padding import (
-    SCALAR_LOSS,
-    UNMASKED_COLLECTIVE,
-    PaddingHazard,
-    find_hazards,
-    state_hazards,
-)
+from dpjax._loss.padding import PaddingHazard
 from dpjax._loss.partial import PartialFunction
 from dpjax._loss.traces import Args
 from dpjax._loss.types import Context, Output
@@ -92,7 +89,7 @@ def trace_loss(fn: PartialFunction, args: Args, part: Part, root: str | None) ->
     settled = [Taint.NOTHING] * states.num_leaves
     taints = depend(settled)
     if fn.setting.threads_state and settled:
-        settled = Taints().settle(settled, lambda state: jax.tree.leaves(depend(state).model_state))
+        settled = settle(Taint.__or__, settled, lambda x: jax.tree.leaves(depend(x).model_state))
     else:
         settled = jax.tree.leaves(taints.model_state)
     couples = any(x & (Taint.GATHERED | Taint.SUMMED) for x in jax.tree.leaves(taints.raw.loss))
@@ -125,17 +122,17 @@ def _hazards(fn: PartialFunction, shapes: Results, taints: Results) -> list[Padd
         own = loss.fact is None or (
             Flag.MANUAL in loss.fact.flags and (loss.fact.sites or Taint.DEVICE in taints.raw.loss)
         )
-        hazards += [SCALAR_LOSS] if own else []
+        hazards += [padding.SCALAR_LOSS] if own else []
     elif "the loss" in scalars:
         # Even a constant weight is wrong without the mask, unless all devices have one loss.
         local = taints.raw.loss & (Taint.DATA | Taint.DEVICE)
         scalars["the weight of the loss"] = taints.raw.weight | local
     facts = [result.fact for result in jax.tree.leaves(fn.results) if result.fact]
     if any(Flag.PADDING in fact.flags for fact in facts):
-        hazards.append(UNMASKED_COLLECTIVE)
-    hazards += find_hazards(scalars, jax.tree.leaves((taints.raw, taints.model_state)))
+        hazards.append(padding.UNMASKED_COLLECTIVE)
+    hazards += padding.find_hazards(scalars, jax.tree.leaves((taints.raw, taints.model_state)))
     if not any(fn.decision.coupling):  # That has a warning of its own, or is exact.
-        hazards += state_hazards(named_leaves(taints.model_state, "model_state"))
+        hazards += padding.state_hazards(named_leaves(taints.model_state, "model_state"))
     return hazards
 
 
@@ -161,3 +158,17 @@ def _accumulation_warnings(fn: PartialFunction, couples: bool) -> tuple[str, ...
         "it in as step(state, batch, extra=...). global_batch=False keeps this without the "
         "warning.",
     )
+
+
+def context_after(loss: TracedLoss, ctx: Context, state: PyTree) -> Context:
+    """The context of a micro-batch that follows one which returned `state`."""
+    return dataclasses.replace(ctx, model_state=state) if loss.fn.setting.threads_state else ctx
+
+
+def next_state(loss: TracedLoss, new: PyTree, old: PyTree, mask: jax.Array) -> PyTree:
+    """The model state after a micro-batch. What only its rows decide stays if it has none."""
+
+    def one(new: jax.Array, old: jax.Array, varies: bool) -> jax.Array:
+        return jnp.where(mask.any(), new, old) if varies else new
+
+    return new if loss.fn.setting.global_batch else jax.tree.map(one, new, old, loss.state_varies)

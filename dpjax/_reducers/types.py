@@ -94,7 +94,7 @@ class Communicator:
 
         # A single device has nothing to send, so packing would be all cost.
         buckets = plan_buckets(leaves, self.limits, reducers) if link.devices > 1 else ()
-        return reduce_buckets(leaves, buckets, reduce, in_order=link.gpu)
+        return reduce_buckets(leaves, buckets, reduce, link.gpu, first_number=len(self.records))
 
     def record(self, bucket: Bucket, reducer: Reducer, times: int = 1) -> None:
         dtype = np.dtype(reducer.wire or bucket.dtype)

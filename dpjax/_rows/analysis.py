@@ -20,9 +20,9 @@ from jax.extend import core
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, equations
 from dpjax._jaxpr.linearity import Form, Forms, added
+from dpjax._jaxpr.propagate import settle, union
 from dpjax._rows import layouts
 from dpjax._rows.facts import (
-    GRADIENT_FLAGS,
     NEEDS_ALL_ROWS,
     Backward,
     Fact,
@@ -30,13 +30,12 @@ from dpjax._rows.facts import (
     Kind,
     Plan,
     RowAxis,
-    Sites,
     Step,
     merged,
 )
 from dpjax._rows.operations import OperationAnalysis, Unfollowed, gathers_by_hand, has_gradient
 from dpjax._rows.sources import is_jaxs_own
-from dpjax._runtime.compat import scan_layout
+from dpjax._runtime.compat import custom_call, scan_layout
 
 
 class _NeedsAllRows(Exception):
@@ -55,11 +54,7 @@ class RowAnalysis(OperationAnalysis):
         rule = (rules | {lax.linear_solve_p: self._solve}).get(eqn.primitive)
         if primitives.callee(eqn) is not None:
             rule = self._call if primitives.is_plain_call(eqn) else self._custom
-        elif (
-            rule is None
-            and primitives.inner_jaxprs(eqn)
-            and any(map(primitives.is_collective, _all(eqn)))
-        ):
+        elif rule is None and primitives.inner_jaxprs(eqn) and _communicates(eqn):
             rule = self.collective
         if rule is None:
             return super().equation(step)
@@ -82,7 +77,7 @@ class RowAnalysis(OperationAnalysis):
         self.nonlinear |= nonlinear
         if step.site and nonlinear:  # Its cotangent is summed over devices.
             step.site.flags |= Flag.PARAMS
-        if step.site and any(map(primitives.is_collective, _all(step.eqns[0]))):
+        if step.site and _communicates(step.eqns[0]):
             step.site.flags |= Flag.MANUAL
 
     def _inner(self, step: Step, pick: Callable[[Any], Any], args: list[Fact], part: Any) -> Plan:
@@ -98,11 +93,6 @@ class RowAnalysis(OperationAnalysis):
         step.inner = [self._inner(step, primitives.callee, step.args, 0)]
         step.results = step.inner[0].results
 
-    def _settled(self, carry: list[Fact], body: Callable[[list[Fact]], list[Fact]]) -> list[Fact]:
-        while carry != (after := list(map(_either, carry, body(carry)))):
-            carry = after
-        return carry
-
     def _scan(self, step: Step) -> None:
         self.use_positions(step)
         start, carried = scan_layout(step.eqns[0])
@@ -116,7 +106,7 @@ class RowAnalysis(OperationAnalysis):
             step.inner = [self._inner(step, lambda e: e.params["jaxpr"], args, 0)]
             return step.inner[0].results
 
-        carry = self._settled(carry, body)
+        carry = settle(_either, carry, body)
         ys = [_shifted(_either(y, y), 1) for y in step.inner[0].results[carried:]]
         step.results = _run_together(step.args, carry + ys)
 
@@ -168,7 +158,7 @@ class RowAnalysis(OperationAnalysis):
             ]
             return [_chosen_by(plans[0].results[0], x) for x in plans[1].results]
 
-        self._sealed(step, self._settled(step.args[start:], body), plans)
+        self._sealed(step, settle(_either, step.args[start:], body), plans)
 
     def _solve(self, step: Step) -> None:
         self.use_positions(step)
@@ -186,17 +176,13 @@ class RowAnalysis(OperationAnalysis):
         rebuilt = self.shared_key and not self.by_hand and bool(wide) and all(x.rows for x in wide)
         step.inner = [plan] if rebuilt else []
         self._sealed(step, plan.results, [plan])
-        if (rebuilt or has_backward_rule(step.eqns[0], nested=False)) and _differentiated(
-            step.args
-        ):
+        has_rule = rebuilt or has_backward_rule(step.eqns[0], nested=False)
+        if has_rule and _differentiated(step.args):
             self._backward(step)
 
     def _sealed(self, step: Step, results: list[Fact], plans: Sequence[Plan]) -> None:
         """An operation that cannot be rewritten inside, so nothing inside may need it."""
-        inside = 0
-        for plan in plans:
-            inside |= plan.within
-        reached = merged(results)
+        inside, reached = union(plan.within for plan in plans), merged(results)
         needed = (reached.sites | reached.coupling | self.of_kind(Kind.NOISE)) & inside
         if self.by_hand:
             needed &= ~self.of_kind(Kind.COUNT)
@@ -208,7 +194,7 @@ class RowAnalysis(OperationAnalysis):
             raise _NeedsAllRows
         # A custom derivative may have a gradient where its value shows no dependence.
         given = merged(step.args)
-        flags = given.flags & (GRADIENT_FLAGS | Flag.PARAMS | Flag.INLINE)
+        flags = given.flags & (Flag.ANY_GRADIENT | Flag.PARAMS | Flag.INLINE)
         flags |= Flag.INLINE if any(x.batched for x in step.args) else Flag.NONE
         for fact in results:
             extra = Fact(flags=flags, sites=0 if fact.rows else given.sites)
@@ -244,17 +230,15 @@ class RowAnalysis(OperationAnalysis):
         self.guessed |= rule.guessed
         pairs = [(step.args[i], fact) for i, fact in zip(operands, plan.results, strict=True)]
         reached = merged(plan.results)
-        moving = rule.of_kind(*NEEDS_ALL_ROWS, Kind.POSITION) & ~(
-            rule.resizing() if step.inner else 0
-        )
-        if (reached.sites | reached.coupling) & moving:
+        moving = rule.of_kind(*NEEDS_ALL_ROWS, Kind.POSITION)
+        if (reached.sites | reached.coupling) & moving & ~(rule.resizing() if step.inner else 0):
             raise _NeedsAllRows
         if any(x.rows and x.rows.inner and not layouts.fits(ct.rows, x.rows) for x, ct in pairs):
             raise _NeedsAllRows
         # An overwritten parameter takes the largest of the devices' values, after the step.
         summed = [not x.rows and Flag.GRAD in x.flags for x, _ in pairs]
         sums = [ct for (_, ct), adds in zip(pairs, summed, strict=True) if adds]
-        everywhere: Sites = reached.coupling | rule.of_kind(Kind.COUNT, Kind.NOISE) & plan.within
+        everywhere = reached.coupling | rule.of_kind(Kind.COUNT, Kind.NOISE) & plan.within
         everywhere |= rule.of_kind(*NEEDS_ALL_ROWS) & plan.within if step.inner else 0
         complete = any(x.form not in (Form.LINEAR, Form.ZERO) or x.sites & everywhere for x in sums)
         everywhere |= merged(sums).sites if complete else 0
@@ -269,8 +253,8 @@ class RowAnalysis(OperationAnalysis):
 def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
     """Whether it has a custom derivative, apart from JAX's own, which treat rows one by one."""
     for own in _all(eqn) if nested else [eqn]:
-        kind = primitives.custom_derivative(own)
-        if kind == "jvp" and not is_jaxs_own(primitives.callee(own)):
+        kind, primal = custom_call(own) or (None, None)
+        if kind == "jvp" and not is_jaxs_own(primal):
             return True
         if kind == "vjp" and not any(
             e.primitive.name in primitives.FUSED_ATTENTION for e in _all(own)
@@ -285,8 +269,12 @@ def _all(eqn: core.JaxprEqn) -> Any:
         yield from equations(inner)
 
 
+def _communicates(eqn: core.JaxprEqn) -> bool:
+    return any(map(primitives.is_collective, _all(eqn)))
+
+
 def _differentiated(facts: Sequence[Fact]) -> bool:
-    return bool(merged(facts).flags & GRADIENT_FLAGS)
+    return bool(merged(facts).flags & Flag.ANY_GRADIENT)
 
 
 def _trace_backward(eqn: core.JaxprEqn, operands: list[int], results: list[int]) -> Any:

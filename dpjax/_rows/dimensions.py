@@ -83,12 +83,12 @@ def _without(eqn: core.JaxprEqn, axes: Iterable[object], op: str | None = None) 
 
 
 def _reduction(eqn: core.JaxprEqn) -> AxisLabels:
-    name = eqn.primitive.name
-    bitwise = (
-        eqn.primitive in (lax.reduce_or_p, lax.reduce_and_p) and eqn.invars[0].aval.dtype != bool
-    )  # type: ignore[attr-defined]
+    logical = eqn.primitive in (lax.reduce_or_p, lax.reduce_and_p)
+    bitwise = logical and eqn.invars[0].aval.dtype != bool  # type: ignore[attr-defined]
     single = len(eqn.outvars) == 1 and not bitwise
-    return _without(eqn, eqn.params["axes"], primitives.REDUCTIONS[name] if single else None)
+    return _without(
+        eqn, eqn.params["axes"], primitives.REDUCTIONS[eqn.primitive.name] if single else None
+    )
 
 
 def _broadcast(eqn: core.JaxprEqn) -> AxisLabels:

@@ -21,21 +21,13 @@ from dpjax._jaxpr.interpret import bind, open_jaxpr, recheckpoint, rescan, shape
 from dpjax._jaxpr.primitives import is_plain_call
 from dpjax._rows import parts
 from dpjax._rows.analysis import has_backward_rule
-from dpjax._rows.facts import (
-    GRADIENT_FLAGS,
-    NEEDS_ALL_ROWS,
-    Flag,
-    Kind,
-    Plan,
-    RowAxis,
-    Site,
-    Sites,
-    Step,
-)
+from dpjax._rows.facts import NEEDS_ALL_ROWS, Flag, Kind, Plan, RowAxis, Site, Sites, Step
 from dpjax._rows.layouts import fits
 from dpjax._rows.parts import Part, Term
-from dpjax._runtime.compat import remat_params
+from dpjax._runtime.compat import custom_call, remat_params
 
+Constant = Callable[[Site | None, Any], Any]
+"""From a constant of the trace, and its site if it has one, to its value on this part."""
 Terms = dict[int, Term]
 """By the number of their site. Those from inside a scan are stacked."""
 
@@ -69,17 +61,7 @@ class Execution:
     """The whole values that per-row ones were cut from or gathered to, by the latter's id."""
 
     def run(self, plan: Plan, args: Sequence[Any]) -> list[Any]:
-        jaxpr = open_jaxpr(plan.jaxpr)
-        values = dict(zip(jaxpr.invars, args, strict=True))
-        for i, v in enumerate(jaxpr.constvars):
-            values[v] = self._constant(plan.consts.get(i), plan.jaxpr.consts[i])
-
-        def read(atoms: Sequence[Any], literals: dict[int, Site]) -> list[Any]:
-            return [
-                self._constant(literals.get(i), v.val) if isinstance(v, core.Literal) else values[v]
-                for i, v in enumerate(atoms)
-            ]
-
+        values, read = environment(plan, args, self._constant)
         for steps in self._rounds(plan):
             waiting = []
             for step in steps:
@@ -97,7 +79,7 @@ class Execution:
                 (values[step.eqns[0].outvars[0]],) = self._own(
                     step, [completed(step, operands, total)]
                 )
-        return read(jaxpr.outvars, plan.literals)
+        return read(open_jaxpr(plan.jaxpr).outvars, plan.literals)
 
     @property
     def _axes(self) -> tuple[str, ...]:
@@ -173,7 +155,7 @@ class Execution:
             return bind(eqn, operands)
         if step.backward and self._is_on(site):
             return self._with_backward(step, operands)
-        if step.inner and primitives.custom_derivative(eqn):
+        if step.inner and custom_call(eqn):
             return self.run(step.inner[0], operands)  # It has no gradient.
         if step.inner:
             return self._nested(step, operands)
@@ -207,7 +189,7 @@ class Execution:
     def _whole(self, step: Step, operands: list[Any]) -> list[Any]:
         def changed(change: Any, values: list[Any], facts: Any) -> list[Any]:
             pairs = zip(values, facts, strict=True)
-            return [change(x) if fact.flags & GRADIENT_FLAGS else x for x, fact in pairs]
+            return [change(x) if fact.flags & Flag.ANY_GRADIENT else x for x, fact in pairs]
 
         eqn = step.eqns[-1]
         if not has_backward_rule(eqn):
@@ -321,6 +303,22 @@ class Execution:
 
         forward.defvjp(lambda *args: (forward(*args), args), backward)
         return forward(operands, self.part._replace(exchanged=None))
+
+
+def environment(plan: Plan, args: Sequence[Any], constant: Constant) -> tuple[dict[Any, Any], Any]:
+    """The values of a plan's variables so far, and a function that reads operands from them."""
+    jaxpr = open_jaxpr(plan.jaxpr)
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    for i, v in enumerate(jaxpr.constvars):
+        values[v] = constant(plan.consts.get(i), plan.jaxpr.consts[i])
+
+    def read(atoms: Sequence[Any], literals: dict[int, Site]) -> list[Any]:
+        return [
+            constant(literals.get(i), v.val) if isinstance(v, core.Literal) else values.get(v)
+            for i, v in enumerate(atoms)
+        ]
+
+    return values, read
 
 
 def _needs_all_rows(step: Step) -> bool:

@@ -1,4 +1,8 @@
-"""What the analysis of the row axis knows about each value, and the plan that it leaves."""
+"""What the analysis of the row axis knows about each value, and the plan that it leaves.
+
+A `Fact` describes one value of a trace. A `Site` is a place where a part of the rows is not as good
+as all of them. A `Step` is one equation with its facts and sites, and a `Plan` is a jaxpr's steps.
+"""
 
 import dataclasses
 import enum
@@ -12,7 +16,6 @@ from dpjax._rows.counts import Count
 
 Sites = int
 """A set of `Site`s, as the union of their bits."""
-EVERY_COMPONENT = (-1,)
 
 
 class RowAxis(NamedTuple):
@@ -44,10 +47,8 @@ class Flag(enum.Flag):
     """It derives from a sum over rows in which the mask had no part."""
     PADDING = enum.auto()
     """Such a sum went into the user's own collective."""
-
-
-ROWLESS_FLAGS = Flag.DIRECT | Flag.INLINE | Flag.MANUAL | Flag.UNMASKED
-GRADIENT_FLAGS = Flag.GRAD | Flag.OVERWRITE | Flag.DIRECT
+    ROWLESS = DIRECT | INLINE | MANUAL | UNMASKED
+    ANY_GRADIENT = GRAD | OVERWRITE | DIRECT
 
 
 class Fact(NamedTuple):
@@ -74,7 +75,7 @@ def merged(facts: Iterable[Fact], rows: RowAxis | None = None, grows: bool = Fal
     for fact in facts:
         flags, sites, coupling = flags | fact.flags, sites | fact.sites, coupling | fact.coupling
     if rows:
-        return Fact(rows, grows, flags & ~ROWLESS_FLAGS, 0, coupling | sites)
+        return Fact(rows, grows, flags & ~Flag.ROWLESS, 0, coupling | sites)
     return Fact(None, grows, flags, sites, coupling)
 
 

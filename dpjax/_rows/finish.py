@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import core
 
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, open_jaxpr, rescan
-from dpjax._rows.execute import completed
+from dpjax._rows.execute import completed, environment
 from dpjax._rows.facts import Fact, Flag, Kind, Plan, Site, Sites, Step
 
 
@@ -25,22 +24,12 @@ def finish(
         return site.count.at(count) if site and site.count else value
 
     def run(plan: Plan, args: Sequence[Any], totals: Mapping[int, Any]) -> list[Any]:
-        jaxpr = open_jaxpr(plan.jaxpr)
-        values = dict(zip(jaxpr.invars, args, strict=True))
-        for i, v in enumerate(jaxpr.constvars):
-            values[v] = constant(plan.consts.get(i), plan.jaxpr.consts[i])
-
-        def read(atoms: Sequence[Any], literals: dict[int, Site]) -> list[Any]:
-            return [
-                constant(literals.get(i), v.val) if isinstance(v, core.Literal) else values.get(v)
-                for i, v in enumerate(atoms)
-            ]
-
+        values, read = environment(plan, args, constant)
         for step in needed(plan):
             eqn = step.eqns[0]
             results = one(step, read(eqn.invars, step.literals), totals)
             values.update(zip(eqn.outvars, results, strict=True))
-        return only_known(read(jaxpr.outvars, plan.literals), plan.results)
+        return only_known(read(open_jaxpr(plan.jaxpr).outvars, plan.literals), plan.results)
 
     def needed(plan: Plan) -> list[Step]:
         live, steps = set(map(id, open_jaxpr(plan.jaxpr).outvars)), []
@@ -56,10 +45,9 @@ def finish(
 
     def one(step: Step, operands: list[Any], totals: Mapping[int, Any]) -> list[Any]:
         eqn = step.eqns[0]
-        name = eqn.primitive.name
         if step.site and step.site.kind is Kind.REDUCTION:
             return [completed(step, operands, totals[step.site.number])]
-        if name in primitives.IDENTITIES:
+        if eqn.primitive.name in primitives.IDENTITIES:
             return operands
         if not step.inner:
             return bind(eqn, operands)

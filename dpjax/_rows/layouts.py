@@ -10,11 +10,14 @@ from jax.extend import core
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import shape_of
 from dpjax._rows.dimensions import AxisLabels, axis_labels
-from dpjax._rows.facts import EVERY_COMPONENT, Fact, RowAxis
+from dpjax._rows.facts import Fact, RowAxis
 
 Shapes = tuple[tuple[int, ...], ...]
 """One value's shape in each trace."""
 Eqns = Sequence[core.JaxprEqn]
+
+EVERY_COMPONENT = (-1,)
+"""As `Fact.own_index`: all entries hold the row's position."""
 
 
 class Split(NamedTuple):
@@ -68,30 +71,30 @@ def split_of(eqns: Eqns, facts: Sequence[Fact], sizes: Sequence[int]) -> Split |
     if eqns[0].primitive is lax.reshape_p:
         rows = _reshaped(eqns, facts[0].rows, sizes)
         return rows and Split([facts[0].rows, *[None] * (len(facts) - 1)], [rows])
-    routes = axis_labels(eqns[0])
-    if routes is None:
+    labels = axis_labels(eqns[0])
+    if labels is None:
         return None
     choices = [(i, fact.rows) for i, fact in enumerate(facts) if fact.rows]
     if own_component(eqns, facts) is not None:
-        array, indices = routes.operands[:2]
+        array, indices = labels.operands[:2]
         array[facts[0].rows.axis] = indices[facts[1].rows.axis]  # type: ignore[union-attr]
         choices.sort(key=lambda choice: choice[0] != 1)  # Own positions cannot be moved.
     choices.sort(key=lambda choice: choice[1].inner is None)
-    splits = (_along(eqns, routes, routes.operands[i][r.axis], r.inner, sizes) for i, r in choices)
+    splits = (_along(eqns, labels, labels.operands[i][r.axis], r.inner, sizes) for i, r in choices)
     return min(filter(None, splits), key=lambda split: split.op is not None, default=None)
 
 
 def _along(
-    eqns: Eqns, routes: AxisLabels, label: Any, inner: int | None, sizes: Sequence[int]
+    eqns: Eqns, labels: AxisLabels, label: Any, inner: int | None, sizes: Sequence[int]
 ) -> Split | None:
     if label is None:
         return None
-    name = eqns[0].primitive.name
-    broadcasts = name in primitives.ELEMENTWISE or name in primitives.RANDOM
+    primitive, params = eqns[0].primitive, eqns[0].params
+    broadcasts = primitive.name in primitives.ELEMENTWISE or primitive.name in primitives.RANDOM
     layouts: list[RowAxis | None] = []
     everything = operand_shapes(eqns) + result_shapes(eqns)
-    for labels, shapes in zip(routes.operands + routes.results, everything, strict=True):
-        axis = labels.index(label) if label in labels else None
+    for own, shapes in zip(labels.operands + labels.results, everything, strict=True):
+        axis = own.index(label) if label in own else None
         lengths = [] if axis is None else [shape[axis] for shape in shapes]
         if axis is None or (broadcasts and set(lengths) == {1}):
             layouts.append(None)
@@ -99,20 +102,16 @@ def _along(
             layouts.append(RowAxis(axis, inner))
         else:
             return None
-    operands, results = layouts[: len(routes.operands)], layouts[len(routes.operands) :]
-    if (
-        eqns[0].primitive is lax.concatenate_p
-        and inner is None
-        and label == eqns[0].params["dimension"]
-    ):
+    operands, results = layouts[: len(labels.operands)], layouts[len(labels.operands) :]
+    if primitive is lax.concatenate_p and inner is None and label == params["dimension"]:
         # Zeros and ones put end to end are no longer the same all along.
         common = math.gcd(*(shapes[0][label] // sizes[0] for shapes in everything))
-        return _along(eqns, routes, label, common, sizes)
-    if eqns[0].primitive is lax.slice_p and not _slices_blocks(eqns, operands[0], sizes):
+        return _along(eqns, labels, label, common, sizes)
+    if primitive is lax.slice_p and not _slices_blocks(eqns, operands[0], sizes):
         return None
     if all(results):
         return Split(operands, results)
-    return Split(operands, results, routes.op) if routes.op and not any(results) else None
+    return Split(operands, results, labels.op) if labels.op and not any(results) else None
 
 
 def _slices_blocks(eqns: Eqns, rows: Any, sizes: Sequence[int]) -> bool:
@@ -158,8 +157,7 @@ def components(eqns: Eqns, indices: Fact) -> tuple[int, ...]:
 
 def own_component(eqns: Eqns, facts: Sequence[Fact]) -> int | None:
     """The entry of the index vectors by which each row picks itself, as in `x[arange(n), y]`."""
-    name = eqns[0].primitive.name
-    if eqns[0].primitive is not lax.gather_p and name not in primitives.SCATTERS:
+    if eqns[0].primitive is not lax.gather_p and eqns[0].primitive.name not in primitives.SCATTERS:
         return None
     array, indices = facts[:2]
     if not (array.rows and indices.rows and indices.own_index):
@@ -187,18 +185,13 @@ def kept_index(eqns: Eqns, facts: Sequence[Fact], split: Split) -> tuple[int, ..
     shape = shape_of(eqn.outvars[0])
     if not rows or not all(map(fits, (fact.rows for fact in facts), split.operands)):
         return ()
-    if eqns[0].primitive is lax.convert_element_type_p:
+    if eqn.primitive is lax.convert_element_type_p:
         return facts[0].own_index if eqn.params["new_dtype"].kind in "iu" else ()
-    if (
-        eqns[0].primitive in (lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p)
-        and facts[0].own_index == EVERY_COMPONENT
-    ):
+    reshapes = eqn.primitive in (lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p)
+    if reshapes and facts[0].own_index == EVERY_COMPONENT:
         same = shape[rows.axis] == shape_of(eqn.invars[0])[facts[0].rows.axis]  # type: ignore[union-attr]
         return EVERY_COMPONENT if same and not grows_beside(result_shapes(eqns)[0], rows) else ()
-    stacks = (
-        eqns[0].primitive is lax.concatenate_p
-        and eqn.params["dimension"] == len(shape) - 1 != rows.axis
-    )
-    if stacks and len(facts) == shape[-1]:
+    stacks = eqn.primitive is lax.concatenate_p and eqn.params["dimension"] == len(shape) - 1
+    if stacks and rows.axis != len(shape) - 1 and len(facts) == shape[-1]:
         return tuple(i for i, fact in enumerate(facts) if fact.own_index)
     return ()

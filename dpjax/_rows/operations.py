@@ -14,22 +14,11 @@ from dpjax._core.dtypes import is_key
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import open_jaxpr, shape_of
 from dpjax._jaxpr.linearity import Form, added, form_of, form_of_constant
+from dpjax._jaxpr.propagate import union
 from dpjax._rows import layouts
 from dpjax._rows.counts import fit_count
-from dpjax._rows.facts import (
-    EVERY_COMPONENT,
-    GRADIENT_FLAGS,
-    Fact,
-    Flag,
-    Kind,
-    Plan,
-    RowAxis,
-    Site,
-    Sites,
-    Step,
-    merged,
-)
-from dpjax._rows.layouts import Shapes, Split, fits, growing, grows_beside
+from dpjax._rows.facts import Fact, Flag, Kind, Plan, RowAxis, Site, Sites, Step, merged
+from dpjax._rows.layouts import EVERY_COMPONENT, Shapes, Split, fits, growing, grows_beside
 
 # These cannot run with one axis split and another whole.
 _NEVER_MIXED = primitives.DRAWING | primitives.FUSED_ATTENTION | {lax.split_p.name}
@@ -114,17 +103,13 @@ class OperationAnalysis:
                 self.equation(step)
             own = [step.site, step.moves, *step.literals.values()]
             own += [site for site, _ in step.positions.values()]
-            step.within = _union(own)
-            for inner in step.inner:
-                step.within |= inner.within
+            step.within = _bits(own) | union(inner.within for inner in step.inner)
             step.results = list(map(_without_gradient, eqns[0].outvars, step.results))
             facts.update(zip(eqns[0].outvars, step.results, strict=True))
             steps.append(step)
         literals: dict[int, Site] = {}
         results = read([j.outvars for j in opened], None, literals)
-        within = _union([*consts.values(), *literals.values()])
-        for step in steps:
-            within |= step.within
+        within = _bits([*consts.values(), *literals.values()]) | union(s.within for s in steps)
         return Plan(jaxprs[0], list(args), steps, results, consts, literals, within)
 
     def _constant(
@@ -180,7 +165,7 @@ class OperationAnalysis:
             fact = merged(args)._replace(form=form_of(eqn, [fact.form for fact in args]))
             step.results = [fact] * len(eqn.outvars)
         if eqn.primitive is lax.stop_gradient_p:
-            step.results = [x._replace(flags=x.flags & ~GRADIENT_FLAGS) for x in step.results]
+            step.results = [x._replace(flags=x.flags & ~Flag.ANY_GRADIENT) for x in step.results]
 
     def collective(self, step: Step) -> None:
         """The user's own. What goes into it stays one device's, as the user meant it."""
@@ -349,8 +334,8 @@ class OperationAnalysis:
         ]
 
 
-def _union(sites: Sequence[Site | None]) -> Sites:
-    return sum({site.bit for site in sites if site})
+def _bits(sites: Sequence[Site | None]) -> Sites:
+    return union(site.bit for site in sites if site)
 
 
 def has_gradient(atom: Any) -> bool:
@@ -360,9 +345,9 @@ def has_gradient(atom: Any) -> bool:
 
 
 def _without_gradient(atom: Any, fact: Fact) -> Fact:
-    if not fact.flags & GRADIENT_FLAGS or has_gradient(atom):
+    if not fact.flags & Flag.ANY_GRADIENT or has_gradient(atom):
         return fact
-    return fact._replace(flags=fact.flags & ~GRADIENT_FLAGS)
+    return fact._replace(flags=fact.flags & ~Flag.ANY_GRADIENT)
 
 
 def _same_value(a: Any, b: Any) -> bool:

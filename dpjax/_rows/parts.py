@@ -14,7 +14,8 @@ from jax import lax
 from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
 from dpjax._core.dtypes import accumulation_dtype, is_inexact, is_key
 from dpjax._core.topology import AXIS
-from dpjax._rows.facts import EVERY_COMPONENT, Fact, RowAxis
+from dpjax._rows.facts import Fact, RowAxis
+from dpjax._rows.layouts import EVERY_COMPONENT
 
 MICRO = "dpjax_micro_batch"
 """The axis of a `vmap` over a device's micro-batches."""

@@ -88,6 +88,19 @@ def remat_params(eqn: core.JaxprEqn) -> dict[str, Any] | None:
     return high_level_params(eqn, "RematTraced")
 
 
+def custom_call(eqn: core.JaxprEqn) -> tuple[str, Any] | None:
+    """For a function with a custom derivative, "jvp" or "vjp", and its primal's jaxpr.
+
+    `JAX_CUSTOM_JVP3=1` and `JAX_CUSTOM_VJP3=1` trace it to another form.
+    """
+    for kind in ("jvp", "vjp"):
+        if eqn.primitive is getattr(core.primitives, f"custom_{kind}_call_p"):
+            return kind, eqn.params["call_jaxpr"]
+        if params := high_level_params(eqn, f"Custom{kind.upper()}Traced"):
+            return kind, params["traced"].jaxpr
+    return None
+
+
 def high_level_params(eqn: core.JaxprEqn, name: str) -> dict[str, Any] | None:
     """If it is the high-level primitive `name`. JAX traces all of those to one primitive."""
     inner: Any = eqn.params.get("_prim")

@@ -19,11 +19,10 @@ from dpjax._core.dtypes import accumulation_dtype
 from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._embeddings.row_grads import grad_with_rows
 from dpjax._jaxpr.grad_order import Origin, origins, run_with_layers
-from dpjax._loss.gradient import Objective, context_after, next_state
 from dpjax._loss.means import Mean
 from dpjax._loss.micro_batches import MicroBatch, last_of
-from dpjax._loss.objective import op_of
-from dpjax._loss.types import Context
+from dpjax._loss.objective import Objective, op_of
+from dpjax._loss.trace import context_after, next_state
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Communicator, Grads
 from dpjax._step.accumulate import Accumulated, accumulate
@@ -51,18 +50,11 @@ class LocalSums(NamedTuple):
     """The gradients that are summed over devices already, inside their scan."""
 
 
-def local_sums(
-    objective: Objective,
-    plan: StepPlan,
-    comm: Communicator,
-    params: PyTree,
-    ctx: Context,
-    micro_batches: MicroBatch,
-) -> LocalSums:
+def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> LocalSums:
     # Under jit it is traced once: for the order, for the loop and for the round after the loop.
     traced = jax.jit(functools.partial(_one_micro_batch, objective, plan))
-    one = functools.partial(traced, params, ctx)
-    first = ctx.model_state
+    one = functools.partial(traced, (objective.params, objective.ctx))
+    first, micro_batches = objective.ctx.model_state, objective.micro_batches
     jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(first, last_of(micro_batches))
     structure = jax.tree.structure(shapes)
     found = origins(jaxpr)
@@ -74,7 +66,7 @@ def local_sums(
         if origin.stack and plan.overlaps and reduces_inside_scan(plan, path)
     }
 
-    def last(earlier: Sums | None, state: PyTree, micro_batch: MicroBatch) -> Accumulated:
+    def after_loop(earlier: Sums | None, state: PyTree, micro_batch: MicroBatch) -> Accumulated:
         # The sums are the first results, so a sum's place among its leaves is its number.
         before = dict(enumerate(jax.tree.leaves(earlier)))
         layers = {
@@ -84,10 +76,9 @@ def local_sums(
         args = jax.tree.leaves((state, micro_batch))
         return structure.unflatten(run_with_layers(jaxpr, args, layers, before))
 
-    outside = plan.overlaps or objective.loss.fn.setting.accumulate == 1
-    sums, (stacked, extremes), state = accumulate(
-        one, first, micro_batches, last if outside else None
-    )
+    # With a single bucket nothing can overlap, and a round after the loop only adds compile time.
+    last = after_loop if plan.overlaps or len(micro_batches.key) == 1 else None
+    sums, (stacked, extremes), state = accumulate(one, first, micro_batches, last)
     order = sorted(plan.params, key=lambda path: made[path].time)
     grads = sums.grads | stacked
     return LocalSums(sums._replace(grads={p: grads[p] for p in order}), extremes, state, stacks)
@@ -101,15 +92,10 @@ def _reduce_layer(leaf: LeafPlan, comm: Communicator, layer: jax.Array) -> jax.A
 
 
 def _one_micro_batch(
-    objective: Objective,
-    plan: StepPlan,
-    params: PyTree,
-    ctx: Context,
-    state: PyTree,
-    micro_batch: MicroBatch,
+    objective: Objective, plan: StepPlan, shared: PyTree, state: PyTree, micro_batch: MicroBatch
 ) -> Accumulated:
     loss, mask = objective.loss, micro_batch.part.mask
-    ctx = context_after(loss, ctx, state)
+    params, ctx = shared[0], context_after(loss, shared[1], state)
     grads, results = _gradient(objective, plan, (*micro_batch.args(params, ctx), micro_batch.part))
     stacked = {
         path: grads.pop(path) if is_sparse(grads[path]) else grads.pop(path)[None]

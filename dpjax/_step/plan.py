@@ -6,9 +6,9 @@ all processes make the same. One thing needs the traced loss, which `init` has n
 is looked up. `with_lookups` adds that, and changes nothing in how the state is stored.
 """
 
-import dataclasses
 import enum
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -26,17 +26,12 @@ from dpjax._collectives.cost_model import (
 from dpjax._collectives.sparse_rows import dense_is_cheaper
 from dpjax._core.checks import check_count, check_flag, check_global_batch
 from dpjax._core.dtypes import accumulation_bytes
-from dpjax._core.placement import (
-    REPLICATED,
-    Placement,
-    Sharded,
-    shard_dim,
-    should_shard,
-)
+from dpjax._core.placement import REPLICATED, Placement, Sharded, shard_dim, should_shard
 from dpjax._core.topology import Topology
 from dpjax._core.trees import Path, PyTree, by_path, map_named
 from dpjax._embeddings.tables import find_tables
 from dpjax._execute.replicate import check_trainable
+from dpjax._inspect.explain import LeafRecord
 from dpjax._loss.traces import overwritten
 from dpjax._reducers.all_reduce import AllReduce
 from dpjax._reducers.maximum import Max
@@ -47,6 +42,7 @@ from dpjax._reducers.types import Reducer
 from dpjax._runtime.mesh import topology_of
 
 Compression = Literal["bf16", "fp16"] | PowerSGD | None
+_EXACT = AllReduce()
 COMPRESSORS: dict[str, Reducer] = {
     "bf16": AllReduce(jnp.bfloat16),
     "fp16": AllReduce(jnp.float16),
@@ -63,16 +59,16 @@ class Update(enum.Enum):
     """The reduced gradient is the next value. The optimizer sees a gradient of zero."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LeafPlan:
-    """Of a parameter or, with no reducer and no update, of a leaf of the optimizer's state."""
+    """Of a parameter, or of a leaf of the optimizer's state, for which only `placement` counts."""
 
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype
     placement: Placement = REPLICATED
-    reducer: Reducer = None  # type: ignore[assignment]
-    update: Update | None = None
+    reducer: Reducer = _EXACT
+    update: Update = Update.DENSE
     table: str | None = None
     """The user's name for it, if it is an embedding table."""
 
@@ -81,10 +77,12 @@ class LeafPlan:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class StepPlan:
     topology: Topology
     limits: BucketLimits
+    accumulate: int
+    global_batch: bool | None
     params: dict[Path, LeafPlan]
     opt_state: PyTree = None
     """A tree of `LeafPlan`s, or None if all of it is replicated."""
@@ -103,31 +101,26 @@ class StepPlan:
         return [path for path, leaf in self.params.items() if leaf.update is update]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Options:
-    """The checked options of a step. Processes compare them before they compile."""
+    """As `make_train_step` takes them."""
 
-    topology: Topology
-    accumulate: int
-    bucket_bytes: BucketBytes
-    compression: Compression
-    sparse: tuple[str, ...]
-    shard_optimizer: bool
-    global_batch: bool | None
+    mesh: Mesh
+    accumulate: int = 1
+    bucket_bytes: BucketBytes = "auto"
+    compression: Compression = None
+    sparse: Sequence[str] = ()
+    shard_optimizer: bool = False
+    global_batch: bool | None = None
+
+    def terms(self) -> dict[str, Any]:
+        """What all processes must agree on before they compile."""
+        return vars(self) | {"mesh": topology_of(self.mesh)}
 
 
-def make_options(
-    mesh: Mesh,
-    *,
-    accumulate: int = 1,
-    bucket_bytes: BucketBytes = "auto",
-    compression: Compression = None,
-    sparse: Sequence[str] = (),
-    shard_optimizer: bool = False,
-    global_batch: bool | None = None,
-    has_state: bool = True,
-) -> Options:
+def checked_options(options: Options, has_state: bool = True) -> Options:
     """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
+    sparse, compression = options.sparse, options.compression
     names = (sparse,) if isinstance(sparse, str) else sparse
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"sparse={sparse!r} is not valid. Pass paths such as ['embed/embedding'].")
@@ -136,19 +129,18 @@ def make_options(
             f"{compression} keeps state between steps, and value_and_grad has none. "
             'Use make_train_step, or compression="bf16".'
         )
-    if check_flag("shard_optimizer", shard_optimizer) and names:
+    if check_flag("shard_optimizer", options.shard_optimizer) and names:
         raise ValueError(
             "shard_optimizer=True does not work with sparse: every device updates the touched "
             "rows of a table, so it needs all of their state. Leave out one of the two."
         )
-    return Options(
-        topology_of(mesh),
-        check_count("accumulate", accumulate),
-        check_bucket_bytes(bucket_bytes),
-        compression,
-        tuple(sorted(names)),
-        bool(shard_optimizer) and mesh.size > 1,
-        check_global_batch(global_batch),
+    return replace(
+        options,
+        accumulate=check_count("accumulate", options.accumulate),
+        bucket_bytes=check_bucket_bytes(options.bucket_bytes),
+        sparse=tuple(sorted(names)),
+        shard_optimizer=bool(options.shard_optimizer) and options.mesh.size > 1,
+        global_batch=check_global_batch(options.global_batch),
     )
 
 
@@ -160,15 +152,16 @@ def _compressor(compression: Compression) -> Reducer:
         raise ValueError(
             f"compression={compression!r} is not valid. Pass None, {names} or dpjax.PowerSGD(rank)."
         )
-    return COMPRESSORS[compression] if compression else AllReduce()
+    return COMPRESSORS[compression] if compression else _EXACT
 
 
 def plan_step(
     options: Options, params: PyTree, optimizer: optax.GradientTransformation | None = None
 ) -> StepPlan:
     """Only the shapes and dtypes of `params` are read."""
+    params = jax.eval_shape(lambda params: params, params)
     check_trainable(params)
-    topology, compressor = options.topology, _compressor(options.compression)
+    topology, compressor = topology_of(options.mesh), _compressor(options.compression)
     tables = find_tables(params, options.sparse)
     scales = overwritten(params) if options.global_batch is not False else []
 
@@ -178,15 +171,14 @@ def plan_step(
     def plan_parameter(path: Path, x: Any) -> LeafPlan:
         leaf = LeafPlan(path, x.shape, x.dtype)
         if path in scales:
-            return dataclasses.replace(leaf, reducer=Max(), update=Update.OVERWRITE)
+            return replace(leaf, reducer=Max(), update=Update.OVERWRITE)
         if path in tables:  # Never compressed: rounding to zero would change which rows move.
-            lazy: Any = {"update": Update.LAZY, "table": tables[path]}
-            return dataclasses.replace(leaf, reducer=SparseAllReduce(), **lazy)
-        reducer = compressor if compressor.accepts(leaf.like) else AllReduce()
+            return replace(leaf, reducer=SparseAllReduce(), update=Update.LAZY, table=tables[path])
+        reducer = compressor if compressor.accepts(leaf.like) else _EXACT
         if not is_sharded(x):
-            return dataclasses.replace(leaf, reducer=reducer, update=Update.DENSE)
+            return replace(leaf, reducer=reducer)
         reducer = ReduceScatter(reducer.wire) if isinstance(reducer, AllReduce) else reducer
-        return dataclasses.replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
+        return replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
 
     def plan_state(path: Path, x: Any) -> LeafPlan:
         placement = Sharded(shard_dim(x.shape, topology.shards)) if is_sharded(x) else REPLICATED
@@ -198,26 +190,26 @@ def plan_step(
     if optimizer and options.shard_optimizer:
         opt_state = map_named(plan_state, jax.eval_shape(optimizer.init, params), "")
     limits = bucket_limits(options.bucket_bytes, topology.link, nbytes)
-    return StepPlan(topology, limits, leaves, opt_state)
+    return StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, opt_state)
 
 
 def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
-    """`lookups` counts the rows that a device reads, for the tables that it only looks up in."""
-    leaves = dict(plan.params)
+    """`lookups` counts the rows that a micro-batch reads, in the tables that are only looked up."""
+    leaves, parts = dict(plan.params), plan.topology.replicas * plan.accumulate
     for path in plan.tables:
-        whole = dataclasses.replace(leaves[path], reducer=AllReduce())
+        whole = replace(leaves[path], reducer=_EXACT)
         if path not in lookups:
-            leaves[path] = dataclasses.replace(whole, update=Update.DENSE, table=None)
-        elif dense_is_cheaper(whole.shape[0], plan.topology.replicas * lookups[path]):
+            leaves[path] = replace(whole, update=Update.DENSE, table=None)
+        elif dense_is_cheaper(whole.shape[0], parts * lookups[path]):
             leaves[path] = whole
-    return dataclasses.replace(plan, params=leaves)
+    return replace(plan, params=leaves)
 
 
 def uncompressed(plan: StepPlan) -> StepPlan:
     """For a line search, which needs whole and exact gradients in the middle of an update."""
     paths = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
-    plain = {path: dataclasses.replace(plan.params[path], reducer=AllReduce()) for path in paths}
-    return dataclasses.replace(plan, params=plan.params | plain)
+    plain = {path: replace(plan.params[path], reducer=_EXACT) for path in paths}
+    return replace(plan, params=plan.params | plain)
 
 
 def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
@@ -225,3 +217,11 @@ def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
     leaf = plan.params[path]
     large = accumulation_bytes(leaf) > plan.limits.layer * leaf.shape[0]
     return isinstance(leaf.reducer, AllReduce) and large
+
+
+def leaf_records(plan: StepPlan) -> tuple[LeafRecord, ...]:
+    """For `explain`."""
+    return tuple(
+        LeafRecord(path, x.like.size, x.reducer.algorithm(plan.topology.link), x.update.value)
+        for path, x in plan.params.items()
+    )

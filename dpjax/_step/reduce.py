@@ -1,7 +1,6 @@
 """From each device's sums to the global gradient: every leaf through its reducer, one division."""
 
 import operator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,11 @@ from jax import lax
 
 from dpjax._collectives.sparse_rows import is_sparse, map_values
 from dpjax._core.trees import PyTree, by_path, named_leaves
-from dpjax._loss.gradient import Objective
 from dpjax._loss.means import Mean, as_float, either, is_mean
 from dpjax._loss.model_state import contribution, merged_state, with_finished
-from dpjax._loss.objective import ROWS, op_of, over_micro_batches
+from dpjax._loss.objective import ROWS, Objective, op_of, over_micro_batches
 from dpjax._loss.trace import TracedLoss
-from dpjax._loss.types import Context, Output
+from dpjax._loss.types import Output
 from dpjax._reducers.all_reduce import AllReduce
 from dpjax._reducers.types import Communicator, Grads, Stage, States
 from dpjax._rows import parts
@@ -23,30 +21,17 @@ from dpjax._step.backward import LocalSums, Sums
 from dpjax._step.plan import StepPlan
 
 
-class Reduced(NamedTuple):
-    output: Output
-    grads: Grads
-    """NaN when the total weight is zero. A leaf may be `SparseRows` or a `Shard`."""
-    states: States
-
-
 def reduce(
-    objective: Objective,
-    plan: StepPlan,
-    comm: Communicator,
-    params: PyTree,
-    ctx: Context,
-    local: LocalSums,
-    states: States,
-) -> Reduced:
-    """Gives all devices the same results. `ctx` is any micro-batch's."""
-    loss, own_state = objective.loss, local.model_state
+    objective: Objective, plan: StepPlan, comm: Communicator, local: LocalSums, states: States
+) -> tuple[Output, Grads, States]:
+    """The global results and gradients, the same on all devices, and the reducers' next states."""
+    loss, ctx, own_state = objective.loss, objective.ctx, local.model_state
     state = contribution(own_state, loss.state_changes, loss.state_varies, local.sums.rows)
     sums, state = _in_buckets(plan, comm, local, state)
     grads, states = _run(Stage.SUMS, plan, comm, sums.grads, states)
     totals = sums.terms | _extremes(loss, local.extremes) | {ROWS: sums.rows}
-    finished = loss.fn.finish(params, ctx, totals, sums.rows)
-    factor, sums = objective.factor(params, ctx, sums.loss, totals), sums._replace(grads={})
+    finished = loss.fn.finish(objective.params, ctx, totals, sums.rows)
+    factor, sums = objective.factor(sums.loss, totals), sums._replace(grads={})
     if any(map(is_sparse, grads.values())):
         # Whatever reads a table must end before its update starts, or XLA copies the table.
         results = lax.optimization_barrier((grads, sums, state, own_state, finished))
@@ -64,7 +49,7 @@ def reduce(
         either(jax.tree.map(Mean.value, sums.metrics, is_leaf=is_mean), finished.metrics),
         with_finished(state, finished.model_state, sums.rows),
     )
-    return Reduced(output, grads, states)
+    return output, grads, states
 
 
 def _in_buckets(

@@ -17,18 +17,17 @@ from jax.extend import core
 
 from dpjax._collectives.all_reduce import all_reduce
 from dpjax._collectives.shards import Shard, all_gather_shards, is_shard, own_shard, padded_with
-from dpjax._core.dtypes import is_floating, is_inexact
+from dpjax._core.dtypes import is_inexact
 from dpjax._core.placement import Sharded, should_shard
 from dpjax._core.trees import PyTree
 from dpjax._embeddings.lazy_update import ApplyGradients
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, interpret, shape_of
+from dpjax._rows.parts import neutral
 from dpjax._step.plan import StepPlan
 
 OBJECTIVE = "dpjax_objective"
 """The name of the `jit` around a loss that the optimizer evaluates."""
-# A value for the padding that does not change a reduction, by its op and whether it is of booleans.
-_NEUTRAL = {"sum": (0, 0), "max": (-jnp.inf, False), "min": (jnp.inf, True)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,11 +92,13 @@ class _Scope:
             return self.cond(eqn, args)
         shape, op = shape_of(eqn.outvars[0]), primitives.REDUCTIONS.get(primitive.name)
         if op and is_shard(args[0]) and shape == () and not primitives.is_collective(eqn):
-            data = args[0].data
-            if op == "sum" or is_floating(data) or data.dtype == bool:
-                neutral = _NEUTRAL[op][data.dtype == bool]
-                own = getattr(jnp, op)(padded_with(args[0], neutral, self.topology))
-                return [self.partial(own, op)]
+            dtype = args[0].data.dtype
+            if dtype == jnp.bool_ or primitive not in (
+                lax.reduce_or_p,
+                lax.reduce_and_p,
+            ):  # Not bitwise.
+                own = padded_with(args[0], neutral(op, dtype), self.topology)
+                return [self.partial(getattr(jnp, op)(own), op)]
         if primitive is lax.add_p and shape == () and any(map(_is_term, args)):
             return [self.partial(self.term(args[0]) + self.term(args[1]), "sum")]
         is_cast = primitive is lax.convert_element_type_p

@@ -30,7 +30,14 @@ from dpjax._runtime.mesh import data_mesh
 from dpjax._runtime.preemption import preemption
 from dpjax._step.init import Init, first_state
 from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
-from dpjax._step.plan import Compression, Options, StepPlan, make_options, plan_step, uncompressed
+from dpjax._step.plan import (
+    Compression,
+    Options,
+    StepPlan,
+    checked_options,
+    plan_step,
+    uncompressed,
+)
 from dpjax._step.update import for_optimizer, is_finite, select, update
 from dpjax._step.value_and_grad import global_gradients
 
@@ -158,15 +165,8 @@ def make_train_step(
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
     def build(mesh: Mesh) -> tuple[Init, SpmdFunction]:
-        options = make_options(
-            mesh,
-            accumulate=accumulate,
-            bucket_bytes=bucket_bytes,
-            compression=compression,
-            sparse=sparse,
-            shard_optimizer=shard_optimizer,
-            global_batch=global_batch,
-        )
+        given = accumulate, bucket_bytes, compression, sparse, shard_optimizer, global_batch
+        options = checked_options(Options(mesh, *given))
         plans: dict[Any, StepPlan] = {}
 
         def plan_for(params: PyTree) -> StepPlan:
@@ -179,9 +179,9 @@ def make_train_step(
             return given, (given, P())
 
         function = SpmdFunction(
-            functools.partial(_step, loss_fn, optimizer, options, plan_for, skip_nonfinite),
+            functools.partial(_step, loss_fn, optimizer, plan_for, skip_nonfinite),
             mesh,
-            options=vars(options) | flags,
+            options=options.terms() | flags,
             loss=lambda results: results[1]["loss"],
             specs=specs,
         )
@@ -194,7 +194,6 @@ def make_train_step(
 def _step(
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
-    options: Options,
     plan_for: Callable[[PyTree], StepPlan],
     skip_nonfinite: bool,
     state: TrainState,
@@ -205,12 +204,11 @@ def _step(
     """One step, as each device runs it."""
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
     ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
-    plan, states = plan_for(state.params), own_reducer_states(state)
-    gradients = global_gradients(loss_fn, options, plan, state.params, ctx, batch, count, states)
+    plan, inputs = plan_for(state.params), (ctx, batch, count)
+    gradients = global_gradients(loss_fn, plan, state.params, inputs, own_reducer_states(state))
 
     def line_search(params: PyTree) -> tuple[jax.Array, PyTree]:
-        exact = uncompressed(gradients.plan)
-        found = global_gradients(loss_fn, options, exact, params, ctx, batch, count, {})
+        found = global_gradients(loss_fn, uncompressed(gradients.plan), params, inputs, {})
         return found.output.loss, for_optimizer(found, params)
 
     output = gradients.output

@@ -1,7 +1,6 @@
 """The global gradient: a step without its optimizer. `value_and_grad` offers it to custom loops."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -18,15 +17,23 @@ from dpjax._embeddings.lazy_update import touched
 from dpjax._embeddings.tables import count_lookups
 from dpjax._execute.replicate import on_mesh
 from dpjax._execute.spmd_function import Report, SpmdFunction, placed_extra, refuse_donated
-from dpjax._inspect.explain import LeafRecord, StepSummary
+from dpjax._inspect.explain import StepSummary
 from dpjax._loss.global_batch import Setting
-from dpjax._loss.gradient import make_objective
 from dpjax._loss.micro_batches import last_of
+from dpjax._loss.objective import make_objective
 from dpjax._loss.types import Context, Output
 from dpjax._reducers.types import Communicator, Grads, States
 from dpjax._runtime.mesh import data_mesh
 from dpjax._step.backward import local_sums
-from dpjax._step.plan import Options, StepPlan, Update, make_options, plan_step, with_lookups
+from dpjax._step.plan import (
+    Options,
+    StepPlan,
+    Update,
+    checked_options,
+    leaf_records,
+    plan_step,
+    with_lookups,
+)
 from dpjax._step.reduce import reduce
 
 _SECOND_PASS = (
@@ -37,6 +44,10 @@ _GATHERS = (
     "Rows see other rows by position, so global_batch=True gathers them there, and compiles once "
     "for each number of real rows."
 )
+
+
+Inputs = tuple[Context, Batch, int | None]
+"""A context without rows yet, a device's rows, and the number of real rows if that is needed."""
 
 
 class Gradients(NamedTuple):
@@ -52,50 +63,27 @@ class Gradients(NamedTuple):
 
 
 def global_gradients(
-    loss_fn: Callable[..., Any],
-    options: Options,
-    plan: StepPlan,
-    params: PyTree,
-    ctx: Context,
-    batch: Batch,
-    count: int | None,
-    states: States,
+    loss_fn: Callable[..., Any], plan: StepPlan, params: PyTree, inputs: Inputs, states: States
 ) -> Gradients:
-    """Trace, accumulate, reduce. It runs on each device, and `ctx` has no rows yet."""
-    replicas, rounds = plan.topology.replicas, options.accumulate
+    """Trace, accumulate, reduce. It runs on each device."""
+    (ctx, batch, count), replicas, rounds = inputs, plan.topology.replicas, plan.accumulate
     rows, overwrites = replicas * len(batch.mask), bool(plan.updated_by(Update.OVERWRITE))
-    setting = Setting(options.global_batch, rounds * replicas, rows, count, rounds, True)
-    objective, micro_batches = make_objective(loss_fn, params, ctx, batch, setting, overwrites)
-    loss, last = objective.loss, last_of(micro_batches)
-    args = last.args(params, ctx)
-    lookups, notes = count_lookups(loss.jaxpr, (*args, last.part), plan.tables)
-    plan = with_lookups(plan, {path: rounds * n for path, n in lookups.items()})
+    setting = Setting(plan.global_batch, rounds * replicas, rows, count, rounds, True, overwrites)
+    objective = make_objective(loss_fn, params, ctx, batch, setting)
+    loss, last = objective.loss, last_of(objective.micro_batches)
+    lookups, warnings = count_lookups(loss.jaxpr, (*last.args(params, ctx), last.part), plan.tables)
+    plan = with_lookups(plan, lookups)
 
     comm = Communicator(plan.topology, plan.limits)
-    local = local_sums(objective, plan, comm, params, ctx, micro_batches)
-    output, grads, states = reduce(objective, plan, comm, params, args[2], local, states)
+    local = local_sums(objective, plan, comm)
+    output, grads, states = reduce(objective, plan, comm, local, states)
 
-    gathers = loss.fn.decision.gathers
-    report = Report(
-        loss.hazards,
-        loss.warnings + notes,
-        coupled=any(loss.fn.decision.coupling),
-        needs_count=gathers,
-        summary=_summary(
-            plan, comm, (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers
-        ),
-    )
+    coupled, gathers = any(loss.fn.decision.coupling), loss.fn.decision.gathers
+    notes = (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers
+    summary = StepSummary(leaf_records(plan), tuple(comm.records), notes)
+    report = Report(loss.hazards, loss.warnings + warnings, coupled, gathers, summary)
     has_weight = True if batch._filled and not loss.weighted else output.weight != 0
     return Gradients(output, grads, states, has_weight, plan, report)
-
-
-def _summary(plan: StepPlan, comm: Communicator, notes: tuple[str, ...]) -> StepSummary:
-    leaves = tuple(
-        LeafRecord(p, math.prod(x.shape), x.reducer.algorithm(plan.topology.link), x.update.value)
-        for p, x in plan.params.items()
-        if x.update
-    )
-    return StepSummary(leaves, tuple(comm.records), notes)
 
 
 class ValueAndGrad(Protocol):
@@ -136,15 +124,8 @@ def value_and_grad(
         (4.0, 2.0)
     """
     mesh = data_mesh(mesh)
-    options = make_options(
-        mesh,
-        accumulate=accumulate,
-        bucket_bytes=bucket_bytes,
-        compression=compression,
-        sparse=sparse,
-        global_batch=global_batch,
-        has_state=False,
-    )
+    options = Options(mesh, accumulate, bucket_bytes, compression, sparse, False, global_batch)
+    options = checked_options(options, has_state=False)
 
     def body(
         given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
@@ -153,7 +134,7 @@ def value_and_grad(
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
         ctx = Context(key, given["model_state"], None, step=jnp.zeros((), jnp.int32), extra=extra)
-        result = global_gradients(loss_fn, options, plan, params, ctx, batch, count, {})
+        result = global_gradients(loss_fn, plan, params, (ctx, batch, count), {})
         grads = {}
         for path, x in by_path(params).items():
             update = result.plan.params[path].update
@@ -163,7 +144,9 @@ def value_and_grad(
             grads[path] = from_dense(grad, touched(grad)) if whole_table else grad
         return (result.output, from_paths(params, grads)), result.report
 
-    function = SpmdFunction(body, mesh, options=vars(options), loss=lambda results: results[0].loss)
+    function = SpmdFunction(
+        body, mesh, options=options.terms(), loss=lambda results: results[0].loss
+    )
 
     def apply(
         params: PyTree,

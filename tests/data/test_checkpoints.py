@@ -66,6 +66,25 @@ def test_the_stored_format_1_checkpoint_opens():
     assert_same(dpjax.Checkpoints(ROOT / "tests/fixtures/format1").restore(fresh()), fresh(1.5, 7))
 
 
+def with_error_feedback(value):
+    """tests/fixtures/format2 is `with_error_feedback(1.5)`."""
+    options = {"mesh": mesh_of(2), "compression": dpjax.PowerSGD(1)}
+    init, _ = dpjax.make_train_step(None, optax.sgd(1), **options)
+    state = init({"dense": [np.zeros((4, 5)), np.zeros(2)]})
+
+    def filled(x):
+        return 0 * x + value * np.arange(x.size).reshape(x.shape)
+
+    params, compression = jax.tree.map(filled, (state.params, state.compression))
+    return dataclasses.replace(state, params=params, compression=compression)
+
+
+def test_the_stored_format_2_checkpoint_opens():
+    restored = dpjax.Checkpoints(ROOT / "tests/fixtures/format2").restore(with_error_feedback(0))
+    assert_same(restored, with_error_feedback(1.5))
+    assert restored.compression["dense"][0].error[1, 3, 4] == 1.5 * 39
+
+
 def test_a_saved_state_may_be_donated_at_once(folder):
     init, step = dpjax.make_train_step(lambda w, x: (x @ w) ** 2, optax.sgd(1), mesh=mesh_of(1))
     state, _ = step(init(normal(1, 1000, 1000) / 32), normal(0, 2, 1000))

@@ -495,3 +495,21 @@ def test_a_term_that_is_switched_off_may_be_undefined_on_one_device():
 def test_a_bad_value_is_refused():
     with pytest.raises(TypeError, match="global_batch='yes'"):
         dpjax.make_train_step(losses.summed, SGD, global_batch="yes")
+
+
+@pytest.mark.parametrize(
+    ("rows", "fn"),
+    [
+        (1, lambda w, x: jnp.sin(w * x[0]).sum()[None]),
+        (1, lambda w, x: jnp.sin(w * x).sum(1).sum(keepdims=True)),
+        (2, lambda w, x: jnp.stack([jnp.sin(w * x[i]).sum() for i in range(2)])),
+    ],
+)
+def test_a_function_written_for_one_devices_rows_keeps_its_meaning(rows, fn):
+    w, x = normal(0, 3), normal(1, 8 * rows, 3)
+    with pytest.warns(UserWarning, match="global_batch=False"):
+        output, grad = dpjax.value_and_grad(fn)(w, x)
+    expected = jax.value_and_grad(lambda w: jnp.sin(w * x).sum(1).mean())(w)
+    assert_close((output.loss, grad), expected)
+    with pytest.warns(UserWarning, match="global_batch=False"):
+        assert_close(dpjax.predict(fn, w, [x]), np.sin(w * x).sum(1))

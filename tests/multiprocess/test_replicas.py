@@ -1,4 +1,4 @@
-"""Replicas stay bit-identical. Only optimised code fuses, and so can round differently by device."""
+"""Replicas stay bit-identical. Only optimised code fuses, which can round differently."""
 
 import os
 

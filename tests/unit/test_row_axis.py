@@ -13,6 +13,7 @@ from dpjax._rows.counts import fit_count
 from dpjax._rows.facts import Fact, Flag, Kind, RowAxis
 from dpjax._rows.parts import as_floats, from_floats
 
+pytestmark = pytest.mark.interpreters
 SIZES = [4, 12]
 
 
