@@ -13,7 +13,7 @@ from tests.loss.catalogue import hidden, make_batch, make_params, token_mean
 from tests.loss.test_global_batch import gradient, program
 from tests.oracle import assert_close, mesh_of, mine, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.interpreters]
 everywhere = pytest.mark.everywhere
 
 

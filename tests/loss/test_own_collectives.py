@@ -13,7 +13,7 @@ import dpjax
 from tests.loss.test_global_batch import gradient
 from tests.oracle import assert_close, mesh_of, normal
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.interpreters]
 everywhere = pytest.mark.everywhere
 
 

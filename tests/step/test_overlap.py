@@ -53,7 +53,7 @@ STACKS = {
     "plain": (stacked, True),
     "jit": (lambda p, x: jax.jit(stacked)(p, jax.lax.map(jnp.sin, x)), True),
     "used again": (lambda p, x: stacked(p, x) + p["layers"]["w"].mean(), False),
-    "remat around": (jax.checkpoint(stacked), False),
+    "remat around": (jax.checkpoint(stacked), jax.config.values.get("jax_remat3", False)),
 }
 
 
@@ -61,6 +61,7 @@ STACKS = {
 @pytest.mark.parametrize(
     ("name", "accumulate"), [*((name, 1) for name in STACKS), ("plain", 2), ("jit", 3)]
 )
+@pytest.mark.interpreters
 def test_stacked_layers_are_reduced_inside_their_scan(name, accumulate):
     losses, inside = STACKS[name]
     params = {"layers": {"w": normal(0, 3, 8, 8) / 2, "b": normal(1, 3, 8)}}

@@ -88,6 +88,7 @@ def test_a_line_search_works():
     assert_close(state.params, optax.apply_updates(PARAMS, updates))
 
 
+@pytest.mark.interpreters
 def test_an_optimizer_may_evaluate_the_loss_and_print(capfd):
     def update(grads, state, params, *, value_fn, **_):  # The gradient a little way uphill.
         jax.debug.print("norm {n:.3f}", n=optax.tree.norm(grads))

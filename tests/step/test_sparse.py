@@ -136,6 +136,7 @@ def check_dense(loss_fn, params, batches, optimizer=SGD, tolerance=1e-5, **optio
 
 
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.interpreters
 def test_lookups_as_people_write_them(name):
     check_dense(
         loss_with(LOOKUPS[name]), params_of(LARGE), [batch_of(0, 11, LARGE)], mesh=mesh_of(2)
