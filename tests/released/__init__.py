@@ -1,0 +1,1 @@
+"""What the released commit 07e4b7a did. Every test here passes on that commit too."""
