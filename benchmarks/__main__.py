@@ -4,17 +4,30 @@ import os
 import subprocess
 import sys
 
-from benchmarks import harness
+from benchmarks.harness import driver
 from dpjax._launch.resources import has_cuda_plugin
 
-NAMES = ["step", "links", "buckets", "accuracy", "compiling", "schedules", "gather", "sparse"]
-NAMES += ["losses", "drill", "scaling", "plots"]
+NAMES = [
+    "step",
+    "step.links",
+    "step.buckets",
+    "step.ablations",
+    "step.compiling",
+    "convergence.accuracy",
+    "gpu.schedules",
+    "gather",
+    "sparse",
+    "losses",
+    "faults",
+    "gpu.scaling",  # This and the plots read the others' results.
+    "plots",
+]
 
 
 def main() -> None:
-    harness.arguments(__doc__).parse_args()
-    lacking = {} if has_cuda_plugin() else {"schedules": "dpjax[explain]"}
-    lacking |= dict.fromkeys(["links", "drill"], "root") if os.geteuid() else {}
+    driver.arguments(__doc__).parse_args()
+    lacking = {} if has_cuda_plugin() else {"gpu.schedules": "dpjax[explain]"}
+    lacking |= dict.fromkeys(["step.links", "faults"], "root") if os.geteuid() else {}
     failed = []
     for name in NAMES:
         print(

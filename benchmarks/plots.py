@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks import harness
+from benchmarks.harness import driver
 
 
 def bars(axes: Any, table: dict[str, dict[str, Any]]) -> None:
@@ -23,7 +23,7 @@ def bars(axes: Any, table: dict[str, dict[str, Any]]) -> None:
 
 
 def overheads(axes: Any, results: dict[str, Any]) -> None:
-    table = results["Overhead, ms"]
+    table = {model: c for model, c in results["Overhead, ms"].items() if "dpjax" in c}
     unit = "bare sockets" if all("bare sockets" in c for c in table.values()) else "dpjax"
     relative = {
         model: {row: {k: x / c[unit]["median"] for k, x in c[row].items()} for row in c}
@@ -58,7 +58,7 @@ PLOTS = {
 
 
 def main() -> None:
-    out = harness.arguments(__doc__).parse_args().out
+    out = driver.arguments(__doc__).parse_args().out
     for name, (draw, title) in PLOTS.items():
         if (out / f"{name}.json").exists():
             figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hosts import ADDRESSES, two_hosts
+from benchmarks.harness.hosts import ADDRESSES, two_hosts
 from dpjax._launch import rendezvous
 from dpjax._launch.job import find_job
 from dpjax._launch.network import free_port, listen, reserve

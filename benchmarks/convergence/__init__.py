@@ -1,0 +1,1 @@
+"""What the examples learn, with compression and on several devices."""

@@ -1,0 +1,1 @@
+"""Killed, frozen and resumed jobs, and what the watchdog costs."""

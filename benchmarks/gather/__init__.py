@@ -1,0 +1,1 @@
+"""Gathers of arrays and objects."""

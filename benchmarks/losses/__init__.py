@@ -1,0 +1,1 @@
+"""What unmodified losses cost."""

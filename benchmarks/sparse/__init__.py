@@ -1,0 +1,1 @@
+"""The step with sparse embeddings."""

@@ -1,0 +1,1 @@
+"""The time of a dense training step, and of compiling it."""

@@ -1,0 +1,1 @@
+"""The models and data, alike for JAX and PyTorch."""
