@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from dpjax._core.state import TrainState
     from dpjax._data.batch import Batch
     from dpjax._data.batches import batches
-    from dpjax._data.loaders import shard_batches
-    from dpjax._data.shard import shard
+    from dpjax._data.shard import shard, shard_batches
     from dpjax._execute.evaluate import evaluate, predict
     from dpjax._loss.types import Context, Output
     from dpjax._progress import progress
@@ -43,7 +42,7 @@ _HOMES = {
     "predict": "_execute.evaluate",
     "progress": "_progress",
     "shard": "_data.shard",
-    "shard_batches": "_data.loaders",
+    "shard_batches": "_data.shard",
     "sparse_all_reduce": "_collectives.sparse_rows",
     "value_and_grad": "_step.value_and_grad",
 }

@@ -9,6 +9,7 @@ from jax import lax
 
 from dpjax._core.dtypes import accumulation_dtype
 from dpjax._core.topology import AXIS
+from dpjax._data.batch import on_rows
 
 
 class Normalised(NamedTuple):
@@ -24,16 +25,13 @@ class Normalised(NamedTuple):
 
     def running(self, mean: jax.Array, var: jax.Array, momentum: float) -> list[jax.Array]:
         """The next running mean and variance."""
-        return [
-            lax.stop_gradient(
-                jnp.where(
-                    self.seen.reshape(old.shape),
-                    momentum * old + (1 - momentum) * new.reshape(old.shape),
-                    old,
-                ).astype(old.dtype)
-            )
-            for old, new in ((mean, self.mean), (var, self.var))
-        ]
+
+        def update(old: jax.Array, new: jax.Array) -> jax.Array:
+            seen = self.seen.reshape(old.shape)
+            average = momentum * old + (1 - momentum) * new.reshape(old.shape)
+            return lax.stop_gradient(jnp.where(seen, average, old).astype(old.dtype))
+
+        return [update(mean, self.mean), update(var, self.var)]
 
 
 def bound_axes(axis_name: Any) -> tuple[Hashable, ...]:
@@ -55,9 +53,7 @@ def aligned_mask(mask: Any, x: jax.Array) -> jax.Array | None:
     if mask is None:
         return None
     mask = jnp.asarray(mask, bool)
-    if mask.shape == x.shape[: mask.ndim]:
-        return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
-    return mask
+    return on_rows(mask, x) if mask.shape == x.shape[: mask.ndim] else mask
 
 
 def feature_axes(axis: int | Sequence[int], ndim: int) -> list[int]:
@@ -70,12 +66,11 @@ def normalise(layer: Any, x: jax.Array, mask: jax.Array | None) -> Normalised:
     others = tuple(a for a in range(x.ndim) if a not in features)
     x = x.astype(accumulation_dtype(jnp.result_type(layer.dtype or x.dtype, 0.0)))
     real = jnp.broadcast_to(True if mask is None else mask, x.shape)
+    axes = bound_axes(layer.axis_name)
 
     def totals(*terms: jax.Array) -> jax.Array:
         sums = jnp.stack([jnp.where(real, t, 0).sum(others, keepdims=True) for t in terms])
-        return lax.psum(
-            sums, bound_axes(layer.axis_name), axis_index_groups=layer.axis_index_groups
-        )
+        return lax.psum(sums, axes, axis_index_groups=layer.axis_index_groups)
 
     count, total, squares = totals(jnp.ones_like(x), x, _square(x))
     divisor = jnp.maximum(lax.stop_gradient(count.real), 1)
@@ -85,7 +80,8 @@ def normalise(layer: Any, x: jax.Array, mask: jax.Array | None) -> Normalised:
     else:
         var = totals(_square(x - mean))[0] / divisor
     seen = count.real > 0
-    var = jnp.where(seen, var, 1)  # Padding alone would be divided by √epsilon in every layer.
+    # With no real row the variance is 0, and every layer would scale the padding by 1/√epsilon.
+    var = jnp.where(seen, var, 1)
     y = (x - mean) * lax.rsqrt(var + layer.epsilon)
     return Normalised(y, mean, var, seen)
 

@@ -28,34 +28,31 @@ _LARGE = 16 << 20
 
 
 def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
-    """(Whether it is a fault, what to do) for each usual trap that this process is in."""
+    """Common mistakes in this process's setup: whether each is a fault, and what to do."""
     if resources.installed_gpus() and not resources.has_cuda_plugin():
         wanted_cpu = env.get("JAX_PLATFORMS") == "cpu"
         yield not wanted_cpu, "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
     elif resources.installed_gpus() and not resources.usable_gpus(env):
         yield False, "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides this host's GPUs."
     if proxies := [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if env.get(name)]:
-        yield (
-            False,
-            (
-                f"{' and '.join(proxies)} is set. dpjax.init() bypasses it. If you call "
-                "jax.distributed.initialize yourself, add the coordinator to no_proxy."
-            ),
+        text = (
+            f"{' and '.join(proxies)} is set. dpjax.init() bypasses it. If you call "
+            "jax.distributed.initialize yourself, add the coordinator to no_proxy."
         )
+        yield False, text
     interfaces = [name for _, name in socket.if_nameindex()]
+    # NCCL reads a list of prefixes, of exact names after "=", or of exclusions after "^".
     wanted = env.get("NCCL_SOCKET_IFNAME", "^")
     names = tuple(wanted.lstrip("=").split(","))
     found = (name in names if wanted[:1] == "=" else name.startswith(names) for name in interfaces)
     if wanted[:1] != "^" and not any(found):
         yield True, f"NCCL_SOCKET_IFNAME={wanted} is no interface here. Choose from {interfaces}."
     if "GLOO_SOCKET_IFNAME" in env:
-        yield (
-            False,
-            (
-                "JAX ignores GLOO_SOCKET_IFNAME. dpjax uses the interface that leads to the "
-                "coordinator, so name that by its address on the network you want."
-            ),
+        text = (
+            "JAX ignores GLOO_SOCKET_IFNAME. dpjax uses the interface that leads to the "
+            "coordinator, so name that by its address on the network you want."
         )
+        yield False, text
 
 
 def examine() -> int:
@@ -83,7 +80,7 @@ def examine() -> int:
         failed |= not right
     if world.device_count > 1:
         latency, seconds = _all_reduce_seconds(4, 50), _all_reduce_seconds(_LARGE, 5)
-        sent = 2 * _LARGE * (1 - 1 / world.device_count)
+        sent = 2 * _LARGE * (1 - 1 / world.device_count)  # By each device, in a ring all-reduce.
         lines.append(f"all-reduce latency: {latency * 1e6:,.0f} us")
         lines.append(f"all-reduce bandwidth: {sent / seconds / 1e9:.2f} GB/s from each device")
     failed = any(host.all_gather_object(failed))
@@ -103,6 +100,7 @@ def _compiled(fn: Callable[[jax.Array], Any], rows: np.ndarray) -> Callable[[], 
 
 
 def _checks() -> Iterator[tuple[str, Any]]:
+    """Each collective's name, and whether it gave this process the right result."""
     world = init()
     n, ranks = world.device_count, range(world.size)
     x = 1 + np.arange(4 * n, dtype=np.float32).reshape(n, 4) / (4 * n * n)
@@ -119,24 +117,17 @@ def _checks() -> Iterator[tuple[str, Any]]:
 
     op: Any
     for op in ("sum", "mean", "min", "max", "prod"):
-        yield (
-            f"all_reduce {op}",
-            right(functools.partial(all_reduce, axis=AXIS, op=op), getattr(x, op)(0)),
-        )
+        reduce = functools.partial(all_reduce, axis=AXIS, op=op)
+        yield f"all_reduce {op}", right(reduce, getattr(x, op)(0))
     rows = np.concatenate([row[: i % 4] for i, row in enumerate(x)])
     yield "all_gather_ragged", right(ragged, np.pad(rows, (0, x.size - rows.size)))
     yield "sparse_all_reduce", right(sparse, x.sum(0))
-    own = np.arange(100_000 * (world.rank == 0) + world.rank)
-    gathered = host.all_gather(own)
-    yield (
-        "host.all_gather",
-        all(np.array_equal(gathered[r], np.arange(100_000 * (r == 0) + r)) for r in ranks),
-    )
+    # Rank 0's array is large and the others are tiny, to try both paths of the host exchange.
+    arrays = [np.arange(rank or 100_000) for rank in ranks]
+    yield "host.all_gather", all(map(np.array_equal, host.all_gather(arrays[world.rank]), arrays))
     yield "host.all_gather_object", host.all_gather_object(world.rank) == list(ranks)
-    yield (
-        "host.gather_object",
-        host.gather_object(world.rank) == (list(ranks) if world.is_main else None),
-    )
+    expected = list(ranks) if world.is_main else None
+    yield "host.gather_object", host.gather_object(world.rank) == expected
     yield "host.broadcast_object", host.broadcast_object(world.rank, ranks[-1]) == ranks[-1]
     yield "host.reduce_dict", host.reduce_dict({"rank": world.rank}, "sum") == {"rank": sum(ranks)}
 

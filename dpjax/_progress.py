@@ -59,12 +59,7 @@ class Progress(Generic[_T]):
             with contextlib.suppress(TypeError):  # As from a DataLoader over a stream.
                 total = len(self._batches)
         layout = _FORMAT if total else "step {n_fmt}{postfix}"
-        options: Any = {
-            "ncols": _columns(),
-            "nrows": 24,
-            "mininterval": _DRAW_SECONDS,
-            "miniters": 1,
-        }
+        options: Any = dict(ncols=_columns(), nrows=24, mininterval=_DRAW_SECONDS, miniters=1)
         # JAX runs steps asynchronously, so the loop is ahead of the devices by these.
         started: deque[tuple[int | None, Mapping[str, Any]]] = deque()
         with tqdm(total=total, bar_format=layout, **options) as bar:
@@ -103,9 +98,8 @@ def _count(bar: tqdm, rows: int | None, metrics: Mapping[str, Any]) -> None:
         bar.unpause()  # The first step compiles, which must not lower the rate.
     texts = []
     if bar.n and (rate := bar.format_dict["rate"]):
-        texts.append(
-            f"{tqdm.format_sizeof(rate * (rows or 1))} {'examples' if rows else 'steps'}/s"
-        )
+        unit = "examples" if rows else "steps"
+        texts.append(f"{tqdm.format_sizeof(rate * (rows or 1))} {unit}/s")
     # A failed step raises in the user's own code, when that reads a result.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         texts += _scalars(metrics)

@@ -2,7 +2,7 @@
 
 They use no accelerator memory and work unchanged in one process. Every process must make the same
 calls in the same order, from one thread. When they disagree, all raise the same error and the next
-call works. Objects travel by pickle, which trusts every process of the job.
+call works. Objects are pickled, so every process of the job must be trusted.
 """
 
 from collections.abc import Mapping
@@ -28,13 +28,7 @@ __all__ = [
 
 _T = TypeVar("_T")
 _Prepared = tuple[dict[str, str], Segments]
-_REDUCTIONS: dict[str, Any] = {
-    "mean": np.mean,
-    "sum": np.sum,
-    "min": np.min,
-    "max": np.max,
-    "prod": np.prod,
-}
+_REDUCTIONS = ("mean", "sum", "min", "max", "prod")
 
 
 def all_gather(array: Any) -> list[np.ndarray]:
@@ -64,12 +58,12 @@ def all_gather(array: Any) -> list[np.ndarray]:
     arrays = {
         r: np.ndarray(s[1], s[0], np.require(s[2], None, "W")) for r, s in enumerate(sent) if s
     }
+    kinds = {
+        rank: {"dtype": _kind(x.dtype), "trailing shape": str(x.shape[1:] if x.ndim else None)}
+        for rank, x in arrays.items()
+    }
     require_same(
-        {
-            rank: {"dtype": _kind(x.dtype), "trailing shape": str(x.shape[1:] if x.ndim else None)}
-            for rank, x in arrays.items()
-        },
-        "Only the first axis may differ. Send anything else with all_gather_object.",
+        kinds, "Only the first axis may differ. Send anything else with all_gather_object."
     )
     like = np.atleast_1d(next(iter(arrays.values()), np.empty(0)))
     return [arrays.get(rank, like[:0]) for rank in range(len(sent))]
@@ -135,7 +129,7 @@ def reduce_dict(
     def rebuild(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             return {key: rebuild(inner, _key_name(name, key)) for key, inner in value.items()}
-        result = _REDUCTIONS[op](np.stack([flat[name] for flat in everyone]), axis=0)
+        result = getattr(np, op)(np.stack([flat[name] for flat in everyone]), axis=0)
         return result if result.ndim else result.item()
 
     advice = "Every process must pass the same keys, shapes and op."

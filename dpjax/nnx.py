@@ -12,7 +12,7 @@ from dpjax import _batch_norm
 from dpjax._core.dtypes import is_key
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree
-from dpjax._execute.spmd_function import refuse_donated
+from dpjax._execute.replicate import refuse_donated
 from dpjax._loss.types import Context, Output, call
 
 __all__ = ["BatchNorm", "split", "update"]
@@ -32,7 +32,8 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
         >>> state, _ = step(init(params, model_state=model_state), np.ones((4, 2)))
     """
     graph, *variables = nnx.split(model, nnx.Param, nnx.RngState, ...)
-    params, streams, model_state = jax.tree.map(lambda x: x, variables)  # Apart from the model's.
+    # Mapping makes new Variable objects, so later changes to `model` do not reach these.
+    params, streams, model_state = jax.tree.map(lambda x: x, variables)
     carried = {path for path, _ in nnx.to_flat_state(model_state)}
 
     def loss_fn(params: PyTree, batch: PyTree, ctx: Context) -> Output:
@@ -56,7 +57,10 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
 
 
 def _reseeded(streams: PyTree, key: jax.Array) -> PyTree:
-    """Streams of the same shapes. No value is kept: one that differed by process would hang."""
+    """Random streams of the same shapes, drawn from `key`.
+
+    An old value would become a constant of the program, and programs that differ by process hang.
+    """
     leaves, structure = jax.tree.flatten(streams)
     return structure.unflatten(
         jax.random.split(own, x.shape) if is_key(x) else jnp.zeros(x.shape, x.dtype)

@@ -27,7 +27,7 @@ from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
 from dpjax._loss.types import Context, Output, call
 from dpjax._runtime.mesh import data_mesh, replicated
-from dpjax._step.plan import Options, Update, checked_options, plan_step
+from dpjax._step.plan import Options, Update, plan_step
 from dpjax._step.train_step import make_train_step
 
 __all__ = ["assert_matches_single_device"]
@@ -128,7 +128,7 @@ def assert_matches_single_device(
     other = reference(params, rows, dataclasses.replace(ctx, key=jax.random.key(1)))
     others = "mesh", "skip_nonfinite", "donate"
     planned = {name: value for name, value in step_options.items() if name not in others}
-    plan = plan_step(checked_options(Options(mesh, **planned)), params)
+    plan = plan_step(Options(mesh, **planned).checked(), params)
     wanted = by_path(expected["grads"])
     # These leaves are not optimised, but replaced by their gradients.
     replacements = {path: wanted[path] for path in plan.updated_by(Update.OVERWRITE)}
@@ -142,12 +142,9 @@ def assert_matches_single_device(
     grads = jax.device_put(unpadded(state.opt_state[0], mesh), replicated(mesh))
     actual = {"loss": metrics["loss"], "grads": grads, **after}
     actual = jax.tree.map(jnp.array, jax.device_get(actual))
-    found = {
-        name: _mismatches(actual[name], x, name, rtol)
-        for name, x in expected.items()
-        if name in actual
-    }
-    if lines := [line for name in ("loss", "grads", "model_state") for line in found[name]]:
+    compared = "loss", "grads", "model_state"
+    found = {name: _mismatches(actual[name], expected[name], name, rtol) for name in compared}
+    if lines := [line for own in found.values() for line in own]:
         collective = any(map(is_collective, equations(program)))
         _fail(lines, _COLLECTIVE if collective else _STATE if found["model_state"] else _COUPLED)
 
@@ -168,8 +165,8 @@ def assert_matches_single_device(
     for path in plan.tables:  # Idle rows may be left alone.
         grad, own = (by_path(actual[name])[path] for name in ("grads", "params"))
         moved[path] = jnp.where(on_rows(touched(grad), own), moved[path], own)
-    moved = from_paths(params, moved | replacements)
-    if lines := _mismatches(actual["params"], moved, "params", rtol):
+    moved |= {p: x if x.any() else by_path(params)[p] for p, x in replacements.items()}
+    if lines := _mismatches(actual["params"], from_paths(params, moved), "params", rtol):
         _fail(lines, _OPTIMIZER)
 
 

@@ -94,40 +94,31 @@ def load(directory: Path, step: int, state: TrainState) -> TrainState:
     mesh, header = mesh_of(state), manifest(directory, step)
     saved, fresh = header["leaves"], {}
     if not any(name.startswith("compression/") for name in saved):  # Compression starts here.
-        fresh, state = (
-            {"compression": state.compression},
-            dataclasses.replace(state, compression=None),
-        )
+        fresh = {"compression": state.compression}
+        state = dataclasses.replace(state, compression=None)
     whole = unpadded(state, mesh)
     on_disk = contents.keys_on_disk(whole, header["format"])
     leaves = {on_disk[keys]: x for keys, x in contents.flatten(whole).items()}
     leaves = contents.retired(state.params, header, mesh) | leaves
     errors = {own: "/".join(own) for keys, own in on_disk.items() if error_feedback.is_error(keys)}
     kinds = {name: kind for name, (kind, _) in saved.items()}
-    sides = (
-        error_feedback.for_any_devices(x, errors.values()) for x in (kinds, contents.types(leaves))
-    )
-    if wrong := differences(*sides):
+    sides = kinds, contents.types(leaves)
+    if wrong := differences(*(error_feedback.for_any_devices(x, errors.values()) for x in sides)):
         lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
         raise ValueError(
             f"the checkpoint {directory / str(step)} does not fit this state:"
             f"{listing(lines)}Build the same model and optimizer, or use another directory."
         )
     shapes = {
-        k: jax.ShapeDtypeStruct(
-            error_feedback.saved_shape(kinds[errors[k]], x) if k in errors else x.shape,
-            x.dtype,
-            sharding=x.sharding,
-        )
-        for k, x in contents.stored(leaves).items()
+        keys: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+        for keys, x in contents.stored(leaves).items()
     }
+    shapes |= {k: error_feedback.as_saved(kinds[name], shapes[k]) for k, name in errors.items()}
     wanted = ocp.args.StandardRestore(contents.nest(shapes), strict=not errors)
     found = contents.flatten(_read(directory, step, state=wanted).state)
     arrays = {keys: found[keys] for keys in shapes}
     # Each process has read for itself, and so checks for itself.
-    changed = [
-        name for name, total in contents.checksums(arrays).items() if total != saved[name][1]
-    ]
+    changed = [name for name, x in contents.checksums(arrays).items() if x != saved[name][1]]
     if changed := sorted({name for own in host.all_gather_object(changed) for name in own}):
         raise _damaged(directory, step, f"wrong checksum of {', '.join(changed[:8])}")
     arrays |= {keys: error_feedback.for_mesh(arrays[keys], mesh) for keys in errors}

@@ -27,10 +27,10 @@ def for_any_devices(types: Mapping[str, str], errors: Collection[str]) -> dict[s
     }
 
 
-def saved_shape(kind: str, like: jax.Array) -> tuple[int, ...]:
+def as_saved(kind: str, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """The shape to read a saved error in: padded, so that today's devices can share the reading."""
     saved = int(_DEVICES.findall(kind)[0])
-    return saved + -saved % len(like), *like.shape[1:]
+    return like.update(shape=(saved + -saved % len(like), *like.shape[1:]))
 
 
 def for_mesh(error: jax.Array, mesh: Mesh) -> jax.Array:
@@ -43,6 +43,5 @@ def for_mesh(error: jax.Array, mesh: Mesh) -> jax.Array:
 
 @functools.cache
 def _folder(mesh: Mesh) -> jax.stages.Wrapped:
-    return jax.jit(
-        lambda x: jnp.sum(x.reshape(mesh.size, -1, *x.shape[1:]), 1), out_shardings=by_rows(mesh)
-    )
+    fold = jax.jit(out_shardings=by_rows(mesh))
+    return fold(lambda x: jnp.sum(x.reshape(mesh.size, -1, *x.shape[1:]), 1))

@@ -60,9 +60,8 @@ def retired(params: PyTree, header: Mapping[str, Any], mesh: Mesh) -> dict[Keys,
         for keys in (("compression", old, str(paths.index(path))) for old in ("errors", "bases")):
             if entry := header["leaves"].get("/".join(keys)):
                 dtype, _, shape = entry[0].partition("[")
-                shapes[keys] = jax.ShapeDtypeStruct(
-                    json.loads("[" + shape), dtype, sharding=replicated(mesh)
-                )
+                dims = json.loads("[" + shape)
+                shapes[keys] = jax.ShapeDtypeStruct(dims, dtype, sharding=replicated(mesh))
     return shapes
 
 

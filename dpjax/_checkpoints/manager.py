@@ -10,16 +10,14 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
 from dpjax import host
-from dpjax._checkpoints import disk, sigterm, trails
+from dpjax._checkpoints import disk, trails
 from dpjax._checkpoints import format as contents
 from dpjax._collectives.shards import unpadded
 from dpjax._core.checks import check_count
 from dpjax._core.state import TrainState
-from dpjax._execute.replicate import mesh_of, on_mesh
-from dpjax._execute.spmd_function import refuse_donated
+from dpjax._execute.replicate import mesh_of, on_mesh, refuse_donated
 from dpjax._host.exchange import agree
-from dpjax._launch import faults
-from dpjax._launch.waiting import spawn
+from dpjax._launch.faults import PREEMPTED, spawn
 from dpjax._runtime import activity
 from dpjax._runtime.preemption import preemption
 from dpjax._runtime.world import init
@@ -66,7 +64,7 @@ class Checkpoints:
         if self._off:
             return self
         if not _open:
-            sigterm.catch(_save_and_stop, _follow)
+            preemption.catch(_save_and_stop, _follow)
         _open.append(self)
         return self
 
@@ -81,10 +79,10 @@ class Checkpoints:
         finally:
             _open.remove(self)
             if not _open:
-                sigterm.release()
+                preemption.release()
         # A SIGTERM that no step followed must still end the job.
         if error is None and any(host.all_gather_object(preemption.requested)) and not _open:
-            raise SystemExit(faults.PREEMPTED)
+            raise SystemExit(PREEMPTED)
 
     def save(self, state: TrainState) -> None:
         """Starts to save `state` under its step. It appears whole or not at all.
@@ -113,7 +111,8 @@ class Checkpoints:
         sums = contents.checksums(arrays)
         leaves = {name: [kind, sums.get(name)] for name, kind in contents.types(flat).items()}
         if latest is not None and latest >= step:
-            # A reducer's state is laid out anew by a restore on other devices.
+            # Saving the same state again is no error. The reducers' state is left out of the
+            # comparison, because restoring on another number of devices changes it.
             sides = disk.manifest(self._directory, latest)["leaves"], leaves
             theirs, ours = ({k: x[k] for k in x if not k.startswith("compression/")} for x in sides)
             if latest == step and theirs == ours:
@@ -141,7 +140,7 @@ class Checkpoints:
         if not isinstance(state, TrainState):
             raise TypeError(f"state is a {type(state).__name__}. Pass a dpjax.TrainState.")
         refuse_donated(state)
-        self._finish()
+        self._wait_for_save()
         state = on_mesh(mesh_of(state), keep_split=True, state=state)["state"]
         self._trail.types, latest = contents.types(contents.flatten(state)), None
 
@@ -154,8 +153,8 @@ class Checkpoints:
         agree(prepare, _SHARED)
         return state, latest
 
-    def _finish(self) -> None:
-        # A failure is raised here alone, not agreed on: the others may be waiting inside Orbax.
+    def _wait_for_save(self) -> None:
+        # Only this process raises. The others may be blocked inside Orbax, and could not agree.
         try:
             with activity.working():
                 if self._writer:
@@ -168,7 +167,7 @@ class Checkpoints:
             ) from error
 
     def _close(self) -> None:
-        self._finish()
+        self._wait_for_save()
         if self._writer:
             self._writer.close()
             self._writer = None
@@ -180,17 +179,22 @@ class Checkpoints:
 
 
 _open: list[Checkpoints] = []
-"""Those inside `with`."""
+"""The instances whose `with` block is open."""
 
 
 def _follow(old: TrainState, new: TrainState) -> None:
+    """Moves the trails that ended at `old` on to `new`, the state that was made from it."""
     for checkpoints in _open:
         if checkpoints._trail.key is old.key:
             checkpoints._trail.key, checkpoints._trail.stepped_at = new.key, preemption.points
 
 
 def _save_and_stop(state: TrainState) -> None:
-    """Saves each state once, as a GAN has two, where it would be resumed from."""
+    """After SIGTERM, saves `state` in the directory that it would be resumed from, and exits.
+
+    A script may train several states in turn, as a GAN does. While another open directory still
+    awaits its state, this returns instead, and is called again at the next step.
+    """
     owners = {checkpoints._trail: checkpoints for checkpoints in _open}
     types = contents.types(contents.flatten(state))
     found = trails.candidates(list(owners), types, state.key, preemption.points)
@@ -200,12 +204,12 @@ def _save_and_stop(state: TrainState) -> None:
         owners[trail]._close()
         _say(f"saved step {state.step} in {owners[trail]._directory}")
     done = [t for t in owners if t.stopped or t in found or t.types is None]
-    if len(done) < len(owners) and preemption.overdue() < trails.PATIENCE:
+    if len(done) < len(owners) and preemption.overdue() < trails.MAX_GAP:
         return
     if found and not trail:
         places = " or ".join(str(owners[t]._directory) for t in found)
         _say(f"step {state.step} is not saved, as it could belong in {places}. Open one at a time")
-    raise SystemExit(faults.PREEMPTED)
+    raise SystemExit(PREEMPTED)
 
 
 def _say(text: str) -> None:

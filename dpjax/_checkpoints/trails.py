@@ -1,11 +1,22 @@
-"""Which open directory a state belongs to, when SIGTERM asks for a save that nobody called."""
+"""Which open directory a state belongs in, when SIGTERM forces a save.
+
+The step that notices the SIGTERM has a state but no `Checkpoints`, and a script may have several of
+both: a GAN's two models, or a "latest" and a "best" directory. A state saved in the wrong directory
+would be resumed from there. So each open directory keeps a *trail*: it remembers the `key` array of
+the state that it last saved or restored, and each step moves that on to the next state's. Keys are
+compared by identity, which needs no read from a device.
+
+The trail is lost when the state passes through the user's own `jit`. The directory is then a
+*candidate* for any state with the right shapes and dtypes. If the choice among candidates is not
+certain, nothing is saved.
+"""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-PATIENCE = 16
-"""The most steps of other states that may pass between two of one, as a critic's in a GAN."""
+MAX_GAP = 16
+"""How many steps of other states, such as a GAN's critic, may pass before a trail is lost."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -14,9 +25,9 @@ class Trail:
 
     types: dict[str, str] | None = None
     key: Any = None
-    """That state's `key` array, and after each step the next one's. Its identity is the trail."""
+    """The `key` array of the latest state that descends from it."""
     stepped_at: float = -float("inf")
-    """When a step last took the state. A state that left through the user's own `jit` is lost."""
+    """The value of `preemption.points` when the trail last moved."""
     restored: bool = False
     saved: bool = False
     stopped: bool = False
@@ -24,12 +35,9 @@ class Trail:
 
 
 def candidates(trails: Sequence[Trail], types: dict[str, str], key: Any, now: int) -> list[Trail]:
-    """Those that are not known to belong to another state."""
-    return [
-        t
-        for t in trails
-        if t.types in (None, types) and (t.key is key or now - t.stepped_at > PATIENCE)
-    ]
+    """The trails that are not known to belong to another state."""
+    alike = [t for t in trails if t.types in (None, types)]
+    return [t for t in alike if t.key is key or now - t.stepped_at > MAX_GAP]
 
 
 def chosen(trails: Sequence[Trail], key: Any) -> Trail | None:

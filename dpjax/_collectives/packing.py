@@ -1,4 +1,8 @@
-"""Rows of several leaves side by side as unsigned words, so that they share collectives."""
+"""Packs the rows of several leaves side by side, so that one collective moves them all.
+
+Leaves are bitcast to unsigned integers, *words*, so that dtypes of one width can share an array,
+and so that adding zeros in a `psum` changes no bit, not even of a NaN or a negative zero.
+"""
 
 import math
 from collections import defaultdict
@@ -37,6 +41,7 @@ def bitcast_pack(leaves: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def bitcast_unpack(matrices: Sequence[jax.Array], like: Sequence[Any]) -> list[jax.Array]:
+    """Undoes `bitcast_pack(like)`, for any number of rows."""
     leaves = list(like)
     for matrix, group in zip(matrices, _groups(like).values(), strict=True):
         columns = lax.split(matrix, [math.prod(like[i].shape[1:]) for i in group], axis=1)

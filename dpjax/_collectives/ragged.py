@@ -1,4 +1,18 @@
-"""The all-gather of a different, traced number of rows from each device."""
+"""The all-gather of a different, traced number of rows from each device.
+
+Each device has a *buffer* of fixed length, of which only the first `count` rows are real.
+All-gathering whole buffers costs the worst case every time. Instead the devices first exchange
+their counts, the *sizes*, and then move only about that many rows, in chunks (`rounds.py`). A chunk
+moves in one of three ways:
+
+- `from_all` all-gathers the same rows of every buffer. It serves the *common rows*, which nearly
+  all devices have, and whole buffers when those are small.
+- `from_one` broadcasts rows of one device. It serves what a device has beyond the common rows.
+- `by_sum` all-reduces rows of the result, to which all but their owner contribute zeros. It sends
+  twice the bytes, but its program does not grow with the number of devices.
+
+JAX cannot differentiate a loop with a traced trip count in reverse, hence the custom VJP.
+"""
 
 import functools
 import math
@@ -13,7 +27,7 @@ from jax import lax
 from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
 from dpjax._collectives.guard import raise_if
 from dpjax._collectives.packing import bitcast_pack, bitcast_unpack
-from dpjax._collectives.rounds import Rows, from_device, in_pieces, read, tiers, write
+from dpjax._collectives.rounds import Rows, broadcast, chunk_sizes, in_chunks, read, write
 from dpjax._core.checks import check_count
 from dpjax._core.dtypes import is_inexact, is_key
 from dpjax._core.trees import PyTree, listing, named_leaves
@@ -113,13 +127,14 @@ def _checked_count(count: Any, rows: int) -> jax.Array:
 
 
 def _varying(x: jax.Array, axis: Hashable) -> jax.Array:
-    """Under `check_vma`, a loop's carry must start with the type that it ends with."""
+    """Types `x` as varying over `axis`: under `check_vma`, a loop's carry cannot change type."""
     names = axis if isinstance(axis, tuple) else (axis,)
     missing = tuple(n for n in names if n not in jax.typeof(x).manual_axis_type.varying)
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def checks_vma(axis: Hashable) -> bool:
+    """Whether `shard_map` tracks which values vary over `axis`, as with `check_vma=True`."""
     return bool(jax.typeof(lax.axis_index(axis)).manual_axis_type.varying)
 
 
@@ -145,13 +160,16 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
 
     def from_all(out: Rows, at: jax.Array) -> Rows:
         words = bitcast_pack(read(leaves, at))
-        pieces = bitcast_unpack([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
+        chunks = bitcast_unpack([lax.all_gather(x, axis, tiled=True) for x in words], leaves)
         places, valid = offsets[:, None] + at[None], at[None] < sizes[:, None]
-        return write(out, places.ravel(), valid.ravel(), pieces)
+        return write(out, places.ravel(), valid.ravel(), chunks)
+
+    def from_all_counting(carry: Any, _: Any, at: jax.Array) -> tuple[Rows, jax.Array]:
+        return from_all(carry[0], at), at[-1:].astype(sizes.dtype) + 1
 
     def from_one(out: Rows, source: jax.Array, at: jax.Array) -> Rows:
-        pieces = bitcast_unpack(from_device(bitcast_pack(read(leaves, at)), source, axis), leaves)
-        return write(out, offsets[source] + at, at < sizes[source], pieces)
+        chunks = bitcast_unpack(broadcast(bitcast_pack(read(leaves, at)), source, axis), leaves)
+        return write(out, offsets[source] + at, at < sizes[source], chunks)
 
     def by_sum(out: Rows, _: Any, at: jax.Array) -> Rows:
         own = at - offsets[me]
@@ -160,25 +178,20 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
 
     zero = jnp.zeros(1, sizes.dtype)
     if method == "sum":
-        out = [jnp.zeros(x.shape, x.dtype) for x in out]
-        return in_pieces(zero, sizes.sum()[None], tiers(capacity, row_bytes), by_sum, out)
+        out = [jnp.zeros(x.shape, x.dtype) for x in out]  # Typed as replicated, as a psum is.
+        return in_chunks(zero, sizes.sum()[None], chunk_sizes(capacity, row_bytes), by_sum, out)
     if method == "padded" or devices == 1 or devices * rows * row_bytes <= _SMALL_BYTES:
         return from_all(out, jnp.arange(rows))
     common = _common_rows(sizes, _SMALL_BYTES // 2 // row_bytes)
-    share = tiers(min(rows, -(-capacity // devices)), row_bytes)
-    # Whole pieces may run past `common`, and what they bring need not be sent again.
-    out, done = in_pieces(
-        zero,
-        common[None],
-        share,
-        lambda c, _, at: (from_all(c[0], at), at[-1:].astype(zero.dtype) + 1),
-        (out, zero),
-    )
+    share = chunk_sizes(min(rows, -(-capacity // devices)), row_bytes)
+    # The last chunk may run past `common`. `done` counts the rows that need not be sent again.
+    out, done = in_chunks(zero, common[None], share, from_all_counting, (out, zero))
     if devices <= _MOST_SOURCES:
         starts = jnp.broadcast_to(done, sizes.shape)
-        return in_pieces(starts, sizes, tiers(min(rows, capacity), row_bytes), from_one, out)
+        return in_chunks(starts, sizes, chunk_sizes(min(rows, capacity), row_bytes), from_one, out)
+    # With this many devices, the all-gather has brought either every row or none.
     stop = jnp.where(done < sizes.max(), sizes.sum(), 0)
-    return in_pieces(zero, stop, tiers(capacity, row_bytes), by_sum, out)
+    return in_chunks(zero, stop, chunk_sizes(capacity, row_bytes), by_sum, out)
 
 
 def _common_rows(sizes: jax.Array, free_rows: int) -> jax.Array:
@@ -195,7 +208,7 @@ def _forward(leaves: Rows, sizes: jax.Array, *static: Any) -> tuple[Rows, Any]:
 
 
 def _backward(axis: Hashable, capacity: int, method: str, saved: Any, cotangents: Rows) -> Any:
-    """Each device's rows get the sum of what every device's result asks of them."""
+    """All-reduces the result's cotangents, of which each device keeps its own rows."""
     sizes, buffer = saved
     me = lax.axis_index(axis)
     floats = [x for x in cotangents if is_inexact(x)]
@@ -203,14 +216,14 @@ def _backward(axis: Hashable, capacity: int, method: str, saved: Any, cotangents
 
     def add_up(grads: Rows, _: Any, at: jax.Array) -> Rows:
         own = at - _offsets(sizes)[me]
-        asked = read(floats, at) if summed else all_reduce(read(floats, at), axis)
-        return write(grads, own, (own >= 0) & (own < sizes[me]), asked)
+        chunks = read(floats, at) if summed else all_reduce(read(floats, at), axis)
+        return write(grads, own, (own >= 0) & (own < sizes[me]), chunks)
 
     floats = [_varying(x, axis) for x in floats]
     grads, row_bytes = _zeros(floats, len(buffer)), _row_bytes(floats)
     if capacity * row_bytes > _SMALL_BYTES and method != "padded":
         zero = jnp.zeros(1, sizes.dtype)
-        grads = in_pieces(zero, sizes.sum()[None], tiers(capacity, row_bytes), add_up, grads)
+        grads = in_chunks(zero, sizes.sum()[None], chunk_sizes(capacity, row_bytes), add_up, grads)
     elif 0 not in (capacity, row_bytes, len(buffer)):
         grads = add_up(grads, None, jnp.arange(capacity))
     results = iter(grads)

@@ -71,9 +71,8 @@ def padded_with(shard: Shard, value: Any, topology: Topology) -> jax.Array:
     if shard_dim(shard.shape, topology.shards) is not None:
         return shard.data
     real = math.prod(shard.shape) - lax.axis_index(topology.shard_axis) * shard.data.size
-    return jnp.where(
-        jnp.arange(shard.data.size) < real, shard.data, jnp.array(value, shard.data.dtype)
-    )
+    padding = jnp.array(value, shard.data.dtype)
+    return jnp.where(jnp.arange(shard.data.size) < real, shard.data, padding)
 
 
 def all_gather_shards(

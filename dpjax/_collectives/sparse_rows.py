@@ -1,4 +1,13 @@
-"""Rows of a large array, and their sum over devices."""
+"""Sparse rows of a large array, such as an embedding table's gradient, and their all-reduce.
+
+A batch touches few of a table's rows, so all-reducing the dense gradient would send mostly zeros.
+Instead each device *merges* its rows, by adding those with the same index. The distinct rows are
+all-gathered (`ragged.py`) and merged again, in the same order on every device. A table that is
+small next to the batch is all-reduced densely after all.
+
+Shapes are static, so unused entries are *padding*: they have the index `num_rows`, which scatters
+drop. A row's *slot* is the position of its index among the sorted, distinct indices.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -38,7 +47,7 @@ class SparseRows:
     def to_dense(self) -> jax.Array:
         """The whole array."""
         rows = _checked(self)
-        return _added(rows.values, rows.indices, rows.num_rows).astype(rows.values.dtype)
+        return _scatter_add(rows.values, rows.indices, rows.num_rows).astype(rows.values.dtype)
 
 
 def is_sparse(node: Any) -> bool:
@@ -51,7 +60,7 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
 
 
 def dense_is_cheaper(num_rows: int, rows_over_devices: int) -> bool:
-    """Summing a table whole needs no sorting, and wins up to twice the rows to be gathered."""
+    """A dense all-reduce needs no sort, so it wins up to twice the number of gathered rows."""
     return num_rows <= 2 * rows_over_devices
 
 
@@ -79,11 +88,12 @@ def sparse_all_reduce(
         return rows
     if dense_is_cheaper(rows.num_rows, devices * len(rows.indices)):
         parts = (rows.values, jnp.ones(len(rows.indices)))
-        total, hits = all_reduce([_added(x, rows.indices, rows.num_rows) for x in parts], axis)
+        dense = [_scatter_add(x, rows.indices, rows.num_rows) for x in parts]
+        total, hits = all_reduce(dense, axis)
         result = from_dense(total, hits > 0)
     else:
-        result = _merged(rows)
-        result = _merged_over(result, axis) if devices > 1 or checks_vma(axis) else result
+        result = _merge(rows)
+        result = _gather_and_merge(result, axis) if devices > 1 or checks_vma(axis) else result
     values = result.values / devices if op == "mean" else result.values
     return dataclasses.replace(result, values=values.astype(rows.values.dtype))
 
@@ -122,7 +132,7 @@ def as_row_numbers(indices: jax.Array, low: int, high: int) -> jax.Array:
     return jnp.clip(indices, low if signed else 0, high).astype(jnp.int32)
 
 
-def _added(values: jax.Array, slots: jax.Array, length: int) -> jax.Array:
+def _scatter_add(values: jax.Array, slots: jax.Array, length: int) -> jax.Array:
     values = values.astype(accumulation_dtype(values.dtype))
     zeros = jnp.zeros_like(values, shape=(length, *values.shape[1:]))
     return zeros.at[slots].add(values, mode="drop")
@@ -137,12 +147,12 @@ def _distinct(indices: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
     return distinct, jnp.zeros_like(slots).at[order].set(slots, unique_indices=True)
 
 
-def _merged(rows: SparseRows) -> SparseRows:
+def _merge(rows: SparseRows) -> SparseRows:
     distinct, slots = _distinct(rows.indices, rows.num_rows)
-    return SparseRows(distinct, _added(rows.values, slots, len(slots)), rows.num_rows)
+    return SparseRows(distinct, _scatter_add(rows.values, slots, len(slots)), rows.num_rows)
 
 
-def _merged_over(own: SparseRows, axis: Hashable) -> SparseRows:
+def _gather_and_merge(own: SparseRows, axis: Hashable) -> SparseRows:
     count = (own.indices < own.num_rows).sum()
     method: Any = "sum" if checks_vma(axis) else "auto"  # The result must be typed as replicated.
     gathered = all_gather_ragged((own.indices, own.values), count, axis, method=method)

@@ -1,4 +1,8 @@
-"""The errors that every process raises alike, built from what all of them reported."""
+"""The errors that every process raises alike, built from what all of them reported.
+
+*Terms* are the named strings that must be equal on all ranks for a collective call to be valid,
+such as {"call": "gather_object", "root": "0"}.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -11,7 +15,7 @@ _ERRORS = {error.__name__: error for error in (TypeError, ValueError)}
 
 
 def checksum(value: bytes | str) -> str:
-    """Short enough to stand for a value in an error."""
+    """A hash that is short enough to show in an error."""
     data = value.encode() if isinstance(value, str) else value
     return hashlib.blake2b(data, digest_size=6).hexdigest()
 
@@ -26,7 +30,7 @@ def require_same(terms: Mapping[int, Mapping[str, str]], advice: str) -> None:
         if len(holders) > 1:
             sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items()]
             lines.append(f"{name}: {'; '.join(sides)}")
-            if name == "call":  # The other terms of different calls do not compare.
+            if name == "call":  # Different calls have different terms, so stop comparing.
                 advice = "Every process must make the same calls, in the same order."
                 break
     if lines:

@@ -33,7 +33,7 @@ class Batch:
 
     data: PyTree
     mask: jax.Array
-    # Whether it is known to have real rows, of which every masked row is a copy.
+    # True if every padding row is known to be a copy of a real row, so `fill_padding` can skip it.
     _filled: bool = dataclasses.field(default=False, init=False, repr=False)
     # Each device's number of real rows, where the host knows them all. It is no part of the
     # pytree, or a short batch would compile anew.
@@ -41,6 +41,7 @@ class Batch:
 
 
 def known_batch(data: PyTree, mask: Any, filled: bool, real: Sequence[int] | None = None) -> Batch:
+    """A `Batch` with its private fields set, which the public constructor cannot do."""
     batch = Batch(data, mask)
     vars(batch).update(_filled=filled, _real=real and tuple(real))
     return batch
@@ -56,6 +57,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def prefix_mask(real: Sequence[int], per_device: int) -> np.ndarray:
+    """The global mask when each device's first `real[device]` rows are real."""
     return (np.arange(per_device) < np.array(real)[:, None]).ravel()
 
 
@@ -70,7 +72,8 @@ def place(rows: PyTree, mesh: Mesh, per_device: int, real: Sequence[int], known:
     `real` is each device's number of real rows. Unless `known`, only this process's are right.
     """
     data = jax.tree.map(lambda x: _place_leaf(x, mesh, per_device), rows)
-    mask = _mask(mesh, per_device, real)
+    flags = prefix_mask(real, per_device)
+    mask = jax.make_array_from_callback(flags.shape, by_rows(mesh), flags.__getitem__)
     return known_batch(data, mask, known and any(real), real if known else None)
 
 
@@ -82,11 +85,6 @@ def _place_leaf(x: Any, mesh: Mesh, per_device: int) -> jax.Array:
     parts = jax.device_put(list(x.reshape(len(devices), per_device, *x.shape[1:])), devices)
     shape = (per_device * mesh.size, *x.shape[1:])
     return jax.make_array_from_single_device_arrays(shape, by_rows(mesh), parts)
-
-
-def _mask(mesh: Mesh, per_device: int, real: Sequence[int]) -> jax.Array:
-    mask = prefix_mask(real, per_device)
-    return jax.make_array_from_callback(mask.shape, by_rows(mesh), mask.__getitem__)
 
 
 def local_blocks(x: jax.Array) -> dict[int, np.ndarray]:

@@ -1,4 +1,12 @@
-"""Global batches from a dataset that every process can read."""
+"""Global batches from a dataset that every process can read.
+
+A run must see the same batches on any number of devices, also when it resumes on another number. So
+a batch's row *ids* depend only on the seed and on the batch's *number*, counted over all epochs.
+Each process computes all ids, and reads the rows that fall on its own devices. The processes check
+once that they have the same data and arguments, and need no communication after that.
+
+The dataset is a pytree of arrays, or a *source*: anything with `len(data)` and `data[i]`.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -121,7 +129,7 @@ def batches(
     def rows_of(number: int) -> PyTree:
         ids = ids_of(number)
         own = ids[mine[mine < len(ids)]]
-        return read(own if len(own) else ids[:1])
+        return read(own if len(own) else ids[:1])  # Padding needs a real row to copy.
 
     def load(number: int) -> Batch:
         rows = map_named(_conform, rows_of(number), "data", like)
@@ -134,7 +142,7 @@ def batches(
 
 
 def _agree_on_rows(first: Callable[[], PyTree]) -> PyTree:
-    """No rows, in the shapes and dtypes that all batches of all processes will have."""
+    """Empty arrays with the row shapes and dtypes that all processes' batches will have."""
 
     def prepare() -> tuple[dict[str, str], Segments]:
         empty = jax.tree.map(lambda x: x[:0], first())
@@ -142,26 +150,25 @@ def _agree_on_rows(first: Callable[[], PyTree]) -> PyTree:
         return shapes, encode(jax.tree.leaves(empty))
 
     everyone = map(decode, exchange(prepare, advice="Pad the examples to one shape."))
+    # Concatenating promotes dtypes that differ between processes.
     like = jax.tree.structure(first()).unflatten(map(np.concatenate, zip(*everyone, strict=True)))
     return map_named(narrow, like, "data")
 
 
 def _conform(name: str, x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """`x` in the first batch's dtype, so that the step need not compile again."""
     x = narrow(name, x)
     if x.shape[1:] != like.shape[1:] or not np.can_cast(x.dtype, like.dtype, "same_kind"):
         raise ValueError(
             f"{name} has rows of {x.dtype}{list(x.shape[1:])}, and in the first batch it had "
             f"{like.dtype}{list(like.shape[1:])}. Give all examples one dtype and one shape."
         )
-    return x if x.dtype == like.dtype else _exactly(name, x, like.dtype)
-
-
-def _exactly(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype.kind in "iu" and (x.astype(dtype) != x).any():
+    cast = x.astype(like.dtype, copy=False)
+    if x.dtype != like.dtype and like.dtype.kind in "iu" and (cast != x).any():
         raise ValueError(
-            f"{name} has outgrown the first batch's {dtype}. Use one dtype throughout."
+            f"{name} has outgrown the first batch's {like.dtype}. Use one dtype throughout."
         )
-    return x.astype(dtype)
+    return cast
 
 
 def _open(data: Any) -> tuple[int, Callable[[np.ndarray], PyTree]]:

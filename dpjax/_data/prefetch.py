@@ -11,7 +11,10 @@ _END: Any = object()
 
 
 def prefetched(items: Iterator[_T]) -> Iterator[_T]:
-    """`items`, advanced in a thread. They must start no collective, whose order would vary."""
+    """`items`, read ahead in a thread.
+
+    Reading must run no collective: its order among the main thread's would differ by process.
+    """
     reader = ThreadPoolExecutor(1, "dpjax-prefetch")
     ahead = deque(reader.submit(next, items, _END) for _ in range(_DEPTH))
     try:

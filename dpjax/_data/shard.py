@@ -1,6 +1,16 @@
-"""From each process's own rows to one global batch."""
+"""One global batch from each process's own rows, or from each process's own loader.
 
-from collections.abc import Callable
+A compiled step needs the same number of rows on every device, but processes may have different
+numbers of rows, or none. So each process makes an *offer*, its row count and the dtypes and shapes
+of its rows, and the offers are all-gathered. All then pad to the same *rows per device*, and a mask
+marks the *real* rows. Padding repeats real rows, since zeros can be NaN in a model. A process with
+no rows borrows one from another.
+
+A loader that has ended offers None, and its process takes part with padding until all have ended.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,6 +22,7 @@ from dpjax._core.agreement import require_same
 from dpjax._core.checks import check_count
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
+from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
 from dpjax._host.exchange import exchange
 from dpjax._host.objects import decode, encode
@@ -40,6 +51,32 @@ def shard(batch: PyTree, *, size: int | None = None, mesh: Mesh | None = None) -
     return to_batch(batch, data_mesh(mesh), size=size)
 
 
+def shard_batches(
+    iterable: Iterable[PyTree], *, size: int | None = None, mesh: Mesh | None = None
+) -> Iterator[Batch]:
+    """`Batch`es from this process's own loader, which is read ahead in a thread.
+
+    A process whose loader ends early contributes no rows until all have ended, so nothing is
+    dropped and nobody waits for ever.
+
+    Args:
+        iterable: Pytrees of arrays or tensors: a Grain or PyTorch loader, or a generator.
+        size: The most rows in any batch of any process. By default short batches are padded to an
+            earlier size, and a larger one compiles anew.
+        mesh: The devices to use, if not all of the job's.
+
+    Example:
+        >>> loader = ({"x": np.ones(n)} for n in (4, 4, 1))
+        >>> [int(batch.mask.sum()) for batch in dpjax.shard_batches(loader)]
+        [4, 4, 1]
+    """
+    size = None if size is None else check_count("size", size)
+    sizes: RowCounts = {}
+    # `map` starts the loader here, so that its worker processes fork from the caller's thread.
+    fetch = functools.partial(next, prefetched(map(own_rows, iterable)), None)
+    return iter(functools.partial(_shard_together, fetch, data_mesh(mesh), size, sizes), None)
+
+
 def to_batch(
     batch: PyTree, mesh: Mesh, *, size: int | None = None, sizes: RowCounts | None = None
 ) -> Batch:
@@ -51,15 +88,16 @@ def to_batch(
     if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
         return _from_global(batch, mesh)
     if size is None or init().size == 1:
-        return shard_together(lambda: own_rows(batch), mesh, size, sizes)  # type: ignore[return-value]
+        return _shard_together(lambda: own_rows(batch), mesh, size, sizes)  # type: ignore[return-value]
+    # `size` fixes the shape, so no counts are exchanged, and the other processes' stay unknown.
     rows = _at_most(own_rows(batch), size)
     counts = [size] * init().size
     per_device = _rows_per_device(counts, mesh)
     counts[init().rank] = row_count(rows)
-    return place(rows, mesh, per_device, _real(counts, per_device, mesh), known=False)
+    return place(rows, mesh, per_device, _real_counts(counts, per_device, mesh), known=False)
 
 
-def shard_together(
+def _shard_together(
     fetch: Callable[[], PyTree | None], mesh: Mesh, size: int | None, sizes: RowCounts | None
 ) -> Batch | None:
     """Exchanges counts, then places the rows that `fetch` returns. None if no process has any.
@@ -76,27 +114,26 @@ def shard_together(
     if init().size == 1:
         offers = [offer()]
     else:
-        terms = {
-            "call": "shard (for loaders of different lengths, use shard_batches)",
-            "size": str(size),
-        }
+        call = "shard (for loaders of different lengths, use shard_batches)"
+        terms = {"call": call, "size": str(size)}
         offers = [decode(p) for p in exchange(lambda: (terms, encode(offer())))]
     if not any(offers):
         return None
     counts = [offer[0] if offer else 0 for offer in offers]
+    # An empty array's dtype is often accidental, so it counts only if no process has rows.
     types = {r: o[1] for r, o in enumerate(offers) if o and (o[0] or not any(counts))}
     require_same(
         types, "Give rows the same dtypes and shapes everywhere: pad sequences to a fixed length."
     )
     if len(types) < len(offers):
-        lent = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=min(types))
-        rows = rows if init().rank in types else lent
+        borrowed = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=min(types))
+        rows = rows if init().rank in types else borrowed
     per_device = _rows_per_device(counts if size is None else [size] * len(counts), mesh)
     if sizes is not None:
         used = sizes.setdefault(tuple(types[min(types)].items()), set())
         per_device = min((n for n in used if n >= per_device), default=per_device)
         used.add(per_device)
-    return place(rows, mesh, per_device, _real(counts, per_device, mesh), known=True)
+    return place(rows, mesh, per_device, _real_counts(counts, per_device, mesh), known=True)
 
 
 def _at_most(rows: PyTree, size: int | None) -> PyTree:
@@ -112,7 +149,8 @@ def _rows_per_device(counts: list[int], mesh: Mesh) -> int:
     return max(1, int(np.ceil(np.array(counts) / np.bincount(owners(mesh))).max()))
 
 
-def _real(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
+def _real_counts(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
+    """Each device's number of real rows, from each process's."""
     devices = np.bincount(owners(mesh)).tolist()
     shares = [iter(split_count(c, per_device, d)) for c, d in zip(counts, devices, strict=True)]
     return [next(shares[rank]) for rank in owners(mesh)]

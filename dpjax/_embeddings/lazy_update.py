@@ -41,9 +41,8 @@ def lazily(
         chunks = {} if gpu else {p: size for p in tables if (size := chunk_rows(given[p]))}
         of_state, divisible = check_optimizer(optimizer, plain, params, tables, counts, chunks)
         leaves = by_path((params, opt_state))
-        owners = dict(
-            zip(leaves, [p if p in tables else None for p in given] + of_state, strict=True)
-        )
+        of_params = [path if path in tables else None for path in given]
+        owners = dict(zip(leaves, of_params + of_state, strict=True))
 
         def apply(old: dict[Path, Any], given: dict[Path, Any]) -> dict[Path, Any]:
             of = {path: given[table] for path, table in owners.items() if table is not None}

@@ -21,8 +21,8 @@ from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, map_named, named_leaves
 from dpjax._data.batch import Batch, local_blocks
-from dpjax._execute.replicate import mesh_of, on_mesh
-from dpjax._execute.spmd_function import Report, SpmdFunction, placed_extra, refuse_donated
+from dpjax._execute.replicate import mesh_of, on_mesh, placed_extra, refuse_donated
+from dpjax._execute.spmd_function import Report, SpmdFunction
 from dpjax._loss.global_batch import How, Setting
 from dpjax._loss.means import Mean, check_rows, either, is_mean
 from dpjax._loss.micro_batches import last_of, micro_batches, prepare, row_keys
@@ -81,10 +81,9 @@ def evaluate(
     everyone: list[Any] = host.all_gather_object(totals)
     means, terms, rows = functools.reduce(functools.partial(_combined, summary.ops), everyone)
     first, *others = (own.finish(run.given, run.extra, terms, rows) for own in summaries.values())
+    named = named_leaves(first, _RESULT)
     for other in others:
-        for (name, a), b in zip(
-            named_leaves(first, _RESULT).items(), jax.tree.leaves(other), strict=True
-        ):
+        for (name, a), b in zip(named.items(), jax.tree.leaves(other), strict=True):
             if not np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True):
                 raise ValueError(f"{name} depends on the shape of the rows. {_ONE_SHAPE}")
     results = either(jax.tree.map(_divided, means, is_leaf=is_mean), first)
@@ -254,9 +253,8 @@ def _function(
             row_keys=row_keys(key, start + micro.part.places.astype(np.uint32)),
         )
         ctx = Context(key, state["model_state"], None, step=state["step"], extra=extra)
-        setting = Setting(
-            global_batch, mesh.size, mesh.size * len(batch.mask), count, per_row=not task.root
-        )
+        rows = mesh.size * len(batch.mask)
+        setting = Setting(global_batch, mesh.size, rows, count, per_row=not task.root)
         partial, micro = prepare(read, state["params"], ctx, micro, setting)
         own = last_of(micro)
         args = own.args(state["params"], ctx)
@@ -266,9 +264,8 @@ def _function(
         coupled, gathers = any(partial.decision.coupling), partial.decision.gathers
         return kept, Report(loss.hazards, loss.warnings, coupled, gathers, summary)
 
-    return SpmdFunction(
-        body, mesh, options={"global_batch": global_batch}, specs=lambda _: (P(), P(AXIS))
-    )
+    options = {"global_batch": global_batch}
+    return SpmdFunction(body, mesh, options=options, specs=lambda _: (P(), P(AXIS)))
 
 
 class _Run:

@@ -101,3 +101,18 @@ def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, 
 
 def mesh_of(state: TrainState) -> Mesh:
     return data_mesh(getattr(getattr(state.step, "sharding", None), "mesh", None))
+
+
+def placed_extra(mesh: Mesh, extra: PyTree) -> PyTree:
+    refuse_donated(extra, "extra")
+    return on_mesh(mesh, extra=extra)["extra"]
+
+
+def refuse_donated(state: PyTree, root: str = "state") -> None:
+    for name, x in named_leaves(state, root).items():
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+            raise RuntimeError(
+                f"{name} was donated to an earlier step, which reused its memory. Go on from the "
+                "state that step returned, `state, metrics = step(state, batch)`, or build the "
+                "step with donate=False."
+            ) from None

@@ -21,11 +21,11 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._core.agreement import checksum
 from dpjax._core.topology import AXIS
-from dpjax._core.trees import PyTree, describe, map_named, named_leaves
+from dpjax._core.trees import PyTree, describe, map_named
 from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import RowCounts, to_batch
-from dpjax._execute.replicate import digest, on_mesh
+from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants
@@ -284,18 +284,3 @@ def _refuse_misplaced(state: PyTree, shardings: PyTree) -> None:
             )
 
     map_named(check, state, "state", jax.tree.broadcast(shardings, state))
-
-
-def placed_extra(mesh: Mesh, extra: PyTree) -> PyTree:
-    refuse_donated(extra, "extra")
-    return on_mesh(mesh, extra=extra)["extra"]
-
-
-def refuse_donated(state: PyTree, root: str = "state") -> None:
-    for name, x in named_leaves(state, root).items():
-        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
-            raise RuntimeError(
-                f"{name} was donated to an earlier step, which reused its memory. Go on from the "
-                "state that step returned, `state, metrics = step(state, batch)`, or build the "
-                "step with donate=False."
-            ) from None

@@ -1,1 +1,1 @@
-"""The byte exchange between processes, and values carried on it."""
+"""Collectives between processes on bytes in host memory, and Python values encoded as bytes."""

@@ -1,4 +1,16 @@
-"""The one byte exchange between processes, which starts by checking that they agree."""
+"""The all-gather of bytes between processes, on which every host collective is built.
+
+Compiled collectives need fixed shapes, and hang if the processes run different ones. Here each
+process has a *payload* of any size, and may have made the wrong call or failed to prepare it. So an
+exchange has two phases:
+
+1. The *handshake* all-gathers one fixed-size *slot* from each process, with the same program
+   whatever was called. A slot holds a digest of the call's *terms* (see `_core/agreement.py`), the
+   payload's size or a mark of failure, and the payload itself if it fits. A mismatch therefore
+   raises on every process instead of hanging, and small values need nothing more.
+2. Larger payloads follow in chunks. All processes now know all sizes, so they make the same plan
+   (`plan.py`), and run it one round at a time (`wire.py`).
+"""
 
 import hashlib
 import json
@@ -17,9 +29,7 @@ from dpjax._runtime.world import init
 Segments = Sequence[np.ndarray]
 """A payload in parts, each a flat uint8 array, so that large arrays need not be joined first."""
 
-# Every exchange opens with the same program, whatever was called, so a mismatch cannot hang.
-# Its slot holds a digest of the call, the payload's size, and the payload itself if it fits.
-_HEADER = struct.Struct("<16sq40x")
+_HEADER = struct.Struct("<16sq40x")  # Digest, size, and padding that aligns the payload.
 _SLOT = 2048
 _INLINE = _SLOT - _HEADER.size
 _FAILED = -1
@@ -48,33 +58,23 @@ def exchange(
         failure, terms, segments = error, {}, []
     activity.enter_exchange()
     with activity.working():
-        return _exchange(terms, segments, failure, target, advice)
+        call = json.dumps(terms, sort_keys=True).encode()
+        digest = hashlib.blake2b(call, digest_size=16).digest()
+        size = sum(segment.size for segment in segments)
+        slot = outbox()[:_SLOT]
+        _HEADER.pack_into(slot.data, 0, digest, _FAILED if failure else size)
+        _read(segments if size <= _INLINE else [], 0, slot[_HEADER.size :])
+        slots = move(_SLOT, None, None)
+        digests, sizes = zip(*(_HEADER.unpack_from(row.data) for row in slots), strict=True)
+        if _FAILED in sizes or len(set(digests)) > 1:
+            _raise_everywhere(terms, failure, advice)
 
-
-def _exchange(
-    terms: Mapping[str, str],
-    segments: Segments,
-    failure: Exception | None,
-    target: int | None,
-    advice: str,
-) -> list[np.ndarray]:
-    world = init()
-    digest = hashlib.blake2b(json.dumps(terms, sort_keys=True).encode(), digest_size=16).digest()
-    size = sum(segment.size for segment in segments)
-    slot = outbox()[:_SLOT]
-    _HEADER.pack_into(slot.data, 0, digest, _FAILED if failure else size)
-    _read(segments if size <= _INLINE else [], 0, slot[_HEADER.size :])
-    slots = move(_SLOT, None, None)
-    digests, sizes = zip(*(_HEADER.unpack_from(row.data) for row in slots), strict=True)
-    if _FAILED in sizes or len(set(digests)) > 1:
-        _raise_everywhere(terms, failure, advice)
-
-    payloads = {r: slots[r, _HEADER.size :][:n] for r, n in enumerate(sizes) if n <= _INLINE}
-    if target == world.rank:
-        payloads[target] = _read(segments, 0, aligned(size))
-    bulk = [n if n > _INLINE and rank != target else 0 for rank, n in enumerate(sizes)]
-    if any(bulk):
-        payloads |= _send_bulk(segments, bulk, target)
+        payloads = {r: slots[r, _HEADER.size :][:n] for r, n in enumerate(sizes) if n <= _INLINE}
+        if target == world.rank:
+            payloads[target] = _read(segments, 0, aligned(size))
+        bulk = [n if n > _INLINE and rank != target else 0 for rank, n in enumerate(sizes)]
+        if any(bulk):
+            payloads |= _send_bulk(segments, bulk, target)
     return [payloads[rank] for rank in range(world.size)] if target in (None, world.rank) else []
 
 
@@ -94,13 +94,15 @@ def _send_bulk(segments: Segments, sizes: list[int], target: int | None) -> dict
             left = sizes[sender] - start
             if target not in (None, rank) or left <= 0:
                 continue
+            # A payload that came in one chunk, and fills at least half of it, is used in place.
+            # The sender's own row cannot be: it is the outbox, which the next round overwrites.
             if start == 0 and size // 2 <= left <= size and source != rank:
-                payloads[sender] = row[:left]  # It has come whole, in its own memory.
+                payloads[sender] = row[:left]
                 continue
             if start == 0:
                 payloads[sender] = aligned(left)
             payloads[sender][start : start + size] = row[:left]
-        del received, row  # So that the next piece can have its memory.
+        del received, row  # Frees this chunk before the next one is allocated.
     return payloads
 
 
@@ -120,6 +122,7 @@ def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:
 
 
 def _raise_everywhere(terms: Mapping[str, str], failure: Exception | None, advice: str) -> None:
+    """The handshake showed only that something is wrong. A second exchange finds out what."""
     mine = json.dumps([terms, failure and [type(failure).__name__, str(failure)], advice])
     payloads = exchange(lambda: ({}, [np.frombuffer(mine.encode(), np.uint8)]))
     reports = [json.loads(payload.tobytes()) for payload in payloads]

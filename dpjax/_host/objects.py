@@ -1,4 +1,4 @@
-"""Python values as payloads. Arrays travel beside the pickle, so neither side copies them."""
+"""Python values as payloads. Large arrays stay out of the pickle, so neither side copies them."""
 
 import io
 import pickle

@@ -1,4 +1,4 @@
-"""The compiled programs that move one fixed-size piece between processes, on the CPU back end."""
+"""The compiled programs that move one fixed-size chunk between processes, on the CPU back end."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from dpjax._collectives.broadcast import Pairs, tree
+from dpjax._collectives.rounds import Pairs, broadcast_tree
 from dpjax._core.topology import AXIS
 from dpjax._host.plan import SMALLEST
 from dpjax._host.zero_copy import outbox, outbox_array, writable
@@ -25,13 +25,15 @@ def move(size: int, source: int | None, target: int | None) -> np.ndarray:
     except on `source`, where it is the outbox.
     """
     world = init()
-    with jax.core.eval_context(), jax.disable_jit(False):  # Whatever the caller is inside.
+    with jax.core.eval_context(), jax.disable_jit(False):  # Even if the caller is tracing.
         held = outbox_array(size)
         if source is None:
             held = _program(size, None)(held)
         else:
-            # A program for each round: choosing what to pass on costs a copy in XLA, and none here.
-            for pairs in tree(source, world.size) if target is None else [((source, target),)]:
+            hops = broadcast_tree(source, world.size) if target is None else [((source, target),)]
+            # One program for each hop. Within one program, choosing between the received chunk
+            # and the held one would be a select, which copies. In Python the choice is free.
+            for pairs in hops:
                 received = _program(size, pairs)(held).block_until_ready()
                 held = received if any(to == world.rank for _, to in pairs) else held
         if source == world.rank:
@@ -41,24 +43,25 @@ def move(size: int, source: int | None, target: int | None) -> np.ndarray:
 
 @functools.cache
 def _program(size: int, pairs: Pairs | None) -> Any:
-    """From each sender to its receiver, or from all to all."""
+    """Sends a chunk from each sender in `pairs` to its receiver. With None, all-gathers."""
 
-    def send(piece: jax.Array) -> jax.Array:
+    def send(chunk: jax.Array) -> jax.Array:
         if pairs:
-            return lax.ppermute(piece, AXIS, pairs)
+            return lax.ppermute(chunk, AXIS, pairs)
         if size <= SMALLEST:  # In one hop, where an all-gather goes round a ring.
-            return lax.all_to_all(jnp.tile(piece, mesh.size), AXIS, 0, 0, tiled=True)
-        return lax.all_gather(piece, AXIS, tiled=True)
+            return lax.all_to_all(jnp.tile(chunk, mesh.size), AXIS, 0, 0, tiled=True)
+        return lax.all_gather(chunk, AXIS, tiled=True)
 
     mesh = host_mesh()
     mapped = jax.shard_map(send, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
-    pieces = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
-    # Unsplit, so that processes with different numbers of cores compile the same program.
+    chunks = jax.ShapeDtypeStruct((mesh.size * size,), np.uint8, sharding=by_rows(mesh))
+    # This pass splits kernels by the number of cores, and all processes need the same program.
     jitted = jax.jit(
         mapped, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     )
     if jax.sharding.get_abstract_mesh().empty:
-        return jitted.lower(pieces).compile()
-    # The caller's mesh holds for its thread, and inside shard_map it cannot be changed.
+        return jitted.lower(chunks).compile()
+    # The caller has set another mesh, which cannot be unset inside shard_map. The setting is
+    # thread-local, so compile in a fresh thread.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(lambda: jitted.lower(pieces).compile()).result()
+        return thread.submit(lambda: jitted.lower(chunks).compile()).result()

@@ -1,6 +1,6 @@
 """Sharing memory between NumPy and JAX on the CPU, in both directions.
 
-JAX has no public way to promise either, so all that relies on it is here. Without it, every piece
+JAX has no public way to promise either, so all that relies on it is here. Without it, every chunk
 would be copied once more on each side. `benchmarks.step.ablations` measures what each gains.
 """
 
@@ -24,7 +24,7 @@ def aligned(size: int) -> np.ndarray:
 
 @functools.cache
 def outbox() -> np.ndarray:
-    """Where the piece to send is put."""
+    """The one buffer that every chunk is written to before it is sent."""
     return aligned(CHUNK)
 
 

@@ -64,17 +64,12 @@ def form_of(eqn: core.JaxprEqn, args: Sequence[Form]) -> Form:
     if name in primitives.MULTIPLYING:
         return _multiplied(*args)
     if eqn.primitive is lax.div_p and _is_kind(eqn.outvars[0], jnp.inexact):
-        inverses = {
-            Form.CONSTANT: Form.CONSTANT,
-            Form.ZERO: Form.CONSTANT,
-            Form.COUNT: Form.INVERSE,
-        }
+        inverses = dict.fromkeys(_FIXED, Form.CONSTANT) | {Form.COUNT: Form.INVERSE}
         return _multiplied(args[0], inverses.get(args[1], Form.OTHER))
     if eqn.primitive is lax.select_n_p and args[0] in _FIXED:
         return functools.reduce(added, args[1:])
-    if (primitives.SCATTERS.get(name) == "sum" or eqn.primitive is lax.scatter_p) and args[
-        1
-    ] in _FIXED:
+    scatters = primitives.SCATTERS.get(name) == "sum" or eqn.primitive is lax.scatter_p
+    if scatters and args[1] in _FIXED:
         return added(args[0], args[2])
     if eqn.primitive is lax.dynamic_update_slice_p and all(x in _FIXED for x in args[2:]):
         return added(*args[:2])

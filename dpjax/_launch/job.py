@@ -7,11 +7,11 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from dpjax._launch.network import split_address
+from dpjax._launch.network import join_address, split_address
 
 DEFAULT_TIMEOUT = 1800.0
 COLUMNS = "DPJAX_COLUMNS"
-"""Tells a worker, whose stderr is a pipe, its room on the launcher's terminal: 0 without one."""
+"""The width that a worker may draw in, since its stderr is a pipe. 0 if there is no terminal."""
 _JOB = "DPJAX_JOB"
 _OWNER = "DPJAX_JOB_OWNER"
 
@@ -22,7 +22,7 @@ class Job:
     size: int
     coordinator: str
     identity: str
-    """What all processes of this job have in common, and those of no other."""
+    """The same in all processes of this job, and different in any other job."""
     timeout: float
     notes: str | None = None
     """The folder in which `dpjax run` expects notes from its workers."""
@@ -51,6 +51,11 @@ def default_timeout(env: Mapping[str, str]) -> float:
     return seconds(env["DPJAX_TIMEOUT"]) if env.get("DPJAX_TIMEOUT") else DEFAULT_TIMEOUT
 
 
+def startup_timeout(timeout: float) -> float:
+    """How long to wait for others to start. Importing JAX alone can outlast a short timeout."""
+    return max(timeout, 10)
+
+
 def find_job(env: Mapping[str, str]) -> Job | None:
     """The innermost launcher wins: torchrun and mpirun may themselves run under Slurm."""
     if _JOB in env:
@@ -59,15 +64,15 @@ def find_job(env: Mapping[str, str]) -> Job | None:
     if not found or found[1] == 1:
         return None
     rank, size, host, identity = found
-    # Below the ports that the kernel hands out, and different for each job.
+    # Every rank derives the same port from the job's identity, below the kernel's ephemeral range.
     port = 20000 + zlib.crc32(identity.encode()) % 12000
-    coordinator = env.get("DPJAX_COORDINATOR") or f"{host}:{port}"
+    coordinator = env.get("DPJAX_COORDINATOR") or join_address(host, port)
     if coordinator.startswith(":"):
         raise RuntimeError(
             "the launcher's variables do not say which host runs rank 0. "
             "Set DPJAX_COORDINATOR=HOST:PORT for every process."
         )
-    split_address(coordinator)
+    split_address(coordinator)  # Raises if it is malformed.
     identity += env.get("DPJAX_JOB_ID", "")
     return Job(rank, size, coordinator, identity, default_timeout(env))
 
@@ -82,14 +87,14 @@ def _torchrun(env: Mapping[str, str]) -> _Found:
     host = "127.0.0.1" if env["LOCAL_WORLD_SIZE"] == env["WORLD_SIZE"] else env["MASTER_ADDR"]
     # MASTER_PORT itself belongs to torchrun's store.
     identity = f"torchrun {env['TORCHELASTIC_RUN_ID']} {env['MASTER_PORT']}"
-    return int(env["RANK"]), int(env["WORLD_SIZE"]), f"[{host}]" if ":" in host else host, identity
+    return int(env["RANK"]), int(env["WORLD_SIZE"]), host, identity
 
 
 def _open_mpi(env: Mapping[str, str]) -> _Found:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
     rank, size, local = (int(env[f"OMPI_COMM_WORLD_{n}"]) for n in ("RANK", "SIZE", "LOCAL_SIZE"))
-    # Where mpirun runs, which is also where it puts rank 0: version 4's way, then version 5's.
+    # Rank 0 runs on mpirun's host, which Open MPI 4 names in the URI, and 5 in the namespace.
     uri, namespace = env.get("OMPI_MCA_orte_hnp_uri", ""), env.get("PMIX_NAMESPACE", "")
     named = re.search(r"tcp://([\d.]+)", uri) or re.fullmatch(r"\w+-(.+)-\d+@\d+", namespace)
     host = "127.0.0.1" if local == size else named[1] if named else ""

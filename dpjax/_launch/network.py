@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listening_host(host: str) -> str:
-    """Where the coordinator named `host` listens. On that host its name may mean loopback."""
+    """The address to bind. Not `host` itself, which its own machine may resolve to loopback."""
     if is_loopback(host):
         return "127.0.0.1" if host == "localhost" else host
     return "::" if ":" in host else "0.0.0.0"
@@ -60,7 +60,7 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def route_to(host: str) -> tuple[str, str]:
-    """This host's address on the way to `host`, and that of `host`. Nothing is sent."""
+    """The local address that reaches `host`, and the address of `host`. No packet is sent."""
     try:
         found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
         family, kind, _, _, target = min(found, key=lambda entry: entry[0])  # IPv4 first.

@@ -1,9 +1,18 @@
-"""How the launchers of a job's nodes agree to start, end and restart.
+"""The launchers' rendezvous: how a job's nodes agree to start, end and restart.
 
-Node 0 runs the hub, and every launcher, its own too, exchanges lines of JSON with it:
+Each *node* (host) runs one `dpjax run`, its *launcher*, which sees only its own workers. Yet ranks
+are numbered over all nodes, and one failure must end or restart them all. So node 0 also runs a
+*rendezvous server* that makes these decisions. Every launcher, node 0's included, holds a socket to
+it, its *link*, and they exchange lines of JSON:
 
-    launcher: hello {identity, node, workers, host}, ready, result {fault, final}
-    hub:      start {first, size, port, token}, end {fault, again}, error {text}
+    launcher: hello {identity, node, workers, host}
+    server:   start {first, size, port, token}   once all have joined; `first` is its lowest rank
+    launcher: result {fault, final}              how its workers ended; `final` forbids a restart
+    server:   end {fault, again}                 at the first failure, or when all have reported
+    launcher: ready                              if `again`; the server then sends the next start
+    server:   error {text}                       to a launcher that it does not admit
+
+The workers then have a rendezvous of their own, in `_runtime/rendezvous.py`.
 """
 
 import contextlib
@@ -18,17 +27,20 @@ from collections.abc import Callable
 from typing import Any
 
 from dpjax._launch import network
-from dpjax._launch.faults import PREEMPTED, Fault
-from dpjax._launch.waiting import patience, spawn
+from dpjax._launch.faults import PREEMPTED, Fault, spawn
+from dpjax._launch.job import startup_timeout
 
 Message = dict[str, Any]
-# Two identical commands that start within this time cannot be told apart, so both are ended.
-_RIVAL_SECONDS = 30
+# If two jobs with the same command and port start within this time, their nodes may have been
+# mixed up, so both are ended. After it, only the newcomer is refused.
+_DUPLICATE_SECONDS = 30
 _OWN_PORT = "Give each job its own port in --coordinator."
 
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
+    """The job as one launcher's command line describes it. `node` is that launcher's number."""
+
     nodes: int
     node: int
     host: str
@@ -39,11 +51,12 @@ class Cluster:
 
 
 def send(link: socket.socket, kind: str, **fields: Any) -> None:
-    with contextlib.suppress(OSError):  # The reader reports a lost link.
+    with contextlib.suppress(OSError):  # `read` reports a lost link.
         link.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
 
 def read(link: socket.socket, deliver: Callable[[Message], None]) -> None:
+    """Delivers each message, and then "lost" when the link closes or carries anything else."""
     with contextlib.suppress(OSError, ValueError, TypeError), link.makefile("rb") as lines:
         while line := lines.readline(1 << 20):
             deliver({"kind": "unknown", **json.loads(line)})
@@ -51,7 +64,7 @@ def read(link: socket.socket, deliver: Callable[[Message], None]) -> None:
 
 
 def connect(cluster: Cluster, workers: int) -> socket.socket:
-    """This launcher's link to the hub, which node 0 starts."""
+    """This launcher's link to the rendezvous server, which node 0 starts here."""
     hello = {"identity": cluster.identity, "node": cluster.node, "workers": workers}
     hello["host"] = socket.gethostname()
     address = network.join_address(cluster.host, cluster.port)
@@ -59,80 +72,83 @@ def connect(cluster: Cluster, workers: int) -> socket.socket:
         try:
             server = network.listen(cluster.host, cluster.port) if cluster.nodes > 1 else None
         except OSError as error:
-            in_use = error.errno == errno.EADDRINUSE
-            if in_use:  # If that is our twin, it must know: it may have taken our other nodes.
-                with contextlib.suppress(OSError), _dial(cluster) as twin:
-                    send(twin, "hello", **hello)
-            advice = _OWN_PORT if in_use else "Name an address of node 0 in --coordinator."
+            advice = "Name an address of node 0 in --coordinator."
+            if error.errno == errno.EADDRINUSE:
+                advice = _OWN_PORT
+                # A duplicate of this job may hold the port and have admitted our other nodes.
+                # Greeting it as a second node 0 makes it end too.
+                with contextlib.suppress(OSError):
+                    _greet(cluster, hello).close()
             raise RuntimeError(f"cannot listen on {address}: {error.strerror}. {advice}") from None
         link, theirs = socket.socketpair()
         spawn(RendezvousServer(cluster, server, theirs, hello).serve)
-    else:
-        network.route_to(cluster.host)
-        deadline = time.monotonic() + patience(cluster.timeout)
-        while True:
-            try:
-                link = _dial(cluster)
-                break
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise RuntimeError(
-                        f"node 0 did not answer at {address} ({error}). Start it with --node-rank "
-                        "0, and check that no firewall blocks the port."
-                    ) from None
-                time.sleep(0.1)
-        send(link, "hello", **hello)
-    return link
+        return link
+    network.route_to(cluster.host)  # Fails at once if the host is unreachable.
+    deadline = time.monotonic() + startup_timeout(cluster.timeout)
+    while True:
+        try:
+            return _greet(cluster, hello)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"node 0 did not answer at {address} ({error}). Start it with --node-rank "
+                    "0, and check that no firewall blocks the port."
+                ) from None
+            time.sleep(0.1)
 
 
-def _dial(cluster: Cluster) -> socket.socket:
+def _greet(cluster: Cluster, hello: Message) -> socket.socket:
     link = socket.create_connection((cluster.host, cluster.port), timeout=3)
     link.settimeout(None)
+    send(link, "hello", **hello)
     return link
 
 
 class _Ended(Exception):
-    pass
+    """Ends the job on all nodes, with this message."""
 
 
 class RendezvousServer:
+    """A thread reads each link into one inbox, and `serve` alone acts on the messages."""
+
     def __init__(
         self, cluster: Cluster, server: socket.socket | None, own: socket.socket, hello: Message
     ) -> None:
-        self.cluster, self.born = cluster, time.monotonic()
+        self.cluster, self.started_at = cluster, time.monotonic()
         self.inbox: queue.SimpleQueue[tuple[socket.socket, Message]] = queue.SimpleQueue()
         self.members: dict[socket.socket, Message] = {}
-        # Before anyone can connect: a twin must not take node 0's place.
+        # Queued before anyone can connect, so that a duplicate job cannot take node 0's place.
         self.inbox.put((own, {"kind": "hello", **hello}))
-        self.attend(own)
+        self.read_from(own)
         if server:
             spawn(self.accept, server)
 
     def accept(self, server: socket.socket) -> None:
         while True:
-            self.attend(server.accept()[0])
+            self.read_from(server.accept()[0])
 
-    def attend(self, link: socket.socket) -> None:
+    def read_from(self, link: socket.socket) -> None:
         spawn(read, link, lambda message: self.inbox.put((link, message)))
 
     def serve(self) -> None:
         try:
             self.gather("hello")
+            self.started_at = time.monotonic()
             for restarts_left in range(self.cluster.max_restarts, -1, -1):
                 self.start()
                 fault, final = self.outcome()
                 again = fault.status not in (0, PREEMPTED) and not final and restarts_left > 0
-                self.tell("end", fault=fault, again=again)
+                self.broadcast("end", fault=fault, again=again)
                 if not again:
                     return
                 self.gather("ready")
-        except _Ended as reason:
-            self.tell("end", fault=Fault(1, str(reason)), again=False)
-        except Exception as error:  # The launchers would wait for ever.
-            self.tell("end", fault=Fault(1, f"node 0's launcher failed: {error!r}"), again=False)
+        except Exception as error:  # Even after a bug here, the launchers must not wait for ever.
+            crashed = f"node 0's launcher failed: {error!r}"
+            text = str(error) if isinstance(error, _Ended) else crashed
+            self.broadcast("end", fault=Fault(1, text), again=False)
 
-    def tell(self, kind: str, **fields: Any) -> None:
-        # Node 0 hears last, because the hub ends with it.
+    def broadcast(self, kind: str, **fields: Any) -> None:
+        # Node 0 is told last, because the server dies when that launcher exits.
         for link in sorted(self.members, key=lambda link: -self.members[link]["node"]):
             send(link, kind, **fields)
 
@@ -156,10 +172,8 @@ class RendezvousServer:
             )
         elif any(member["node"] == hello["node"] for member in self.members.values()):
             text = f"two launchers claim to be node {hello['node']}. Check --node-rank. {_OWN_PORT}"
-            if (
-                len(self.members) < self.cluster.nodes
-                or time.monotonic() < self.born + _RIVAL_SECONDS
-            ):
+            just_started = time.monotonic() < self.started_at + _DUPLICATE_SECONDS
+            if just_started or len(self.members) < self.cluster.nodes:
                 send(link, "error", text=text)
                 raise _Ended(text)
         else:
@@ -169,8 +183,9 @@ class RendezvousServer:
         return False
 
     def gather(self, kind: str) -> None:
+        """Waits until every node has sent a message of this kind."""
         missing = set(range(self.cluster.nodes))
-        wait = patience(self.cluster.timeout)
+        wait = startup_timeout(self.cluster.timeout)
         while missing:
             try:
                 node, message = self.receive(wait)
@@ -181,7 +196,6 @@ class RendezvousServer:
                 ) from None
             if message["kind"] == kind:
                 missing.discard(node)
-        self.born = time.monotonic() if kind == "hello" else self.born
 
     def start(self) -> None:
         members = sorted(self.members.items(), key=lambda item: item[1]["node"])
@@ -192,7 +206,7 @@ class RendezvousServer:
             first += member["workers"]
 
     def outcome(self) -> tuple[Fault, bool]:
-        """The first failure, or what all nodes ended with."""
+        """The first failure, or else what all nodes ended with, and whether it is final."""
         results: dict[int, Fault] = {}
         while len(results) < self.cluster.nodes:
             node, message = self.receive()

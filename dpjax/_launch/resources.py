@@ -9,7 +9,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 # XLA frees its temporaries after every step. By default glibc returns large blocks to the kernel,
-# and the next step faults each page in again. These keep one heap, in huge pages, untrimmed.
+# and the next step faults each page in again. These settings make it keep freed memory instead, in
+# one heap of huge pages.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",

@@ -1,4 +1,13 @@
-"""Runs a node's workers until the job succeeds, or has no restarts left."""
+"""Runs a node's workers until the job succeeds, or has no restarts left.
+
+Three things can happen at any moment: a worker exits, the rendezvous server sends a message, or the
+launcher gets a signal. Each becomes an *event* on one queue, so that one thread makes all
+decisions. An *attempt* is one run of the workers, from the server's "start" to its "end". The
+supervisor reports how its own workers ended, and the server decides for the whole job.
+
+The first SIGTERM is passed on to the workers, which get time to save a checkpoint. Any other
+signal, or a second SIGTERM, ends the job within seconds.
+"""
 
 import itertools
 import queue
@@ -10,17 +19,16 @@ import time
 from collections.abc import Sequence
 
 from dpjax._launch import network, rendezvous
-from dpjax._launch.faults import PREEMPTED, Fault
+from dpjax._launch.faults import PREEMPTED, Fault, spawn
 from dpjax._launch.job import Job
 from dpjax._launch.rendezvous import Cluster, Message
 from dpjax._launch.resources import Share
-from dpjax._launch.waiting import spawn
-from dpjax._launch.workers import Workers, explain_exit, started
+from dpjax._launch.workers import Workers, started
 
-_GRACE_SECONDS = 1.0
-_INTERRUPT_SECONDS = 3.0
-_REPLY_SECONDS = 10.0
-_SAVE_SECONDS = 600.0
+_GRACE_SECONDS = 1.0  # For other workers to print their own errors before they are killed.
+_INTERRUPT_SECONDS = 3.0  # For workers to exit after a signal, the grace period included.
+_REPLY_SECONDS = 10.0  # For the rendezvous server to answer the report of a failure.
+_SAVE_SECONDS = 600.0  # The least time that workers get to save after a SIGTERM.
 
 
 def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> int:
@@ -29,10 +37,15 @@ def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> in
     events: queue.SimpleQueue[Message] = queue.SimpleQueue()
     spawn(rendezvous.read, link, events.put)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        # Under nohup, SIGHUP stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda n, _: events.put({"kind": "signal", "number": n}))
+
+    def on_exit(fault: Fault) -> None:
+        events.put({"kind": "exit", "fault": fault})
+
     for attempt in itertools.count(1):
-        while (event := events.get())["kind"] == "exit":  # Of the last attempt's workers.
+        while (event := events.get())["kind"] == "exit":  # Left over from the last attempt.
             pass
         if event["kind"] != "start":
             fault, again, stacks = *_ending(event), ""
@@ -41,14 +54,10 @@ def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> in
                 address = network.join_address(cluster.host, event["port"])
                 shared = event["size"], address, event["token"], cluster.timeout, notes
                 jobs = {Job(rank, *shared): s for rank, s in enumerate(shares, event["first"])}
-
-                def on_exit(job: Job, status: int) -> None:
-                    events.put({"kind": "exit", "fault": explain_exit(job, status)})
-
                 with started(command, jobs, on_exit) as workers:
-                    fault, again = _attend(workers, len(jobs), events, link, cluster.timeout)
-                    stacks = workers.stacks(fault.unseen)
-                    workers.wait(_GRACE_SECONDS)  # Peers that fail alike get to say so.
+                    fault, again = _supervise(workers, events, link, cluster.timeout)
+                    stacks = workers.stacks(fault.dump_ranks)
+                    workers.wait(_GRACE_SECONDS)
         if fault.status:
             print(f"{stacks}dpjax: {fault.text}", file=sys.stderr)
         if not again:
@@ -69,20 +78,16 @@ def _ending(event: Message) -> tuple[Fault, bool]:
     return Fault(1, event.get("text", lost)), False
 
 
-def _attend(
-    workers: Workers,
-    count: int,
-    events: queue.SimpleQueue[Message],
-    link: socket.socket,
-    timeout: float,
+def _supervise(
+    workers: Workers, events: queue.SimpleQueue[Message], link: socket.socket, timeout: float
 ) -> tuple[Fault, bool]:
-    """Tells the hub how this node's workers ended, and returns how the job did."""
+    """Reports how this node's workers end. Returns how the job did, and whether it restarts."""
     exits: list[Fault] = []
     terminated = result = deadline = None
     while True:
         try:
             event = events.get(timeout=deadline and max(0, deadline - time.monotonic()))
-        except queue.Empty:
+        except queue.Empty:  # The server has not replied, or the workers have not saved in time.
             fault = result or terminated
             assert fault
             rendezvous.send(link, "result", fault=fault, final=True)
@@ -90,18 +95,18 @@ def _attend(
         if event["kind"] == "exit":
             exits.append(event["fault"])
             failed = exits[-1].status not in (0, PREEMPTED)
-            if result is None and (failed or len(exits) == count):
+            if result is None and (failed or len(exits) == len(workers.processes)):
                 result = exits[-1] if failed else max(exits)
                 rendezvous.send(link, "result", fault=result, final=bool(terminated))
                 deadline = time.monotonic() + _REPLY_SECONDS if failed else None
         elif event.get("number") == signal.SIGTERM and not terminated:
             terminated = _ending(event)[0]
-            workers.send(signal.SIGTERM)
+            workers.send_signal(signal.SIGTERM)
             deadline = time.monotonic() + max(timeout, _SAVE_SECONDS)
         else:
             fault, again = _ending(event)
             if event["kind"] == "signal":
-                workers.send(event["number"])
+                workers.send_signal(event["number"])
                 if result is None:
                     rendezvous.send(link, "result", fault=fault, final=True)
                 workers.wait(_INTERRUPT_SECONDS - _GRACE_SECONDS)

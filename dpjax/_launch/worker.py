@@ -1,4 +1,4 @@
-"""What the launcher starts: applies a worker's share, then runs the user's script."""
+"""The program that each worker runs: it takes its cores, then runs the user's script."""
 
 import contextlib
 import faulthandler
@@ -42,7 +42,7 @@ def main() -> None:
     except KeyboardInterrupt:
         _fail(job, 128 + signal.SIGINT)
     except BaseException as error:
-        frames = error.__traceback__
+        frames = error.__traceback__  # Shown from the script's first frame on, as Python would.
         while frames and any(frames.tb_frame.f_globals is g for g in (globals(), vars(runpy))):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
@@ -54,7 +54,8 @@ def main() -> None:
 def _fail(job: Job, status: int) -> NoReturn:
     if job.size == 1:
         raise SystemExit(status)
-    # The others are waiting, so exit handlers cannot be waited for. Logs are still written out.
+    # A normal exit would block in JAX's exit barrier while the peers wait in a collective. Skipping
+    # it also skips the flushing of open files, such as logs, so that is done here.
     for file in gc.get_objects():
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):

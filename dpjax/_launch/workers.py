@@ -1,4 +1,4 @@
-"""One host's worker processes: their output, their exits, and their end."""
+"""Starting one host's worker processes, relaying their output, and making sure that they end."""
 
 import contextlib
 import json
@@ -10,37 +10,34 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from dpjax._launch import faults
-from dpjax._launch.faults import Fault
+from dpjax._launch.faults import Fault, spawn
 from dpjax._launch.job import COLUMNS, Job
 from dpjax._launch.resources import Share
-from dpjax._launch.waiting import spawn
 from dpjax._launch.worker import STACK_SIGNAL
 
 _printing = threading.Lock()
 
 
-class Workers:
-    def __init__(self, processes: dict[Job, subprocess.Popen[bytes]]) -> None:
-        self._processes = processes
+class Workers(NamedTuple):
+    processes: dict[Job, subprocess.Popen[bytes]]
 
-    def send(self, number: int) -> None:
-        for process in self._processes.values():
+    def send_signal(self, number: int) -> None:
+        for process in self.processes.values():
             process.send_signal(number)
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and any(
-            process.returncode is None for process in self._processes.values()
-        ):
-            time.sleep(0.01)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in self.processes.values():
+                process.wait(deadline - time.monotonic())
 
     def stacks(self, ranks: Sequence[int]) -> str:
-        """Where the given ranks are, even if they are stopped or stuck with the GIL."""
+        """The main threads' stacks of these ranks, even if they are stopped or hold the GIL."""
         text = ""
-        for job, process in self._processes.items():
+        for job, process in self.processes.items():
             if job.rank in ranks[:4] and process.returncode is None:
                 process.send_signal(STACK_SIGNAL)
                 process.send_signal(signal.SIGCONT)
@@ -52,14 +49,14 @@ class Workers:
         return text
 
 
-def explain_exit(job: Job, status: int) -> Fault:
+def _wait_for_exit(job: Job, process: subprocess.Popen[bytes]) -> Fault:
+    status = process.wait()
     who = f"rank {job.rank} on {socket.gethostname()}"
     if status == 0:
         return Fault(0, "")
     if status == faults.PREEMPTED:
-        return Fault(
-            status, f"the job stopped early, with status {status}. Run it again to resume."
-        )
+        text = f"the job stopped early, with status {status}. Run it again to resume."
+        return Fault(status, text)
     if status > 0:
         return faults.read_fault(job) or Fault(status, f"{who} exited with status {status}")
     name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
@@ -69,10 +66,11 @@ def explain_exit(job: Job, status: int) -> Fault:
 
 @contextlib.contextmanager
 def started(
-    command: Sequence[str], shares: dict[Job, Share], on_exit: Callable[[Job, int], None]
+    command: Sequence[str], shares: dict[Job, Share], on_exit: Callable[[Fault], None]
 ) -> Iterator[Workers]:
     """Workers that end with the block, as do their children, even if the launcher is killed."""
-    # They join the process group of a shell that kills it when our end of a pipe closes.
+    # The workers join the process group of a shell that blocks reading a pipe from us. However we
+    # exit, the pipe closes, and the shell then kills its whole group.
     reaper = ["sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
     processes, threads = {}, []
     with subprocess.Popen(reaper, stdin=subprocess.PIPE, process_group=0) as leader:
@@ -80,7 +78,7 @@ def started(
             settings = json.dumps([list(share.cores), share.batch_policy])
             processes[job] = process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", "dpjax._launch.worker", settings, *command],
-                env={**os.environ, **share.environment, **job.environment(), COLUMNS: _room()},
+                env={**os.environ, **share.environment, **job.environment(), COLUMNS: _columns()},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -89,16 +87,16 @@ def started(
             threads += [
                 spawn(_relay, process.stdout, sys.stdout.buffer, job.rank),
                 spawn(_relay, process.stderr, sys.stderr.buffer, job.rank),
-                spawn(lambda job, process: on_exit(job, process.wait()), job, process),
+                spawn(lambda job, process: on_exit(_wait_for_exit(job, process)), job, process),
             ]
         yield Workers(processes)
     for thread in threads:
         thread.join(1)  # A child that left the group may hold a pipe open for ever.
-    _printing.acquire()  # A slow reader of our output still gets the line in hand.
+    _printing.acquire()  # Lets a write in progress finish, however slowly our output is read.
     _printing.release()
 
 
-def _room() -> str:
+def _columns() -> str:
     """The terminal's width, less the prefix of rank 0 and the column at which lines wrap."""
     if not sys.stderr.isatty():
         return "0"
@@ -106,7 +104,7 @@ def _room() -> str:
 
 
 def _relay(source: IO[bytes], sink: IO[bytes], rank: int) -> None:
-    """Prefixes each line. A carriage return ends one too, so that progress bars move."""
+    """Copies lines, prefixed with the rank. A carriage return ends one, for progress bars."""
     rest, prefix = b"", b"[%d] " % rank
     # On a terminal, a line first erases the bar that it would otherwise be printed over.
     erase = b"\x1b[K" if sink.isatty() and os.environ.get("TERM") != "dumb" else b""

@@ -102,11 +102,8 @@ def means_of(
             check_rows(name, values, Result(How.ROWS), len(mask))
         return mean(name, values, result, own or (weight if like_loss else None))
 
-    return (
-        loss,
-        jax.tree.map_with_path(metric, out.metrics, results.metrics, is_leaf=is_pair),
-        scalars,
-    )
+    metrics = jax.tree.map_with_path(metric, out.metrics, results.metrics, is_leaf=is_pair)
+    return loss, metrics, scalars
 
 
 def either(means: PyTree, finished: PyTree) -> PyTree:

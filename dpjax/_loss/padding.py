@@ -103,9 +103,8 @@ def refuse_padding(
                 harmed = _harmed(mask[None], accumulate, strict).astype(int)
                 raise_if(lax.pmax(harmed, AXIS) > 0, message)
 
-        jax.shard_map(check, mesh=mesh, in_specs=P(AXIS), out_specs=None, check_vma=False)(
-            batch.mask
-        )
+        mapped = jax.shard_map(check, mesh=mesh, in_specs=P(AXIS), out_specs=None, check_vma=False)
+        mapped(batch.mask)
         return
     mask = mask_on_host(batch, mesh).reshape(mesh.size, -1)
     for message, strict, fatal in hazards:

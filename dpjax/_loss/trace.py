@@ -71,9 +71,8 @@ def trace_loss(fn: PartialFunction, args: Args, part: Part, root: str | None) ->
     def results(params: PyTree, data: PyTree, ctx: Context, part: Part) -> Results:
         args, part = fn.padded((params, data, ctx), part)
         out, terms = fn.run(args, part)
-        loss, metrics, scalars = (
-            means_of(out, fn.results, part.mask, root) if root else (None, None, {})
-        )
+        means = means_of(out, fn.results, part.mask, root) if root else (None, None, {})
+        loss, metrics, scalars = means
         old = None if old_state is None else ctx.model_state
         state = jax.tree.map(lambda c, new, old: new if c else old, changes, out.model_state, old)
         return Results(loss, metrics, terms, state, out._replace(model_state=None), scalars)

@@ -28,12 +28,8 @@ class Trace(NamedTuple):
 def with_rows(change: Callable[[Any], Any], args: Args) -> Args:
     """`args` with `change` applied to everything that has rows."""
     params, data, ctx = args
-    mask, row_keys = change(ctx.mask), change(ctx.row_keys)
-    return (
-        params,
-        jax.tree.map(change, data),
-        dataclasses.replace(ctx, mask=mask, row_keys=row_keys),
-    )
+    ctx = dataclasses.replace(ctx, mask=change(ctx.mask), row_keys=change(ctx.row_keys))
+    return params, jax.tree.map(change, data), ctx
 
 
 def _used(x: jax.Array) -> jax.Array:

@@ -22,20 +22,12 @@ from dpjax._jaxpr.interpret import bind, equations
 from dpjax._jaxpr.linearity import Form, Forms, added
 from dpjax._jaxpr.propagate import settle, union
 from dpjax._rows import layouts
-from dpjax._rows.facts import (
-    NEEDS_ALL_ROWS,
-    Backward,
-    Fact,
-    Flag,
-    Kind,
-    Plan,
-    RowAxis,
-    Step,
-    merged,
-)
+from dpjax._rows.facts import NEEDS_ALL_ROWS, Backward, Fact, Flag, Kind, Plan, Step, merged
 from dpjax._rows.operations import OperationAnalysis, Unfollowed, gathers_by_hand, has_gradient
 from dpjax._rows.sources import is_jaxs_own
 from dpjax._runtime.compat import custom_call, scan_layout
+
+_WHILE_PARTS = lambda eqn: eqn.params["cond_jaxpr"], lambda eqn: eqn.params["body_jaxpr"]
 
 
 class _NeedsAllRows(Exception):
@@ -150,12 +142,8 @@ class RowAnalysis(OperationAnalysis):
         plans: list[Plan] = []
 
         def body(carry: list[Fact]) -> list[Fact]:
-            plans[:] = [
-                self._inner(step, lambda e: e.params["cond_jaxpr"], step.args[:middle] + carry, 0),
-                self._inner(
-                    step, lambda e: e.params["body_jaxpr"], step.args[middle:start] + carry, 1
-                ),
-            ]
+            given = step.args[:middle] + carry, step.args[middle:start] + carry
+            plans[:] = [self._inner(step, pick, given[i], i) for i, pick in enumerate(_WHILE_PARTS)]
             return [_chosen_by(plans[0].results[0], x) for x in plans[1].results]
 
         self._sealed(step, settle(_either, step.args[start:], body), plans)
@@ -198,9 +186,8 @@ class RowAnalysis(OperationAnalysis):
         flags |= Flag.INLINE if any(x.batched for x in step.args) else Flag.NONE
         for fact in results:
             extra = Fact(flags=flags, sites=0 if fact.rows else given.sites)
-            step.results.append(
-                merged([fact, extra], fact.rows, fact.grows)._replace(form=fact.form)
-            )
+            result = merged([fact, extra], fact.rows, fact.grows)
+            step.results.append(result._replace(form=fact.form))
 
     def _backward(self, step: Step) -> None:
         """Reads a custom derivative's rule, which may combine rows or be nonlinear."""
@@ -292,16 +279,13 @@ def _trace_backward(eqn: core.JaxprEqn, operands: list[int], results: list[int])
 
 def _shifted(fact: Fact, by: int) -> Fact:
     """Of a value that has lost or gained a first axis."""
-    return fact._replace(rows=fact.rows and RowAxis(fact.rows.axis + by, fact.rows.inner))
+    return fact._replace(rows=fact.rows and fact.rows._replace(axis=fact.rows.axis + by))
 
 
 def _either(a: Fact, b: Fact) -> Fact:
     """Of a value that may be either, as a loop's carry and a branch's result are."""
-    if (
-        a.own_index
-        or b.own_index
-        or not (layouts.fits(a.rows, b.rows) or layouts.fits(b.rows, a.rows))
-    ):
+    alike = layouts.fits(a.rows, b.rows) or layouts.fits(b.rows, a.rows)
+    if a.own_index or b.own_index or not alike:
         raise _NeedsAllRows
     rows = b.rows if layouts.fits(a.rows, b.rows) else a.rows
     return merged([a, b], rows, a.grows or b.grows)._replace(form=added(a.form, b.form))
@@ -309,9 +293,8 @@ def _either(a: Fact, b: Fact) -> Fact:
 
 def _chosen_by(choice: Fact, fact: Fact) -> Fact:
     form = fact.form if choice.form is Form.CONSTANT and not fact.rows else Form.OTHER
-    return merged([choice, fact], fact.rows, fact.grows)._replace(
-        form=form, own_index=fact.own_index
-    )
+    chosen = merged([choice, fact], fact.rows, fact.grows)
+    return chosen._replace(form=form, own_index=fact.own_index)
 
 
 def _run_together(args: Sequence[Fact], results: Sequence[Fact]) -> list[Fact]:

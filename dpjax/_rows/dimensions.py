@@ -70,11 +70,15 @@ def _unequal(a: object, b: object) -> list[int]:
     return [d for d, (x, y) in enumerate(zip(shape_of(a), shape_of(b), strict=True)) if x != y]
 
 
+def _padded(padding: Iterable[Iterable[int]]) -> set[int]:
+    return {d for d, widths in enumerate(padding) if any(widths)}
+
+
 def _windowed(eqn: core.JaxprEqn) -> AxisLabels:
     params = eqn.params
     names = ("window_dimensions", "window_strides", "base_dilation")
     mixed = {d for name in names for d, size in enumerate(params.get(name, ())) if size != 1}
-    return _aligned(eqn, mixed | {d for d, pad in enumerate(params["padding"]) if any(pad)})
+    return _aligned(eqn, mixed | _padded(params["padding"]))
 
 
 def _without(eqn: core.JaxprEqn, axes: Iterable[object], op: str | None = None) -> AxisLabels:
@@ -85,10 +89,8 @@ def _without(eqn: core.JaxprEqn, axes: Iterable[object], op: str | None = None) 
 def _reduction(eqn: core.JaxprEqn) -> AxisLabels:
     logical = eqn.primitive in (lax.reduce_or_p, lax.reduce_and_p)
     bitwise = logical and eqn.invars[0].aval.dtype != bool  # type: ignore[attr-defined]
-    single = len(eqn.outvars) == 1 and not bitwise
-    return _without(
-        eqn, eqn.params["axes"], primitives.REDUCTIONS[eqn.primitive.name] if single else None
-    )
+    op = primitives.REDUCTIONS[eqn.primitive.name]
+    return _without(eqn, eqn.params["axes"], op if len(eqn.outvars) == 1 and not bitwise else None)
 
 
 def _broadcast(eqn: core.JaxprEqn) -> AxisLabels:
@@ -154,18 +156,16 @@ def _indexed(
 def _gather(eqn: core.JaxprEqn) -> AxisLabels:
     dims = eqn.params["dimension_numbers"]
     batch = dict(zip(dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True))
-    array, indices, result = _indexed(
-        eqn, eqn.outvars[0], dims.offset_dims, dims.collapsed_slice_dims, batch
-    )
+    windows = eqn.outvars[0], dims.offset_dims, dims.collapsed_slice_dims
+    array, indices, result = _indexed(eqn, *windows, batch)
     return AxisLabels([array, indices], [result])
 
 
 def _scatter(eqn: core.JaxprEqn) -> AxisLabels:
     dims = eqn.params["dimension_numbers"]
     batch = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True))
-    array, indices, updates = _indexed(
-        eqn, eqn.invars[2], dims.update_window_dims, dims.inserted_window_dims, batch
-    )
+    windows = eqn.invars[2], dims.update_window_dims, dims.inserted_window_dims
+    array, indices, updates = _indexed(eqn, *windows, batch)
     return AxisLabels([array, indices, updates], [array], primitives.SCATTERS[eqn.primitive.name])
 
 
@@ -188,9 +188,7 @@ _RULES: dict[str, Callable[[core.JaxprEqn], AxisLabels]] = {
     lax.dynamic_update_slice_p.name: lambda e: _aligned(e, _unequal(*e.invars[:2])),
     lax.fft_p.name: _trailing(lambda e: len(e.params["fft_lengths"])),
     lax.gather_p.name: _gather,
-    lax.pad_p.name: lambda e: _aligned(
-        e, (d for d, x in enumerate(e.params["padding_config"]) if any(x))
-    ),
+    lax.pad_p.name: lambda e: _aligned(e, _padded(e.params["padding_config"])),
     lax.reduce_p.name: lambda e: _without(e, e.params["dimensions"]),
     lax.rev_p.name: _along("dimensions"),
     lax.sort_p.name: _along("dimension"),

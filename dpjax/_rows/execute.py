@@ -164,11 +164,7 @@ class Execution:
             if site.bit & self.choices.masked:
                 return [completed(step, operands, term.value)]
         elif self._is_on(site):
-            return (
-                self._whole(step, operands)
-                if _needs_all_rows(step)
-                else self._noise(step, operands)
-            )
+            return (self._whole if _needs_all_rows(step) else self._noise)(step, operands)
         return bind(self._sized(step), operands)
 
     def _sized(self, step: Step) -> core.JaxprEqn:

@@ -205,17 +205,14 @@ class OperationAnalysis:
     def _from_nothing(self, step: Step) -> None:
         eqn = step.eqns[0]
         name, rows = eqn.primitive.name, self._born(self._outs(step)[0])
+        is_iota = eqn.primitive is lax.iota_p
         if rows and name in primitives.FILLING:
             if eqn.primitive is lax.tile_p and shape_of(eqn.invars[0])[rows.axis] != 1:
                 return self.whole(step)
             step.results = [merged(step.args, rows)]
-        elif rows and eqn.primitive is lax.iota_p and eqn.params["dimension"] != rows.axis:
+        elif rows and is_iota and eqn.params["dimension"] != rows.axis:
             step.results = [Fact(rows)]
-        elif (
-            rows
-            and eqn.primitive is lax.iota_p
-            and jnp.issubdtype(eqn.params["dtype"], jnp.integer)
-        ):
+        elif rows and is_iota and jnp.issubdtype(eqn.params["dtype"], jnp.integer):
             step.results = [Fact(rows, own_index=EVERY_COMPONENT)]
         elif rows and name in primitives.DRAWING:
             if not step.args[0].flags & (Flag.KEY | Flag.MANUAL):
@@ -228,10 +225,8 @@ class OperationAnalysis:
     def use_positions(self, step: Step, own: int | None = None) -> None:
         """Operands that hold positions are used as numbers, but for the component `own`."""
         # A key is as random whichever distinct numbers are folded into it.
-        seeds = (
-            step.eqns[0].primitive is core.primitives.random_fold_in_p
-            and Flag.KEY in step.args[0].flags
-        )
+        folds_in = step.eqns[0].primitive is core.primitives.random_fold_in_p
+        seeds = folds_in and Flag.KEY in step.args[0].flags
         for i, fact in enumerate(step.args):
             used, kept = fact.own_index, ()
             if own is not None and i == 1:
@@ -252,11 +247,8 @@ class OperationAnalysis:
         if not eqn.outvars:  # Only an effect, such as a print.
             return
         # JAX wraps negative indices around, which brings in the row count. Positions have none.
-        if (
-            eqn.primitive is lax.lt_p
-            and args[0].own_index == EVERY_COMPONENT
-            and args[1].form is Form.ZERO
-        ):
+        tests_sign = eqn.primitive is lax.lt_p and args[1].form is Form.ZERO
+        if tests_sign and args[0].own_index == EVERY_COMPONENT:
             step.results = [Fact(args[0].rows, form=Form.ZERO)]
             return
         if eqn.primitive is lax.select_n_p and args[0].form is Form.ZERO and args[1].own_index:
@@ -329,9 +321,8 @@ class OperationAnalysis:
             step.results = [self._after_whole(shapes, [*facts, Fact(flags=Flag.INLINE)])]
             return
         form = Form.LINEAR if op == "sum" else Form.OTHER
-        step.results = [
-            merged(facts)._replace(form=added(facts[0].form, form) if scatters else form)
-        ]
+        form = added(facts[0].form, form) if scatters else form
+        step.results = [merged(facts)._replace(form=form)]
 
 
 def _bits(sites: Sequence[Site | None]) -> Sites:
@@ -361,24 +352,22 @@ def _counts_up(x: np.ndarray, axis: int) -> bool:
     return bool((np.moveaxis(x, axis, -1) == np.arange(x.shape[axis])).all())
 
 
+def _outline(jaxpr: core.Jaxpr) -> list[Any]:
+    """Its operations and their wiring, with variables numbered as they appear."""
+    numbers: dict[Any, int] = {}
+
+    def wires(atoms: Sequence[Any]) -> list[Any]:
+        names = [isinstance(v, core.Literal) or numbers.setdefault(v, len(numbers)) for v in atoms]
+        return [names, [len(shape_of(v)) for v in atoms]]
+
+    inputs = wires([*jaxpr.invars, *jaxpr.constvars])
+    lines = [(eqn.primitive, wires(eqn.invars), wires(eqn.outvars)) for eqn in jaxpr.eqns]
+    return [inputs, *lines, wires(jaxpr.outvars)]
+
+
 def _check_side_by_side(jaxprs: Sequence[core.Jaxpr]) -> None:
     """The same operations, wired alike. A `jax.Ref` is not followed."""
-    outlines = []
-    for jaxpr in jaxprs:
-        numbers: dict[Any, int] = {}
-
-        def outline(atoms: Sequence[Any], numbers: dict[Any, int] = numbers) -> list[Any]:
-            return [
-                (
-                    len(shape_of(v)),
-                    isinstance(v, core.Literal) or numbers.setdefault(v, len(numbers)),
-                )
-                for v in atoms
-            ]
-
-        lines: list[Any] = [outline([*jaxpr.invars, *jaxpr.constvars])]
-        lines += [(e.primitive, outline(e.invars), outline(e.outvars)) for e in jaxpr.eqns]
-        outlines.append([*lines, outline(jaxpr.outvars)])
+    outlines = list(map(_outline, jaxprs))
     for eqn in jaxprs[0].eqns:
         if eqn.effects and any(map(primitives.is_ref, (*eqn.invars, *eqn.outvars))):
             raise Unfollowed(eqn)

@@ -1,4 +1,9 @@
-"""What this process is doing, as its watch reports it. Recording costs a step a few additions."""
+"""What this process is doing, for the watchdog's heartbeats.
+
+The stall detector needs to know which collective calls a process has entered, and whether it is
+*busy*: compiling, reading or writing a checkpoint, exchanging bytes, or running a step on its
+devices. Every step records this, so recording must cost no more than a few additions.
+"""
 
 import contextlib
 import threading
@@ -12,7 +17,7 @@ entered: Counter[str] = Counter()
 """How often each kind of collective call has been entered."""
 last_exchange = [0, 0]
 """The number of the latest host collective, and how many steps came before it."""
-_working: list[None] = []
+_working: list[None] = []  # A counter: `append` and `pop` are atomic, where `+= 1` is not.
 _latest: list[Any] = []
 
 
@@ -27,7 +32,7 @@ def enter_exchange() -> None:
 
 
 def running(result: jax.Array) -> None:
-    """Records a result of the step that was started last."""
+    """Records a result of the latest step. The process is busy until that is ready."""
     _latest[:] = [result]
 
 

@@ -1,12 +1,23 @@
 """Stopping at a step that all processes agree on, without a collective in every step.
 
-Processes count the points at which they could stop. After a SIGTERM anywhere, the watch holds each
-at its count, and names the first point that none has passed.
+A scheduler's SIGTERM reaches the processes at different steps, or reaches only one, but a
+checkpoint needs all of them at the same step. So each process counts its *points*, the places where
+it could stop: the start of a step and the end of a save. The heartbeats carry the agreement:
+
+1. A process that gets SIGTERM sets `requested`.
+2. Rank 0 tells all to *hold*. Each reports its count, `held_at`, and blocks at its next point.
+3. Rank 0 names the first point that none has passed. All run on to it, and call `on_stop` there.
 """
 
+import os
+import signal
 import threading
 from collections.abc import Callable
 from typing import Any
+
+import jax
+
+from dpjax._launch.faults import die
 
 
 class Preemption:
@@ -19,11 +30,32 @@ class Preemption:
         """Called with the states before and after each step."""
         self.points = 0
         self._stop_at: int | None = None
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._changed = threading.Condition()  # Reentrant, as the signal handler needs.
+        self._previous_handlers: list[Any] = []
+
+    def catch(self, on_stop: Callable[[Any], None], on_step: Callable[[Any, Any], None]) -> None:
+        """Turns SIGTERM into a request to stop, until `release`."""
+        owner, alone = os.getpid(), jax.process_count() == 1
+
+        def handle(*_: Any) -> None:
+            if os.getpid() != owner:  # A loader's forked worker has inherited this handler.
+                die(128 + signal.SIGTERM)
+            self.requested = True
+            if alone:  # There is no watchdog, and nobody to agree with.
+                self.stop_at(self.points + 1)
+
+        self.on_stop, self.on_step = on_stop, on_step
+        if threading.current_thread() is threading.main_thread():
+            self._previous_handlers.append(signal.signal(signal.SIGTERM, handle))
+
+    def release(self) -> None:
+        self.on_stop = self.on_step = None
+        if self._previous_handlers:
+            signal.signal(signal.SIGTERM, self._previous_handlers.pop() or signal.SIG_DFL)
 
     def point(self, state: Any) -> None:
-        with self._lock:
+        """Marks a place where the job could stop, and `state` be saved."""
+        with self._changed:
             while self.held_at is not None and self._stop_at is None:
                 self._changed.wait()
             self.points += 1

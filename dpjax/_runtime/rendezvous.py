@@ -1,17 +1,26 @@
-"""What processes tell each other before a back end starts, and so before any data moves."""
+"""The workers' rendezvous: what processes tell each other before any back end starts.
+
+Some settings are fixed when a JAX back end starts, yet depend on the other processes: which GPUs to
+take, which address Gloo listens on, and how many threads XLA compiles for. No collective works that
+early, but the key-value store of JAX's *coordinator*, on rank 0, does. Each process posts an
+`Entry` there and reads everyone's, so all derive the same settings. Mixed-up jobs and differing
+versions are refused here, where they would otherwise hang in the first collective.
+"""
 
 import importlib.metadata
 import json
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dpjax._core.agreement import checksum, require_same
 from dpjax._launch import network, resources
-from dpjax._launch.job import Job
-from dpjax._launch.waiting import patience
+from dpjax._launch.job import Job, startup_timeout
 from dpjax._runtime.compat import distributed_client
+
+# Keep this name: processes of different dpjax versions must meet to be told that they differ.
+_TOPIC = "dpjax/roll"
 
 
 class Entry(NamedTuple):
@@ -29,31 +38,44 @@ def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in names}
 
 
+def post(topic: str, rank: int, value: Any) -> None:
+    """Puts this rank's `value` in the coordinator's store, in place of its last one."""
+    distributed_client().key_value_set(f"{topic}/{rank}", json.dumps(value), True)
+
+
+def await_posts(topic: str, job: Job) -> None:
+    """A barrier. It waits longer than the watchdog, whose error can name the missing ranks."""
+    distributed_client().wait_at_barrier(topic, int(2000 * startup_timeout(job.timeout)))
+
+
+def read_posts(topic: str) -> dict[int, Any]:
+    """Each rank's latest value, in rank order."""
+    posts = distributed_client().key_value_dir_get(f"{topic}/")
+    return dict(sorted((int(key.rpartition("/")[2]), json.loads(text)) for key, text in posts))
+
+
 def rendezvous(job: Job, route: Sequence[str]) -> list[Entry]:
-    seen = [
-        socket.gethostname(),
-        resources.installed_gpus(),
-        os.environ.get("CUDA_VISIBLE_DEVICES"),
-    ]
-    own = Entry(checksum(job.identity), versions(), route, checksum(repr(seen)), _threads())
-    client = distributed_client()
-    client.key_value_set(f"dpjax/roll/{job.rank}", json.dumps(own))
-    client.wait_at_barrier("dpjax/roll", int(2e3 * patience(job.timeout)))
-    posted = {key.rpartition("/")[2]: text for key, text in client.key_value_dir_get("dpjax/roll/")}
-    entries = [Entry(*json.loads(posted[str(rank)])) for rank in range(job.size)]
+    """Every process's entry, in rank order."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = checksum(repr([socket.gethostname(), resources.installed_gpus(), visible]))
+    post(_TOPIC, job.rank, Entry(checksum(job.identity), versions(), route, gpus, _threads()))
+    await_posts(_TOPIC, job)
+    entries = [Entry(*fields) for fields in read_posts(_TOPIC).values()]
     require_same(
         {rank: {"job": entry.identity} for rank, entry in enumerate(entries)},
         f"Two jobs have met at {job.coordinator}. Give each its own DPJAX_COORDINATOR.",
     )
-    require_same(
-        {rank: entry.versions for rank, entry in enumerate(entries)},
-        "Install the same versions on every host.",
-    )
+    installed = {rank: entry.versions for rank, entry in enumerate(entries)}
+    require_same(installed, "Install the same versions on every host.")
     return entries
 
 
 def own_address(entries: Sequence[Entry], rank: int) -> str:
-    """Where peers reach this process. The coordinator's host may know itself only as loopback."""
+    """The address at which peers reach `rank`.
+
+    On the coordinator's host the route may be loopback. The address that other hosts have for the
+    coordinator is then used instead.
+    """
     own = entries[rank].route[0]
     outside = (entry.route[1] for entry in entries if not network.is_loopback(entry.route[1]))
     return next(outside, own) if network.is_loopback(own) else own

@@ -1,4 +1,14 @@
-"""Liveness. Each process posts its status in the coordinator's store, and rank 0 answers all."""
+"""The watchdog: ends every process, with the cause, when the job can no longer finish.
+
+When one process dies, hangs or skips a collective, the others block inside XLA, where Python cannot
+interrupt them. So each process has a thread that posts a *heartbeat*, its `Status`, about once a
+second in the key-value store of JAX's coordinator. Rank 0 reads them all, runs the stall detector
+(`stalls.py`), and posts one *verdict* that all act on: fail with a fault, stop for a preemption
+(`preemption.py`), or exit because every rank has finished.
+
+The store lives in rank 0, and calls to it may block if that freezes. A second thread, which never
+calls the store, therefore notices when verdicts stop coming, or when the job never forms.
+"""
 
 import atexit
 import contextlib
@@ -15,167 +25,165 @@ from typing import Any
 import jax
 
 from dpjax._launch import faults
-from dpjax._launch.faults import STALLED, Fault, name_ranks
-from dpjax._launch.job import Job
-from dpjax._launch.waiting import patience, spawn
+from dpjax._launch.faults import STALLED, Fault, name_ranks, spawn
+from dpjax._launch.job import Job, startup_timeout
 from dpjax._runtime import activity
 from dpjax._runtime.compat import distributed_client
 from dpjax._runtime.preemption import preemption
+from dpjax._runtime.rendezvous import await_posts, post, read_posts
 from dpjax._runtime.stalls import StallDetector, Status, silence
 
-_STATUSES, _NEWS = "dpjax/status/", "dpjax/news"
-_FOLLOW_ON = re.compile(r"Gloo .*failed|NCCL operation .*failed")
-# Long enough for rank 0 to notice whose silence broke a connection, and to say so.
+_HEARTBEATS, _VERDICT = "dpjax/heartbeats", "dpjax/verdict"
+# Errors that only follow from the failure of another process.
+_PEER_LOST = re.compile(r"Gloo .*failed|NCCL operation .*failed")
+# Long enough for rank 0 to find which peer was lost, and for its verdict to arrive.
 _VERDICT_SECONDS = 8
 
 
 class Watchdog:
-    """Ends this process, with the cause, when its job can no longer finish."""
-
     def __init__(self, job: Job) -> None:
         self._job = job
         self._interval = min(job.timeout / 5, 1.0 if job.size <= 64 else 2.0)
-        self._own = Status(socket.gethostname(), 0, {})
+        self._status = Status(socket.gethostname(), 0, {})
         self._flags: dict[str, Any] = {}
-        self._news: dict[str, Any] = {}
-        self._beats: threading.Thread | None = None
+        self._verdict: dict[str, Any] = {}
+        self._heartbeat_thread: threading.Thread | None = None
         self._wake, self._over = threading.Event(), threading.Event()
-        self._judge = StallDetector(job.timeout)
+        self._detect_stall = StallDetector(job.timeout)
         faults.note(job, "joining").touch()
-        spawn(self._await_news)
+        spawn(self._watch_rank_0)
 
     def start(self) -> None:
-        """Begins to report, once the job has been joined."""
+        """Starts the heartbeats, once the job has been joined."""
         activity.notice_compilation()
         self._post()
-        distributed_client().wait_at_barrier(
-            "dpjax/watching", int(1e3 * patience(self._job.timeout)) * 2
-        )
-        self._beats = spawn(self._beat)
+        await_posts(_HEARTBEATS, self._job)  # Every verdict is then about all ranks.
+        self._heartbeat_thread = spawn(self._send_heartbeats)
         previous = sys.excepthook
         sys.excepthook = lambda *error: self._on_exception(previous, *error)
-        atexit.register(self._on_exit)  # Runs before JAX's own, which gives up after five minutes.
+        # This runs before JAX's exit barrier, which would give a slower rank only five minutes.
+        atexit.register(self._on_exit)
 
-    def _await_news(self) -> None:
-        """The one check that needs no answer from the coordinator."""
+    def _watch_rank_0(self) -> None:
+        """Ends this process if no first verdict comes, or if rank 0 stops posting them."""
         heard, quiet = None, 0.0
         while not self._over.wait(self._interval):
-            # Counted in ticks, so that a job that was suspended as a whole goes on.
-            quiet = quiet + self._interval if self._news.get("beat") == heard else 0.0
-            heard = self._news.get("beat")
+            # Ticks are counted, not the clock, so that suspending the whole job is no stall.
+            quiet = quiet + self._interval if self._verdict.get("heartbeat") == heard else 0.0
+            heard = self._verdict.get("heartbeat")
             if heard is None:
                 self._check_joining(quiet)
             elif quiet > self._job.timeout and self._job.rank:
-                self.end(silence(f"rank 0 on {self._news['host']}", [0], self._job.timeout))
+                self.end(silence(f"rank 0 on {self._verdict['host']}", [0], self._job.timeout))
 
     def _check_joining(self, waited: float) -> None:
-        job, limit = self._job, patience(self._job.timeout)
+        job, limit = self._job, startup_timeout(self._job.timeout)
 
         def ranks_with(kind: str) -> set[int]:
             ranks = range(job.size if job.notes else 0)
             return {rank for rank in ranks if faults.note(job, kind, rank).exists()}
 
+        # Workers on this host that have started, but have not called `dpjax.init()`.
         absent = sorted(ranks_with("stack") - ranks_with("joining"))
         if ended := sorted(ranks_with("ended") & set(absent)):
-            self.end(
-                Fault(
-                    STALLED,
-                    f"{name_ranks(ended)} on {self._own.host} ended without calling dpjax.init()",
-                )
-            )
-        # The host that can name the absent ones speaks first.
+            who = f"{name_ranks(ended)} on {self._status.host}"
+            self.end(Fault(STALLED, f"{who} ended without calling dpjax.init()"))
+        # Only a host's own ranks see its notes. The others wait longer, so that the error which
+        # names the absent ranks comes first.
         if waited > limit + (0 if absent else 3):
-            who = f"{name_ranks(absent)} on {self._own.host}" if absent else "some process"
+            who = f"{name_ranks(absent)} on {self._status.host}" if absent else "some process"
             text = (
                 f"{who} did not join the job at {job.coordinator} within {limit:g} s. Every "
                 "process must call dpjax.init() and be able to reach that address."
             )
             self.end(Fault(STALLED, text, absent))
 
-    def _beat(self) -> None:
-        pause, last, still = self._interval, time.monotonic(), 0.0
+    def _send_heartbeats(self) -> None:
+        pause, last, idle = self._interval, time.monotonic(), 0.0
         while not self._over.is_set() and jax.distributed.is_initialized():
             now = time.monotonic()
             elapsed, last = min(now - last, 2 * self._interval), now
-            still = still + elapsed if activity.entered == self._own.entered else 0.0
+            idle = idle + elapsed if activity.entered == self._status.entered else 0.0
             with contextlib.suppress(RuntimeError, AttributeError):  # The coordinator may be gone.
-                self._post(stack=_main_stack() if still > self._job.timeout / 2 else "")
-                self._hear(self._decide(elapsed) if self._job.rank == 0 else self._listen())
-            # Beats quicken for a moment when this process waits for an answer.
+                self._post(stack=_main_stack() if idle > self._job.timeout / 2 else "")
+                self._obey(self._decide(elapsed) if self._job.rank == 0 else _read_verdict())
+            # A wake-up means that an answer is awaited: poll quickly at first, then back off.
             pause = 0.005 if self._wake.wait(pause) else min(1.3 * pause, self._interval)
             self._wake.clear()
         self._over.set()
 
-    def _post(self, **changes: Any) -> None:
-        self._own = dataclasses.replace(
-            self._own,
-            beat=self._own.beat + 1,
+    def _post(self, stack: str = "") -> None:
+        self._status = dataclasses.replace(
+            self._status,
+            heartbeat=self._status.heartbeat + 1,
             entered=dict(activity.entered),
             last_exchange=list(activity.last_exchange),
             busy=activity.is_busy(),
             sigterm=preemption.requested,
             held_at=preemption.held_at,
-            **self._flags | changes,
+            stack=stack,
+            **self._flags,
         )
-        text = json.dumps(vars(self._own))
-        distributed_client().key_value_set(f"{_STATUSES}{self._job.rank}", text, True)
+        post(_HEARTBEATS, self._job.rank, vars(self._status))
 
     def _decide(self, elapsed: float) -> dict[str, Any]:
-        entries = distributed_client().key_value_dir_get(_STATUSES)
-        found = {int(key.rpartition("/")[2]): Status(**json.loads(text)) for key, text in entries}
-        statuses = dict(sorted(found.items()))
+        """On rank 0, makes and posts the verdict."""
+        statuses = {rank: Status(**fields) for rank, fields in read_posts(_HEARTBEATS).items()}
         held = [s.held_at for s in statuses.values() if s.held_at is not None]
-        news = {
-            "beat": self._own.beat,
-            "host": self._own.host,
-            "fault": self._judge(statuses, elapsed),
+        verdict = {
+            "heartbeat": self._status.heartbeat,
+            "host": self._status.host,
+            "fault": self._detect_stall(statuses, elapsed),
             "hold": any(s.sigterm for s in statuses.values()),
             "stop_at": max(held) + 1 if len(held) == len(statuses) else None,
             "finished": all(s.done for s in statuses.values()),
         }
-        distributed_client().key_value_set(_NEWS, json.dumps(news), True)
-        return news
+        distributed_client().key_value_set(_VERDICT, json.dumps(verdict), True)
+        return verdict
 
-    def _listen(self) -> dict[str, Any]:
-        return json.loads(distributed_client().key_value_try_get(_NEWS))
-
-    def _hear(self, news: dict[str, Any]) -> None:
-        self._news = news
-        if news["fault"]:
-            self.end(Fault(*news["fault"]))
-        if news["hold"] and preemption.held_at is None:
+    def _obey(self, verdict: dict[str, Any]) -> None:
+        self._verdict = verdict
+        if verdict["fault"]:
+            self.end(Fault(*verdict["fault"]))
+        if verdict["hold"] and preemption.held_at is None:
             preemption.hold()
             self._wake.set()
-        if news["stop_at"]:
-            preemption.stop_at(news["stop_at"])
-        if news["finished"]:
+        if verdict["stop_at"]:
+            preemption.stop_at(verdict["stop_at"])
+        if verdict["finished"]:
             self._over.set()
 
     def end(self, fault: Fault) -> None:
         faults.report(self._job, fault)
         if self._job.rank == 0 and not self._job.notes:
-            time.sleep(2.5 * self._interval)  # The others abort, without the cause, once we go.
+            # When the coordinator goes, JAX aborts the others. Let them read the cause first.
+            time.sleep(2.5 * self._interval)
         faults.die(fault.status)
 
     def _announce(self, **flags: Any) -> None:
+        """Sets fields of `Status` from the main thread, and sends a heartbeat at once."""
         self._flags = self._flags | flags
         self._wake.set()
 
     def _on_exception(self, show: Any, kind: Any, error: BaseException, frames: Any) -> None:
-        if _FOLLOW_ON.search(str(error)):  # A peer has failed, and is about to be named.
+        if _PEER_LOST.search(str(error)):  # Wait for the verdict that names the real cause.
             self._announce(lost_peer=True)
             time.sleep(_VERDICT_SECONDS)
         show(kind, error, frames)
-        if not self._job.notes:
+        if not self._job.notes:  # Without `dpjax run`, nobody else would end the other ranks.
             fault = faults.raised(self._job.rank, error)
             self._announce(fault=fault)
-            time.sleep(5 * self._interval)  # The verdict comes back, and ends all processes alike.
+            time.sleep(5 * self._interval)  # Normally the verdict ends this process sooner.
             self.end(fault)
 
     def _on_exit(self) -> None:
         self._announce(done=True)
-        assert self._beats
-        self._beats.join()
+        assert self._heartbeat_thread
+        self._heartbeat_thread.join()
+
+
+def _read_verdict() -> dict[str, Any]:
+    return json.loads(distributed_client().key_value_try_get(_VERDICT))
 
 
 def _main_stack() -> str:

@@ -65,25 +65,24 @@ def init() -> World:
         >>> dpjax.init().size
         1
     """
-    job, watch = claim_job(), None
+    job, watchdog = claim_job(), None
     if jax.distributed.is_initialized():
         if jax.process_count() > 1:
             job = job or Job(0, 0, "its coordinator", "", default_timeout(os.environ))
-            watch = Watchdog(
-                dataclasses.replace(job, rank=jax.process_index(), size=jax.process_count())
-            )
+            job = dataclasses.replace(job, rank=jax.process_index(), size=jax.process_count())
+            watchdog = Watchdog(job)
     elif job and job.size > 1:
-        watch = _join(job)
+        watchdog = _join(job)
     elif ids := os.environ.get("JAX_LOCAL_DEVICE_IDS"):  # Only jax.distributed would read it.
         jax.config.update("jax_cuda_visible_devices", ids)
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     world = World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
-    if watch:
+    if watchdog:
         # XLA pairs collectives by a hash of the program, and source locations are part of it.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        watch.start()
-        for mesh in {world.mesh: None, host_mesh(): None}:
-            _connect(mesh)
+        watchdog.start()
+        for mesh in dict.fromkeys([world.mesh, host_mesh()]):
+            _warm_up(mesh)
     return world
 
 
@@ -99,22 +98,21 @@ def host_count() -> int | None:
     return len(_addresses) or None
 
 
-def _connect(mesh: Mesh) -> None:
-    """A mesh's first collective waits only 30 s for the others, so it runs while all are here."""
-    total = jax.shard_map(
-        lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS),
-        mesh=mesh,
-        in_specs=(),
-        out_specs=jax.P(),
-    )
+def _warm_up(mesh: Mesh) -> None:
+    """A mesh's first collective waits only 30 s for peers, so run one while all are in `init`."""
+    mapped = jax.shard_map(mesh=mesh, in_specs=(), out_specs=jax.P())
+    total = mapped(lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS))
     with jax.core.eval_context(), jax.set_mesh(mesh):
         jax.jit(total)().block_until_ready()
 
 
 def _compile_alike(threads: int) -> None:
-    """XLA splits CPU kernels by the number of threads, and programs that differ in that hang."""
+    """Gives every process the same number of threads.
+
+    XLA splits CPU kernels by that number, and collectives between programs that differ hang.
+    """
     os.environ["PJRT_NPROC"] = str(threads)
-    # The cache's key leaves that number out, and only rank 0 has written its programs there.
+    # The cache's key leaves that number out, so a rank could load a program made for another.
     if cache := jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"{threads}-threads"))
 
@@ -139,8 +137,8 @@ def _join(job: Job) -> Watchdog:
     if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
         jax.config.update("jax_platforms", jax.config.jax_platforms + ",cpu")  # For dpjax.host.
     with network.reserve(host, port) if job.rank == 0 else contextlib.nullcontext():
-        watch = Watchdog(job)
-        # JAX's own limits abort without naming anybody, so they are set beyond the watch's.
+        watchdog = Watchdog(job)
+        # JAX's timeouts abort without naming a rank, so the watchdog's must expire first.
         jax.distributed.initialize(
             job.coordinator,
             job.size,
@@ -156,10 +154,11 @@ def _join(job: Job) -> Watchdog:
         if gpus := own_gpus(entries, job.rank, os.environ):
             jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
         if not resources.usable_gpus(os.environ):
-            # A collective blocks its thread. Between hosts, another computes meanwhile.
+            # A collective blocks its thread. Between hosts that takes long, so keep a second
+            # thread to compute meanwhile.
             least = 2 if len(_addresses) > 1 else 1
             _compile_alike(max(least, min(entry.threads for entry in entries)))
-    except (ValueError, RuntimeError) as error:  # Raising would lead into JAX's exit barrier.
-        watch.end(Fault(1, str(error)))
+    except (ValueError, RuntimeError) as error:  # Raising would block in JAX's exit barrier.
+        watchdog.end(Fault(1, str(error)))
     compat.bind_gloo(own_address(entries, job.rank))
-    return watch
+    return watchdog

@@ -64,9 +64,8 @@ def state_specs(plan: StepPlan, params: PyTree) -> TrainState:
     opt_state = jax.tree.map(lambda leaf: leaf.placement.spec(topology), plan.opt_state)
     opt_state = whole if opt_state is None else opt_state
     per_reducer = ReducerState(PerDevice().spec(topology), whole)
-    reducers = jax.tree.map(
-        lambda _: per_reducer, _reducer_shapes(plan, params), is_leaf=is_reducer_state
-    )
+    shapes = _reducer_shapes(plan, params)
+    reducers = jax.tree.map(lambda _: per_reducer, shapes, is_leaf=is_reducer_state)
     return TrainState(whole, opt_state, whole, whole, whole, reducers)  # type: ignore[arg-type]
 
 

@@ -17,12 +17,8 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from dpjax._collectives.cost_model import (
-    BucketBytes,
-    BucketLimits,
-    bucket_limits,
-    check_bucket_bytes,
-)
+from dpjax._collectives import cost_model
+from dpjax._collectives.cost_model import BucketBytes, BucketLimits
 from dpjax._collectives.sparse_rows import dense_is_cheaper
 from dpjax._core.checks import check_count, check_flag, check_global_batch
 from dpjax._core.dtypes import accumulation_bytes
@@ -117,31 +113,29 @@ class Options:
         """What all processes must agree on before they compile."""
         return vars(self) | {"mesh": topology_of(self.mesh)}
 
-
-def checked_options(options: Options, has_state: bool = True) -> Options:
-    """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
-    sparse, compression = options.sparse, options.compression
-    names = (sparse,) if isinstance(sparse, str) else sparse
-    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"sparse={sparse!r} is not valid. Pass paths such as ['embed/embedding'].")
-    if type(_compressor(compression)).init is not Reducer.init and not has_state:
-        raise ValueError(
-            f"{compression} keeps state between steps, and value_and_grad has none. "
-            'Use make_train_step, or compression="bf16".'
+    def checked(self, has_state: bool = True) -> "Options":
+        """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
+        names = (self.sparse,) if isinstance(self.sparse, str) else self.sparse
+        if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"sparse={names!r} is not valid. Pass paths like ['embed/embedding'].")
+        if type(_compressor(self.compression)).init is not Reducer.init and not has_state:
+            raise ValueError(
+                f"{self.compression} keeps state between steps, and value_and_grad has none. "
+                'Use make_train_step, or compression="bf16".'
+            )
+        if check_flag("shard_optimizer", self.shard_optimizer) and names:
+            raise ValueError(
+                "shard_optimizer=True does not work with sparse: every device updates the touched "
+                "rows of a table, so it needs all of their state. Leave out one of the two."
+            )
+        return replace(
+            self,
+            accumulate=check_count("accumulate", self.accumulate),
+            bucket_bytes=cost_model.check_bucket_bytes(self.bucket_bytes),
+            sparse=tuple(sorted(names)),
+            shard_optimizer=bool(self.shard_optimizer) and self.mesh.size > 1,
+            global_batch=check_global_batch(self.global_batch),
         )
-    if check_flag("shard_optimizer", options.shard_optimizer) and names:
-        raise ValueError(
-            "shard_optimizer=True does not work with sparse: every device updates the touched "
-            "rows of a table, so it needs all of their state. Leave out one of the two."
-        )
-    return replace(
-        options,
-        accumulate=check_count("accumulate", options.accumulate),
-        bucket_bytes=check_bucket_bytes(options.bucket_bytes),
-        sparse=tuple(sorted(names)),
-        shard_optimizer=bool(options.shard_optimizer) and options.mesh.size > 1,
-        global_batch=check_global_batch(options.global_batch),
-    )
 
 
 def _compressor(compression: Compression) -> Reducer:
@@ -189,7 +183,7 @@ def plan_step(
     opt_state = None
     if optimizer and options.shard_optimizer:
         opt_state = map_named(plan_state, jax.eval_shape(optimizer.init, params), "")
-    limits = bucket_limits(options.bucket_bytes, topology.link, nbytes)
+    limits = cost_model.bucket_limits(options.bucket_bytes, topology.link, nbytes)
     return StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, opt_state)
 
 

@@ -38,10 +38,8 @@ def reduce(
         grads, sums, state, own_state, finished = results
     grads = {path: map_values(lambda x: x * factor, grads[path]) for path in plan.params}
     grads, states = _run(Stage.GRADIENTS, plan, comm, grads, states)
-    grads = {
-        path: map_values(operator.methodcaller("astype", leaf.dtype), grads[path])
-        for path, leaf in plan.params.items()
-    }
+    casts = {p: operator.methodcaller("astype", leaf.dtype) for p, leaf in plan.params.items()}
+    grads = {path: map_values(cast, grads[path]) for path, cast in casts.items()}
     state = merged_state(ctx.model_state, own_state, state, loss.state_varies, sums.rows)
     output = Output(
         sums.loss.value() if sums.loss else jnp.where(sums.rows > 0, as_float(finished.loss), 0),
@@ -60,9 +58,8 @@ def _in_buckets(
     due = [p for p in grads if plan.params[p].reducer.stage is Stage.BUCKETS]
     due = [path for path in due if path not in local.reduced]
     others = local.sums._replace(grads={}, terms=jax.tree.map(as_floats, terms))
-    named = {name[1:]: x for name, x in by_path(others).items()} | named_leaves(
-        state, "model_state"
-    )
+    named = {name[1:]: x for name, x in by_path(others).items()}
+    named |= named_leaves(state, "model_state")
     # The loss's denominator is all-reduced in the last bucket, so no update starts before the
     # backward pass ends. Otherwise XLA copies each parameter that it overwrites early, and on the
     # CPU makes the backward pass wait for a bucket's memory.

@@ -52,12 +52,7 @@ def on_shards(apply: ApplyGradients, plan: StepPlan) -> ApplyGradients:
         jaxpr = jax.make_jaxpr(apply)(*jax.tree.map(_outline, args, is_leaf=is_shard))
         count, scope = len(plan.params), _Scope(plan)
         results = scope.run(jaxpr, jax.tree.leaves(args, is_shard))
-        state = [
-            padded_with(scope.shard(new, old.shape), 0, plan.topology)
-            if is_shard(old)
-            else scope.whole([new])[0]
-            for new, old in zip(results[count:], state, strict=True)
-        ]
+        state = [scope.stored(new, old) for new, old in zip(results[count:], state, strict=True)]
         new_params = jax.tree.structure(params).unflatten(scope.whole(results[:count]))
         return new_params, structure.unflatten(state)
 
@@ -93,10 +88,8 @@ class _Scope:
         shape, op = shape_of(eqn.outvars[0]), primitives.REDUCTIONS.get(primitive.name)
         if op and is_shard(args[0]) and shape == () and not primitives.is_collective(eqn):
             dtype = args[0].data.dtype
-            if dtype == jnp.bool_ or primitive not in (
-                lax.reduce_or_p,
-                lax.reduce_and_p,
-            ):  # Not bitwise.
+            bitwise = dtype != jnp.bool_ and primitive in (lax.reduce_or_p, lax.reduce_and_p)
+            if not bitwise:
                 own = padded_with(args[0], neutral(op, dtype), self.topology)
                 return [self.partial(getattr(jnp, op)(own), op)]
         if primitive is lax.add_p and shape == () and any(map(_is_term, args)):
@@ -147,6 +140,11 @@ class _Scope:
         if is_shard(x) and x.shape == shape:
             return x
         return own_shard(jnp.broadcast_to(self.whole([x])[0], shape), self.topology)
+
+    def stored(self, x: Any, like: Any) -> jax.Array:
+        if is_shard(like):
+            return padded_with(self.shard(x, like.shape), 0, self.topology)
+        return self.whole([x])[0]
 
     def whole(self, values: Sequence[Any]) -> list[Any]:
         new = {id(x): x for x in values if is_shard(x) and id(x) not in self.gathered}

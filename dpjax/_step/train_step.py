@@ -15,13 +15,8 @@ from dpjax._core.checks import check_flag
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch
-from dpjax._execute.spmd_function import (
-    Report,
-    SpmdFunction,
-    placed_extra,
-    refuse_donated,
-    signature,
-)
+from dpjax._execute.replicate import placed_extra, refuse_donated
+from dpjax._execute.spmd_function import Report, SpmdFunction, signature
 from dpjax._inspect.explain import Explanation, explain, outline_for
 from dpjax._inspect.h100 import imagined_mesh
 from dpjax._loss.types import Context
@@ -30,14 +25,7 @@ from dpjax._runtime.mesh import data_mesh
 from dpjax._runtime.preemption import preemption
 from dpjax._step.init import Init, first_state
 from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
-from dpjax._step.plan import (
-    Compression,
-    Options,
-    StepPlan,
-    checked_options,
-    plan_step,
-    uncompressed,
-)
+from dpjax._step.plan import Compression, Options, StepPlan, plan_step, uncompressed
 from dpjax._step.update import for_optimizer, is_finite, select, update
 from dpjax._step.value_and_grad import global_gradients
 
@@ -166,7 +154,7 @@ def make_train_step(
 
     def build(mesh: Mesh) -> tuple[Init, SpmdFunction]:
         given = accumulate, bucket_bytes, compression, sparse, shard_optimizer, global_batch
-        options = checked_options(Options(mesh, *given))
+        options = Options(mesh, *given).checked()
         plans: dict[Any, StepPlan] = {}
 
         def plan_for(params: PyTree) -> StepPlan:
@@ -178,13 +166,9 @@ def make_train_step(
             given = checked_specs(plan_for(state.params), state)
             return given, (given, P())
 
-        function = SpmdFunction(
-            functools.partial(_step, loss_fn, optimizer, plan_for, skip_nonfinite),
-            mesh,
-            options=options.terms() | flags,
-            loss=lambda results: results[1]["loss"],
-            specs=specs,
-        )
+        body = functools.partial(_step, loss_fn, optimizer, plan_for, skip_nonfinite)
+        terms, loss = options.terms() | flags, lambda results: results[1]["loss"]
+        function = SpmdFunction(body, mesh, options=terms, loss=loss, specs=specs)
         return functools.partial(first_state, optimizer, plan_for), function
 
     init, function = build(data_mesh(mesh))

@@ -65,7 +65,7 @@ def update(
 
     `objective` gives a line search the loss and the gradient at other parameters.
     """
-    plan = gradients.plan
+    plan, optimizer = gradients.plan, optax.with_extra_args_support(optimizer)
     objective.__name__ = OBJECTIVE
     objective = jax.jit(objective)
 
@@ -82,9 +82,7 @@ def update(
     def plain(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         extra = {"value": gradients.output.loss, "grad": grads}
         extra |= {} if plan.tables else {"value_fn": value_fn}
-        updates, new_state = optax.with_extra_args_support(optimizer).update(
-            grads, opt_state, params, **extra
-        )
+        updates, new_state = optimizer.update(grads, opt_state, params, **extra)
         map_named(_check_kind, new_state, "opt_state", opt_state)
         return optax.apply_updates(params, updates), new_state
 
@@ -102,7 +100,8 @@ def update(
     scales = plan.updated_by(Update.OVERWRITE)
 
     def overwrite(path: Path, new: jax.Array, old: jax.Array) -> jax.Array:
-        return select(accept, gradients.grads[path], old) if path in scales else new
+        grad = gradients.grads[path]  # All zeros if its layer did not run. Zero is no scale.
+        return select(accept & grad.any(), grad, old) if path in scales else new
 
     return map_named(overwrite, params, "", state.params), opt_state
 
@@ -118,9 +117,8 @@ def apply_if(condition: jax.Array | bool, fn: Callable[..., PyTree], *old: PyTre
     jaxpr = jax.make_jaxpr(fn)(*old)
     leaves, structure = jax.tree.flatten(old)
     results = jaxpr.jaxpr.outvars
-    early = {
-        id(var): x for var, x in zip(results, leaves, strict=True) if var.aval == jax.typeof(x)
-    }
+    pairs = zip(results, leaves, strict=True)
+    early = {id(var): x for var, x in pairs if var.aval == jax.typeof(x)}
     kept = {}
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:

@@ -15,8 +15,8 @@ from dpjax._core.trees import PyTree, by_path, from_paths
 from dpjax._data.batch import Batch
 from dpjax._embeddings.lazy_update import touched
 from dpjax._embeddings.tables import count_lookups
-from dpjax._execute.replicate import on_mesh
-from dpjax._execute.spmd_function import Report, SpmdFunction, placed_extra, refuse_donated
+from dpjax._execute.replicate import on_mesh, placed_extra, refuse_donated
+from dpjax._execute.spmd_function import Report, SpmdFunction
 from dpjax._inspect.explain import StepSummary
 from dpjax._loss.global_batch import Setting
 from dpjax._loss.micro_batches import last_of
@@ -25,15 +25,7 @@ from dpjax._loss.types import Context, Output
 from dpjax._reducers.types import Communicator, Grads, States
 from dpjax._runtime.mesh import data_mesh
 from dpjax._step.backward import local_sums
-from dpjax._step.plan import (
-    Options,
-    StepPlan,
-    Update,
-    checked_options,
-    leaf_records,
-    plan_step,
-    with_lookups,
-)
+from dpjax._step.plan import Options, StepPlan, Update, leaf_records, plan_step, with_lookups
 from dpjax._step.reduce import reduce
 
 _SECOND_PASS = (
@@ -125,7 +117,7 @@ def value_and_grad(
     """
     mesh = data_mesh(mesh)
     options = Options(mesh, accumulate, bucket_bytes, compression, sparse, False, global_batch)
-    options = checked_options(options, has_state=False)
+    options = options.checked(has_state=False)
 
     def body(
         given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
@@ -144,9 +136,7 @@ def value_and_grad(
             grads[path] = from_dense(grad, touched(grad)) if whole_table else grad
         return (result.output, from_paths(params, grads)), result.report
 
-    function = SpmdFunction(
-        body, mesh, options=options.terms(), loss=lambda results: results[0].loss
-    )
+    function = SpmdFunction(body, mesh, options=options.terms(), loss=lambda out: out[0].loss)
 
     def apply(
         params: PyTree,

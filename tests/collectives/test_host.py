@@ -95,9 +95,9 @@ def test_the_plan_sends_every_byte_once_and_little_more(sizes):
     sent = 0
     for rank, size in enumerate(sizes):
         end = 0
-        for piece in (r for r in rounds if r.source in (None, rank)):
-            assert piece.start == end and piece.size.bit_count() <= 4 and piece.size <= plan.CHUNK
-            end += piece.size
+        for chunk in (r for r in rounds if r.source in (None, rank)):
+            assert chunk.start == end and chunk.size.bit_count() <= 4 and chunk.size <= plan.CHUNK
+            end += chunk.size
         assert end >= size
         sent += end
     assert sent <= 1.09 * sum(sizes) + len(sizes) * 200_000

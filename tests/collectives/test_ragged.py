@@ -14,7 +14,7 @@ from tests.jobs import ROOT, succeed
 from tests.oracle import Compilations, assert_close, mesh_of, mine, normal, on_each
 
 everywhere = pytest.mark.everywhere
-ROWS, WIDTH = 600, 256  # Large enough for three sizes of piece.
+ROWS, WIDTH = 600, 256  # Large enough for three sizes of chunk.
 
 
 def packed(x, counts, capacity):
@@ -148,6 +148,7 @@ def test_bad_input(x, count, options, message):
         jax.make_jaxpr(gather, axis_env=[("i", 2)])()
 
 
+@pytest.mark.slow
 def test_the_contrastive_example_equals_one_device():
     output = succeed("-n", 2, "--devices-per-process", 2, "examples/contrastive.py", cwd=ROOT)
     assert "equal to one device" in output

@@ -259,6 +259,7 @@ def undisturbed(folder):
     return result(succeed("-n", 2, TRAIN, folder / "undisturbed"))[1]
 
 
+@pytest.mark.slow
 def test_a_killed_job_restarts_and_ends_bit_identical(tmp_path, tmp_path_factory):
     output = succeed("-n", 2, "--max-restarts", 1, TRAIN, tmp_path / "run", "kill", 38)
     assert result(output)[0] in (28, 35)
@@ -266,6 +267,7 @@ def test_a_killed_job_restarts_and_ends_bit_identical(tmp_path, tmp_path_factory
 
 
 @pytest.mark.parametrize(("processes", "event"), [(2, "term"), (1, "launcher")])
+@pytest.mark.slow
 def test_sigterm_saves_at_an_agreed_step(tmp_path, tmp_path_factory, processes, event):
     command = ["-n", processes, "--devices-per-process", 2 // processes, "--max-restarts", 1, TRAIN]
     status, output = run(*command, tmp_path / "run", event, 3)
@@ -276,6 +278,7 @@ def test_sigterm_saves_at_an_agreed_step(tmp_path, tmp_path_factory, processes, 
     assert params == undisturbed(tmp_path_factory.getbasetemp())
 
 
+@pytest.mark.slow
 def test_saved_on_four_devices_in_two_processes_and_resumed_on_three_in_one(tmp_path):
     command = [TRAIN, tmp_path / "run", "kill", 38]
     assert run("-n", 2, "--devices-per-process", 2, *command, KEEP="1")[0] == 137

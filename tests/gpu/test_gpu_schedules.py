@@ -138,7 +138,7 @@ def test_explain_shows_a_cluster_that_is_not_there():
     init, step = dpjax.make_train_step(layers, optax.adam(0.1), shard_optimizer=True)
     state = init([np.zeros((1024, 1024))] * 4)
     table = str(step.explain(state, array(64 * 2048, 1024), gpus=64))
-    assert "64 x NVIDIA H100" in table and "reduce-scatter" in table and "beside compute" in table
+    assert "64 x NVIDIA H100" in table and "reduce-scatter" in table and "with compute" in table
 
 
 @pytest.mark.parametrize("gpus", [0, 12, "8", 1 << 20])

@@ -117,6 +117,7 @@ def test_a_linear_rule_adds_no_collective():
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "shard_optimizer": True}], ids=str)
 @pytest.mark.parametrize("product", ["Fp8DotGeneralOp", "Fp8DirectDotGeneralOp"])
 @pytest.mark.filterwarnings("ignore:The Fp8DotGeneralOp is deprecated")
+@pytest.mark.slow
 def test_flaxs_fp8_layers(product, options):
     model = nn.Dense(4, dot_general_cls=getattr(nn.fp8_ops, product))
     batch = {"x": np.ones((13, 3), np.float32), "y": normal(0, 13, 4)}

@@ -65,9 +65,7 @@ def test_one_row_on_each_device(name):
 
 @pytest.mark.parametrize("name", COUPLED)
 def test_what_accumulation_cannot_make_exact_is_refused(name):
-    with pytest.raises(
-        ValueError, match=r"cannot be exact with accumulate=2: the code at .*losses"
-    ):
+    with pytest.raises(ValueError, match=r"exact with accumulate=2: the code at .*catalogue\.py"):
         check(name, 3, accumulate=2)
 
 

@@ -125,20 +125,22 @@ def test_restarts_are_counted(tmp_path):
     assert status == 5 and output.count("tried") == 3 and "restart 2 of 2" in output
 
 
-def verdict(*ranks, beats=9):
-    judge = StallDetector(timeout=5)
-    for beat in range(beats):
-        fault = judge({r: Status("h", beat, **own) for r, own in enumerate(ranks)}, 1)
+def verdict(*ranks, heartbeats=9):
+    detector = StallDetector(timeout=5)
+    for heartbeat in range(heartbeats):
+        fault = detector({r: Status("h", heartbeat, **own) for r, own in enumerate(ranks)}, 1)
     return fault and fault.text
 
 
-def test_the_judge():
+def test_the_stall_detector():
     ahead, behind = {"entered": {"step #a": 9}}, {"entered": {"step #a": 8}}
     assert verdict(ahead, ahead) is None
     waiting = {"busy": True, "last_exchange": [3, 8]}
     assert verdict(ahead | waiting, behind | waiting) is None
     assert "shard_batches" in verdict(ahead | {"last_exchange": [3, 9]}, behind | waiting)
-    assert verdict(ahead, behind, beats=5) is None
+    assert verdict(ahead, behind, heartbeats=5) is None
     assert verdict(ahead, behind | {"busy": True}) is None
     assert "rank 2 on h did not enter" in verdict(ahead, behind | {"busy": True}, behind)
-    assert "different orders" in verdict(ahead, {"entered": {"step #a": 8, "step #b": 1}}, beats=1)
+    assert "different orders" in verdict(
+        ahead, {"entered": {"step #a": 8, "step #b": 1}}, heartbeats=1
+    )

@@ -73,6 +73,7 @@ def test_no_process_outlives_the_launcher(tmp_path, number):
     eventually(lambda: not any(map(alive, family)))
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_keep_to_themselves_on_loopback(tmp_path):
     source = """
         import dpjax, psutil, sys
@@ -90,6 +91,7 @@ def test_two_jobs_at_once_keep_to_themselves_on_loopback(tmp_path):
         assert sorted(output.splitlines()) == [f"[{r}] {[name, name]} 6" for r in (0, 1)]
 
 
+@pytest.mark.slow
 def test_call_sites_and_the_compilation_cache_do_not_matter(tmp_path):
     source = """
         import dpjax, numpy as np, optax
@@ -106,6 +108,7 @@ def test_call_sites_and_the_compilation_cache_do_not_matter(tmp_path):
         assert succeed("-n", 2, write(tmp_path, source), **cache).count("['a', 'b'] -0.5") == 2
 
 
+@pytest.mark.slow
 def test_processes_with_different_numbers_of_cores(tmp_path):
     source = """
         import dpjax, numpy as np, optax, os, sys
@@ -120,6 +123,7 @@ def test_processes_with_different_numbers_of_cores(tmp_path):
         assert succeed("-n", 2, write(tmp_path, source), *cores, **cache).count("moved -1.0") == 2
 
 
+@pytest.mark.slow
 def test_a_workers_children_are_not_ranks(tmp_path):
     child = "import dpjax; print('child', dpjax.init().size)"
     source = f"{JOINED}import subprocess\nsubprocess.run([sys.executable, '-c', {child!r}])"

@@ -112,6 +112,7 @@ def test_powersgd_recovers_from_zero_gradients_and_empty_batches():
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_powersgd_sends_a_constant_of_any_shape_whole(shape):
     rows = [
         np.ones((4, *shape), np.float32) * np.float32([1, 2, 3, 6]).reshape(4, *[1] * len(shape))

@@ -122,6 +122,7 @@ def test_scalars_are_shown_and_a_break_closes_the_bar():
         bar.show(0.5)
 
 
+@pytest.mark.slow
 def test_it_is_quiet_without_a_terminal(capsys, tmp_path):
     assert list(dpjax.progress(range(3))) == [0, 1, 2]
     assert capsys.readouterr() == ("", "")

@@ -158,6 +158,7 @@ def test_it_works_inside_a_scan_of_the_user():
 
 
 @everywhere
+@pytest.mark.slow
 def test_checkpoints_move_between_sizes_and_to_and_from_unsharded(tmp_path):
     checkpoints = dpjax.Checkpoints(dpjax.host.broadcast_object(tmp_path))
     batches = [*BATCHES, BATCHES[0]]

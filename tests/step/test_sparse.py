@@ -225,6 +225,7 @@ def two_tables(params, batch):
         optax.chain(SGD, optax.masked(optax.scale(0.1), lambda p: large(p, 20_000))),
     ],
 )
+@pytest.mark.slow
 def test_many_rows_are_each_updated_once(optimizer):
     """In chunks, unless the optimizer takes a norm or would take a chunk for a small array."""
     params = {"a": normal(0, 5000, 64), "b": normal(1, 5000, 64), "w": normal(2, 64)}

@@ -49,6 +49,7 @@ def test_five_steps_equal_one_device(devices, accumulate):
 
 
 @given(st.integers(1, 30), st.integers(1, 8), st.integers(1, 4), st.integers(1, 400))
+@pytest.mark.slow
 def test_any_split_equals_one_device(rows, devices, accumulate, bucket_bytes):
     check_rule([rows], mesh=mesh_of(devices), accumulate=accumulate, bucket_bytes=bucket_bytes)
 
@@ -251,6 +252,7 @@ def test_control_flow_in_the_loss():
 
 
 @pytest.mark.parametrize("linesearch", ["zoom", "backtracking"])
+@pytest.mark.slow
 def test_line_searches_see_the_global_loss(linesearch):
     optimizer = optax.lbfgs(linesearch=getattr(optax, f"scale_by_{linesearch}_linesearch")(10))
     params, batch = mlp_params(), mlp_batch(0, 13)
@@ -298,7 +300,7 @@ def test_buckets_stay_apart_when_compiled():
     init, step = dpjax.make_train_step(loss_fn, SGD, bucket_bytes=1024)
     state, x = init([normal(i, 200) for i in range(3)]), normal(0, 8, 200)
     table = str(step.explain(state, x))
-    assert table.count("all-reduce") == 4
+    assert table.count("\nall-reduce   ") == 4  # The lines of compiled collectives.
     assert table.count("800") == 6 and "grads[2]" in table
     outer = jax.jit(step, compiler_options=step.compiler_options)
     assert outer.lower(state, x).compile().as_text().count(" all-reduce(") == 4

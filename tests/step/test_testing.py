@@ -25,6 +25,7 @@ def check_norm(norm, masked):
     assert_matches_single_device(loss_fn, ADAM, params, mine(batch), model_state=stats)
 
 
+@pytest.mark.slow
 def test_right_losses_pass():
     check(mlp_loss, accumulate=3)
     check(lambda p, b: dpjax.Output(mlp_errors(p, b).sum(), metrics={"most": b["y"].max()}))

@@ -14,7 +14,7 @@ from dpjax._reducers.maximum import Max
 from dpjax._reducers.powersgd import PowerSGDReducer
 from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
-from dpjax._step.plan import Options, Update, checked_options, plan_step, uncompressed, with_lookups
+from dpjax._step.plan import Options, Update, plan_step, uncompressed, with_lookups
 from tests.oracle import mesh_of
 
 
@@ -34,7 +34,7 @@ EXACT, BF16 = AllReduce(), AllReduce(jnp.bfloat16)
 
 
 def plan_of(params=PARAMS, **options):
-    return plan_step(checked_options(Options(mesh_of(4), **options)), params, optax.adam(1))
+    return plan_step(Options(mesh_of(4), **options).checked(), params, optax.adam(1))
 
 
 @pytest.mark.parametrize(
