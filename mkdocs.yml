@@ -6,7 +6,8 @@ exclude_docs: "*.py*"
 extra_css: [style.css]
 
 nav:
-  - Start: index.md
+  - Tutorial: tutorial.md
+  - Overview: index.md
   - Moving to dpjax: migrating.md
   - Guide:
       - training.md
