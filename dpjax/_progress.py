@@ -63,6 +63,7 @@ class Progress(Generic[_T]):
         # JAX runs steps asynchronously, so the loop is ahead of the devices by these.
         started: deque[tuple[int | None, Mapping[str, Any]]] = deque()
         with tqdm(total=total, bar_format=layout, **options) as bar:
+            counter = _Counter(bar)
             for batch in self._batches:
                 self._metrics = {}
                 try:
@@ -70,9 +71,9 @@ class Progress(Generic[_T]):
                 finally:  # The step before a `break` counts too.
                     started.append((_real_rows(batch), self._metrics))
                     while started and all(x.is_ready() for x in _on_devices(started[0][1])):
-                        _count(bar, *started.popleft())
+                        counter.add(*started.popleft())
             while started:
-                _count(bar, *started.popleft())
+                counter.add(*started.popleft())
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
@@ -92,21 +93,33 @@ class Progress(Generic[_T]):
             sys.stdout.flush()
 
 
-def _count(bar: tqdm, rows: int | None, metrics: Mapping[str, Any]) -> None:
-    """Adds one step to the bar, and waits for it if it has not finished."""
-    if not bar.n:
-        bar.unpause()  # The first step compiles, which must not lower the rate.
-    texts = []
-    if bar.n and (rate := bar.format_dict["rate"]):
-        unit = "examples" if rows else "steps"
-        texts.append(f"{tqdm.format_sizeof(rate * (rows or 1))} {unit}/s")
-    # A failed step raises in the user's own code, when that reads a result.
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        texts += _scalars(metrics)
-    bar.set_postfix_str(", ".join(texts), refresh=False)
-    if bar.update() and not sys.stderr.isatty():
-        # The launcher passes on only lines that have ended, and tqdm ends one with the next.
-        print(end="\r", file=sys.stderr)
+class _Counter:
+    """Puts finished steps on a bar."""
+
+    def __init__(self, bar: tqdm) -> None:
+        self.bar, self.rows, self.scalars = bar, 0, list[str]()
+
+    def add(self, rows: int | None, metrics: Mapping[str, Any]) -> None:
+        """Waits for the step if it has not finished."""
+        bar, texts = self.bar, []
+        self.rows += rows or 0
+        if bar.n and (rate := bar.format_dict["rate"]):
+            per_step, unit = (self.rows / (bar.n + 1), "examples") if self.rows else (1, "steps")
+            texts.append(f"{tqdm.format_sizeof(rate * per_step)} {unit}/s")
+        # A failed step raises in the user's own code, when that reads a result.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            self.scalars = _scalars(metrics) or self.scalars
+        bar.set_postfix_str(", ".join(texts + self.scalars), refresh=False)
+        if bar.n:
+            is_drawn = bar.update()
+        else:  # The first step compiles, so neither it nor its time counts towards the rate.
+            bar.n = bar.last_print_n = 1
+            bar.unpause()
+            bar.refresh()
+            is_drawn = True
+        if is_drawn and not sys.stderr.isatty():
+            # The launcher passes on only lines that have ended, and tqdm ends one with the next.
+            print(end="\r", file=sys.stderr)
 
 
 def _columns() -> int:

@@ -108,6 +108,20 @@ def test_the_loop_runs_ahead_and_the_bar_follows_the_device(batches, count, rate
         assert count.format(4) in screen.line() and "loss 3" in screen.line()
 
 
+def test_the_rate_is_right_from_the_start_and_the_last_loss_stays(monkeypatch):
+    now = 0
+    monkeypatch.setattr("tqdm.std.time", lambda: now)
+    monkeypatch.setattr(_progress, "_DRAW_SECONDS", 0.1)
+    with terminal() as screen:
+        bar = dpjax.progress(dpjax.batches(np.ones(33), 8))
+        for number, _ in enumerate(bar):
+            now += 1 if number else 100
+            if number == 1:
+                bar.show({"loss": 0.5})
+    assert set(re.findall(r"([\d.]+) examples/s", screen.getvalue())) == {"8.00", "6.60"}
+    assert "5/5" in screen.line() and "loss 0.5" in screen.line()
+
+
 def test_scalars_are_shown_and_a_break_closes_the_bar():
     gone = jnp.ones(())
     gone.delete()
