@@ -36,6 +36,10 @@ def _recurrent(w, x):
     return lax.scan(cell, jnp.zeros(len(x)), x.T)[1].T
 
 
+def _picked_with_numpy(w, x):
+    return x * x[np.arange(len(x)), x.argmin(1)][:, None]
+
+
 def _counted_down(w, x):
     def one(row):
         return lax.while_loop(lambda y: abs(y).sum() > 1, lambda y: y / 2, row)
@@ -54,7 +58,7 @@ BY_ROW = [
     lambda w, x: jnp.tile(x, (2, 1))[len(x) :],
     lambda w, x: jnp.cumsum(jnp.sort(x, 1)[:, ::-1], 1),
     lambda w, x: x.at[jnp.arange(len(x)), x.argmax(1)].multiply(1, unique_indices=True) + w[0],
-    lambda w, x: x * x[np.arange(len(x)), x.argmin(1)][:, None],
+    _picked_with_numpy,
     lambda w, x: x + w[x.argmax(1)],
     lambda w, x: lax.dynamic_update_slice_in_dim(x, jnp.sin(x[:, :1]), w[0].argmax(), 1),
     lambda w, x: jnp.pad(x, ((0, 0), (1, 0)))[:, :-1] + x,
@@ -165,6 +169,8 @@ def test_never_wrong_in_silence(layers, ends, join, rows, devices, accumulate, g
     options = {"accumulate": accumulate, "global_batch": global_batch}
     fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(devices), **options)
     couples = any(unusual for unusual, *_ in layers + ends)
+    # As docs/losses.md says, row numbers count as coupling where they enter a cond or a scan.
+    couples |= any(BY_ROW[n] is _picked_with_numpy and wrap in (4, 5) for _, n, wrap in layers)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", UserWarning)
         try:
