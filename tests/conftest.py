@@ -8,6 +8,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.as_on_gpus"]
+
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 SLOW = ("newest", "slow", "system")
@@ -21,9 +23,10 @@ def is_quick_run(config):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
 def pytest_collection_modifyitems(config, items):
-    # Tests that need a job of their own run only inside those of test_processes.py.
-    if config.option.markexpr != "everywhere":
-        items[:] = [item for item in items if not item.get_closest_marker("several")]
+    for item in items:
+        if item.get_closest_marker("several") and config.option.markexpr != "everywhere":
+            item.add_marker("slow")
+            item.add_marker(pytest.mark.skip("runs in the jobs of multiprocess/test_processes.py"))
     firsts = set({(item.path, item.originalname): item for item in reversed(items)}.values())
     for item in items:
         if item not in firsts or any(map(item.get_closest_marker, SLOW)):
@@ -41,6 +44,7 @@ def pytest_terminal_summary(terminalreporter, config):
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the slow tests and cases")
     parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
+    parser.addoption("--as-on-gpus", action="store_true", help="run the program that GPUs get")
 
 
 @pytest.hookimpl(wrapper=True)

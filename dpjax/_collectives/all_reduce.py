@@ -11,9 +11,10 @@ from jax import lax
 
 from dpjax._collectives.buckets import Bucket, plan_buckets
 from dpjax._collectives.cost_model import BucketBytes, bucket_limits, check_bucket_bytes
+from dpjax._collectives.packing import split_bucket
 from dpjax._core.checks import narrow
 from dpjax._core.dtypes import accumulation_bytes, accumulation_dtype, is_inexact, is_key
-from dpjax._core.topology import link_of
+from dpjax._core.topology import link_of, traced_platform
 from dpjax._core.trees import PyTree, named_leaves
 
 
@@ -83,12 +84,13 @@ def all_reduce(
         # Integers are reduced as quotient and remainder, so that their sum cannot overflow.
         parts = [x if is_inexact(x) else jnp.divmod(_at_least_32(x), devices) for x in leaves]
     flat, structure = jax.tree.flatten(parts)
-    link, total = link_of(jax.default_backend(), devices), sum(map(accumulation_bytes, flat))
+    link, total = link_of(traced_platform(), devices), sum(map(accumulation_bytes, flat))
     numbered = dict(enumerate(flat))
     buckets = plan_buckets(numbered, bucket_limits(check_bucket_bytes(bucket_bytes), link, total))
 
     def reduce(_: Bucket, parts: dict[int, jax.Array]) -> dict[int, jax.Array]:
-        return packed(lambda x: _COLLECTIVES[op](x, axis), parts)
+        # Users may differentiate this, and only a static split has a cheap gradient.
+        return packed(lambda x: _COLLECTIVES[op](x, axis), parts, lax.split)
 
     totals = structure.unflatten(reduce_buckets(numbered, buckets, reduce).values())
     if op == "mean":
@@ -126,13 +128,15 @@ def reduce_buckets(
 
 
 def packed(
-    collective: Callable[[jax.Array], jax.Array], parts: Mapping[Any, jax.Array]
+    collective: Callable[[jax.Array], jax.Array],
+    parts: Mapping[Any, jax.Array],
+    split: Callable[[jax.Array, list[int]], Sequence[jax.Array]] = split_bucket,
 ) -> dict[Any, jax.Array]:
     """An elementwise `collective` on all of `parts` at once, as one flat array."""
     if len(parts) == 1:
         return {key: collective(x) for key, x in parts.items()}
     flat = collective(lax.concatenate([x.ravel() for x in parts.values()], 0))
-    pieces = lax.split(flat, [x.size for x in parts.values()])
+    pieces = split(flat, [x.size for x in parts.values()])
     return {key: y.reshape(x.shape) for (key, x), y in zip(parts.items(), pieces, strict=True)}
 
 

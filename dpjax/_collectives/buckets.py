@@ -26,18 +26,22 @@ class Bucket:
 
 
 def plan_buckets(
-    leaves: Mapping[Any, Any], limits: BucketLimits, kinds: Mapping[Any, Hashable] | None = None
+    leaves: Mapping[Any, Any],
+    limits: BucketLimits,
+    kinds: Mapping[Any, Hashable] | None = None,
+    chained: bool = False,
 ) -> tuple[Bucket, ...]:
     """Buckets in the order that they fill, for `leaves` in the order that they are computed.
 
     Leaves share a bucket only if their dtypes and `kinds` are equal. Empty leaves are in none.
+    `chained` buckets will wait for each other, which decides the order of the backward pass.
     """
     sizes = {key: accumulation_bytes(x) for key, x in leaves.items()}
     dtypes = {key: accumulation_dtype(x.dtype) for key, x in leaves.items()}
     groups: list[list[Any]] = []
     filling: dict[Any, tuple[list[Any], int]] = {}
     later = 0
-    for key in _last_first(sizes, limits):
+    for key in _last_first(sizes, limits) if chained else reversed(sizes):
         size, kind = sizes[key], (dtypes[key], kinds[key] if kinds else None)
         if size > limits.alone:
             groups.append([key])
@@ -48,7 +52,8 @@ def plan_buckets(
                 groups.append(group)
             group.append(key)
             filling[kind] = group, room - size
-        later += size
+        # A large leaf at the end is an embedding. No compute comes with it to hide other buckets.
+        later += size if chained or later or size <= limits.alone else 0
     return tuple(
         Bucket(tuple(group[::-1]), dtypes[group[0]], sum(sizes[key] for key in group))
         for group in groups[::-1]

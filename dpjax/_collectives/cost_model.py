@@ -37,8 +37,8 @@ def bucket_limits(bucket_bytes: BucketBytes, link: Link, total: int) -> BucketLi
     even = link.latency / (link.seconds(1 << 30) - link.latency) * (1 << 30)
     if link.gpu:
         # Each bucket costs one latency, and the link idles while the first fills. The sum of the
-        # two is least at the geometric mean. No compute overlaps the last bucket, so it is small.
-        largest, last = max(even, math.sqrt(total * even)), even / 4
+        # two is least at the geometric mean. Only updates overlap the last, so it is small.
+        largest, last = max(even, math.sqrt(total * even)), even / 2
     else:
         # On the CPU, latency is work for the core that also computes, so buckets are larger.
         # Between hosts, waiting for the network can overlap, so they are less so.

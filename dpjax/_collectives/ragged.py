@@ -11,6 +11,9 @@ moves in one of three ways:
 - `by_sum` all-reduces rows of the result, to which all but their owner contribute zeros. It sends
   twice the bytes, but its program does not grow with the number of devices.
 
+A GPU would wait for the host in every round of such a loop. So there, all rows move in one chunk:
+by `from_all` or `by_sum`, whichever sends less.
+
 JAX cannot differentiate a loop with a traced trip count in reverse, hence the custom VJP.
 """
 
@@ -30,6 +33,7 @@ from dpjax._collectives.packing import bitcast_pack, bitcast_unpack
 from dpjax._collectives.rounds import Rows, broadcast, chunk_sizes, in_chunks, read, write
 from dpjax._core.checks import check_count
 from dpjax._core.dtypes import is_inexact, is_key
+from dpjax._core.topology import traced_platform
 from dpjax._core.trees import PyTree, listing, named_leaves
 
 # Padding up to this many bytes over all devices costs less than the rounds that would avoid it.
@@ -81,9 +85,9 @@ def all_gather_ragged(
         axis: The mapped axis.
         capacity: The length of the result, by default the worst case. If the total is larger, the
             program fails.
-        method: With "auto", traffic follows the counts. "padded" is one all-gather of the whole
-            buffers, with no loop for a GPU to wait on. "sum" sends twice the minimum, and is the
-            one whose result `check_vma` knows to be replicated.
+        method: With "auto", traffic follows the counts on the CPU, and `capacity` on GPUs.
+            "padded" is one all-gather of the whole buffers. "sum" sends twice the minimum, and is
+            the one whose result `check_vma` knows to be replicated.
 
     Example:
         >>> gather = jax.pmap(lambda x, n: dpjax.all_gather_ragged(x, n, "i").values, "i")
@@ -176,11 +180,15 @@ def _gather(leaves: Rows, sizes: jax.Array, axis: Hashable, capacity: int, metho
         words = bitcast_pack(read(leaves, own, (own >= 0) & (own < sizes[me])))
         return write(out, at, at < sizes.sum(), bitcast_unpack(lax.psum(words, axis), leaves))
 
-    zero = jnp.zeros(1, sizes.dtype)
+    zero, on_gpu = jnp.zeros(1, sizes.dtype), traced_platform() == "gpu"
     if method == "sum":
         out = [jnp.zeros(x.shape, x.dtype) for x in out]  # Typed as replicated, as a psum is.
+        if on_gpu:
+            return by_sum(out, None, jnp.arange(capacity))
         return in_chunks(zero, sizes.sum()[None], chunk_sizes(capacity, row_bytes), by_sum, out)
-    if method == "padded" or devices == 1 or devices * rows * row_bytes <= _SMALL_BYTES:
+    if method == "auto" and on_gpu and 2 * capacity < devices * rows:
+        return by_sum(out, None, jnp.arange(capacity))
+    if method == "padded" or on_gpu or devices == 1 or devices * rows * row_bytes <= _SMALL_BYTES:
         return from_all(out, jnp.arange(rows))
     common = _common_rows(sizes, _SMALL_BYTES // 2 // row_bytes)
     share = chunk_sizes(min(rows, -(-capacity // devices)), row_bytes)
@@ -221,7 +229,7 @@ def _backward(axis: Hashable, capacity: int, method: str, saved: Any, cotangents
 
     floats = [_varying(x, axis) for x in floats]
     grads, row_bytes = _zeros(floats, len(buffer)), _row_bytes(floats)
-    if capacity * row_bytes > _SMALL_BYTES and method != "padded":
+    if capacity * row_bytes > _SMALL_BYTES and method != "padded" and traced_platform() == "cpu":
         zero = jnp.zeros(1, sizes.dtype)
         grads = in_chunks(zero, sizes.sum()[None], chunk_sizes(capacity, row_bytes), add_up, grads)
     elif 0 not in (capacity, row_bytes, len(buffer)):

@@ -83,7 +83,9 @@ def all_gather_shards(
     results = {}
     for bucket in plan_buckets(shapes, limits):
         own = [shards[key].data[None] for key in bucket.leaves]
-        gathered = [lax.all_gather(x, topology.shard_axis, tiled=True) for x in bitcast_pack(own)]
+        with jax.named_scope("dpjax_shards"):
+            words = bitcast_pack(own)
+            gathered = [lax.all_gather(x, topology.shard_axis, tiled=True) for x in words]
         for key, x in zip(bucket.leaves, bitcast_unpack(gathered, own), strict=True):
             dim = shard_dim(shapes[key].shape, topology.shards) or 0
             x = lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2)

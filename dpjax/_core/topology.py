@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax
 from jax.sharding import Mesh
 
 AXIS = "data"
@@ -42,6 +43,12 @@ def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
     hosts = -(-devices // GPUS_PER_HOST)
     latency = 3e-6 * (min(devices, GPUS_PER_HOST) - 1) + 20e-6 * math.log2(hosts)
     return Link(True, devices, latency, 350e9 if hosts == 1 else 300e9, 1.5e12)
+
+
+def traced_platform() -> str:
+    """Inside `shard_map`, "cpu" or "gpu". Its mesh need not be on the default back end."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return "cpu" if (device.device_kind if device else jax.default_backend()) == "cpu" else "gpu"
 
 
 @dataclasses.dataclass(frozen=True)

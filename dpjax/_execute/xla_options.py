@@ -1,4 +1,4 @@
-"""What XLA must be told for buckets to stay apart, and to travel beside the backward pass."""
+"""What XLA must be told for buckets to stay apart, and to overlap with the backward pass."""
 
 import os
 import re
@@ -6,28 +6,54 @@ from typing import Any
 
 from dpjax._runtime.compat import has_compiler_option
 
+_SWITCH = "DPJAX_SCHEDULING"
 _GPU = {
     "xla_gpu_all_reduce_combine_threshold_bytes": 0,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 0,
     "xla_gpu_all_gather_combine_threshold_bytes": 0,
     "xla_gpu_enable_latency_hiding_scheduler": True,
-}
-_GPU_WHERE_KNOWN = {
-    # Under either name, this moves a layer's all-reduce beside the next round of its scan.
-    "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
-    "xla_gpu_enable_pipelined_all_reduce": True,
     # The scheduler puts nothing beside XLA's own kernels, which replace NCCL up to 4 MiB.
     "xla_gpu_experimental_use_collective_kernels": "",
 }
+_EARLY_STARTS = {
+    "xla_gpu_experimental_collective_start_as_early_as_possible": True,
+    # How many may be queued. They still run one at a time, on one stream.
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 256,
+    # This estimator assumes NVLink, and makes the collectives that it thinks short block.
+    "xla_gpu_enable_analytical_sol_latency_estimator": False,
+}
+_LATE_STARTS = {
+    # Under either name, this moves a layer's all-reduce beside the next round of its scan.
+    "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
+    "xla_gpu_enable_pipelined_all_reduce": True,
+}
+
+
+def scheduling_is_on() -> bool:
+    value = os.environ.get(_SWITCH, "").strip().lower()
+    if value not in ("", "1", "true", "on", "0", "false", "off"):
+        raise ValueError(f"{_SWITCH}={value} is not valid. Set it to 0 or 1.")
+    return value not in ("0", "false", "off")
+
+
+def starts_early() -> bool:
+    """Whether XLA can be told to start each collective as soon as its operands exist."""
+    return scheduling_is_on() and all(has_compiler_option(*x) for x in _EARLY_STARTS.items())
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """The options for one compiled step. Whatever the user set in XLA_FLAGS wins."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if platform == "cpu":
+
+    def without(name: str) -> dict[str, str]:
         theirs = re.findall(r"--xla_disable_hlo_passes=['\"]?([\w,.-]+)", flags)
-        return {"xla_disable_hlo_passes": ",".join([*theirs[-1:], "cpu-all-reduce-combiner"])}
-    if platform not in ("gpu", "cuda"):
+        return {"xla_disable_hlo_passes": ",".join([*theirs[-1:], name])}
+
+    if platform == "cpu":
+        return without("cpu-all-reduce-combiner")
+    if platform not in ("gpu", "cuda") or not scheduling_is_on():
         return {}
-    ours = _GPU | dict(item for item in _GPU_WHERE_KNOWN.items() if has_compiler_option(*item))
-    return {name: value for name, value in ours.items() if f"--{name}" not in flags}
+    wanted = _GPU | (_EARLY_STARTS if starts_early() else _LATE_STARTS)
+    ours = {k: x for k, x in wanted.items() if f"--{k}" not in flags and has_compiler_option(k, x)}
+    # This pass makes the collectives inside a scan block.
+    return ours | without("dynamic-slice-copy-fusion-async-wrapper")

@@ -1,7 +1,8 @@
-"""A step's plan, its buckets and its compiled collectives, as tables."""
+"""A step's plan, its buckets, its compiled collectives and their modelled times, as tables."""
 
 import collections
 import dataclasses
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,15 @@ import jax
 from jax.sharding import Mesh
 
 from dpjax._core.state import TrainState
+from dpjax._core.topology import Link
 from dpjax._core.trees import Path, PyTree
 from dpjax._data.batch import Batch
-from dpjax._inspect.hlo import Collective, compiled_collectives, overlapped
+from dpjax._inspect.h100 import MEMORY_BYTES, QUICK_COMPILE
+from dpjax._inspect.hlo import Collective, collectives_of, parse
+from dpjax._inspect.timeline import Timeline, play
 from dpjax._reducers.types import BucketRecord
+
+_LEAST_BANDWIDTH = 1e6  # Anything less was meant as GB/s or MB/s.
 
 
 class LeafRecord(NamedTuple):
@@ -35,6 +41,8 @@ class Explanation:
     _devices: str
     _summary: StepSummary
     _collectives: tuple[Collective, ...]
+    _memory: str
+    _timeline: Timeline | None
 
     def __repr__(self) -> str:
         groups = collections.defaultdict(list)
@@ -48,29 +56,51 @@ class Explanation:
             (str(n), str(b.dtype), str(len(b.names)), _bytes(b), b.algorithm, _span(b.names))
             for n, b in enumerate(self._summary.buckets)
         ]
-        compiled = [
-            (c.kind, _bytes(c), c.scope.removeprefix("dpjax_"), _beside(c))
-            for c in self._collectives
+        head: tuple[str, ...] = ("compiled collective", "bytes", "of")
+        compiled: list[tuple[str, ...]] = [
+            (c.kind, _bytes(c), c.scope.removeprefix("dpjax_")) for c in self._collectives
         ]
-        share = f"{overlapped(self._collectives):.0%} of the reduced bytes overlap with compute."
+        if timeline := self._timeline:
+            waits = (f"{1e3 * timeline.waits.get(c.name, 0):.2f}" for c in self._collectives)
+            head += ("exposed ms",)
+            compiled = [(*row, wait) for row, wait in zip(compiled, waits, strict=True)]
         return "\n\n".join(
             [
                 f"A step on {self._devices}",
                 _table(("reduction", "update", "leaves", "parameters", "paths"), plan),
                 _table(("bucket", "dtype", "leaves", "bytes", "algorithm", "holds"), buckets),
-                _table(("compiled collective", "bytes", "of", "overlaps"), compiled),
+                _table(head, compiled),
                 *self._summary.notes,
-                *([share] if any(c.beside is not None for c in self._collectives) else []),
+                *([_modelled(timeline, self._collectives)] if timeline else []),
+                self._memory,
             ]
         )
 
 
+def _modelled(timeline: Timeline, collectives: Sequence[Collective]) -> str:
+    def ms(seconds: float) -> str:
+        return f"{1e3 * seconds:,.2f} ms"
+
+    exposed = ms(timeline.exposed)
+    if worst := max(collectives, key=lambda c: timeline.waits.get(c.name, 0), default=None):
+        owner = f" of {worst.scope.removeprefix('dpjax_')}" * bool(worst.scope)
+        exposed += f", most of all behind the {worst.kind}{owner}" * (worst.name in timeline.waits)
+    rows = {
+        "step": ms(timeline.step),
+        "compute": ms(timeline.compute),
+        "communication": f"{ms(timeline.communication)}, {timeline.hidden:.0%} hidden",
+        "exposed": exposed,
+        "sent by each GPU": f"{timeline.sent_bytes / 1e6:,.1f} MB",
+    }
+    if timeline.open_loops:
+        rows["loops of unknown length"] = f"{len(timeline.open_loops)}, counted as one round each"
+    title = f"A model of H100s that each send {timeline.bandwidth / 1e9:g} GB/s, not a measurement:"
+    width = max(map(len, rows))
+    return "\n".join([title, *(f"{name:{width}}  {text}" for name, text in rows.items())])
+
+
 def _span(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
-
-
-def _beside(collective: Collective) -> str:
-    return "" if collective.beside is None else f"{collective.beside} products"
 
 
 def _bytes(line: BucketRecord | Collective) -> str:
@@ -86,10 +116,45 @@ def outline_for(init: Any, state: TrainState, batch: PyTree) -> tuple[TrainState
     return jax.eval_shape(lambda p, s: init(p, model_state=s), params, model_state), rows
 
 
-def explain(traced: jax.stages.Traced, summary: StepSummary, mesh: Mesh) -> Explanation:
-    text = traced.lower().compile().as_text() or ""
-    devices = f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
-    return Explanation(devices, summary, compiled_collectives(text))
+def checked_bandwidth(bandwidth: Any, link: Link) -> float:
+    """By default, what the cost model assumes."""
+    if bandwidth is None:
+        return link.bandwidth
+    if not link.gpu:
+        raise ValueError("bandwidth is for the model of a step on GPUs. Pass gpus= too.")
+    if not isinstance(bandwidth, numbers.Real) or not float(bandwidth) >= _LEAST_BANDWIDTH:
+        raise ValueError(
+            f"bandwidth={bandwidth!r} is not valid. Pass the bytes a second that one GPU can send, "
+            f"at least {_LEAST_BANDWIDTH:g}: for 400 Gbit/s, 50e9."
+        )
+    return float(bandwidth)
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """One device's arguments, results and temporaries. A donated argument is also a result."""
+    sizes: Any = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return held + sizes.temp_size_in_bytes
+
+
+def explain(
+    traced: jax.stages.Traced, summary: StepSummary, mesh: Mesh, bandwidth: float, imagined: bool
+) -> Explanation:
+    compiled = traced.lower().compile(QUICK_COMPILE if imagined else None)
+    module, device = parse(compiled.as_text() or ""), mesh.devices.flat[0]
+    timeline = None if device.platform == "cpu" else play(module, mesh.size, bandwidth)
+    limit = MEMORY_BYTES if imagined else None
+    if not imagined and timeline:
+        limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+    devices, memory = f"{mesh.size} x {device.device_kind}", _memory(peak_bytes(compiled), limit)
+    return Explanation(devices, summary, collectives_of(module), memory, timeline)
+
+
+def _memory(peak: int, limit: int | None) -> str:
+    if not limit:
+        return f"Peak memory of each device: {peak / 2**20:,.2f} MiB."
+    text = f"Peak memory of each device: {peak / 2**30:,.2f} of {limit / 2**30:.1f} GiB."
+    return text + " The step does not fit." * (peak > limit)
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

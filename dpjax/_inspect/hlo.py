@@ -1,12 +1,11 @@
-"""Reading the collectives, and what runs beside them, out of a compiled program's text."""
+"""Reading a compiled program's text: its instructions, and the collectives among them."""
 
-import functools
 import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.-]+) \(")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -14,87 +13,96 @@ _CALLED = re.compile(r"(?:calls|body|_computations?)=\{?((?:%[\w.-]+(?:, (?=%))?
 _NAME = re.compile(r"%([\w.-]+)")
 
 
+class Array(NamedTuple):
+    bits: int
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.bits * math.prod(self.shape) // 8
+
+
+class Instruction(NamedTuple):
+    name: str
+    results: tuple[Array, ...]
+    opcode: str
+    operands: list["Instruction"]
+    called: list[str]
+    """The names of its fused computation, its loop body or its branches."""
+    attributes: str
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.results)
+
+    @property
+    def trips(self) -> int | None:
+        """How often it runs what it calls. None for a loop whose length depends on the data."""
+        known = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.attributes)
+        return int(known[1]) if known else None if self.opcode == "while" else 1
+
+
+Module = dict[str, list[Instruction]]
+"""Each computation's instructions in the order of its schedule. The main one is "ENTRY"."""
+
+
 class Collective(NamedTuple):
+    name: str
     kind: str
     nbytes: int
     """Of its operands or its results, whichever are larger."""
     times: int
     """How often it runs, where loops have known lengths."""
-    beside: int | None
-    """The model's matrix products and convolutions between its start and its end, or None if it
-    blocks."""
     scope: str
 
 
-class _Instruction(NamedTuple):
-    name: str
-    shape: str
-    opcode: str
-    operands: list[str]
-    rest: str
+def parse(text: str) -> Module:
+    module: dict[str, dict[str, Instruction]] = {}
+    ops: dict[str, Instruction] = {}
+    for line in text.splitlines():
+        if head := _COMPUTATION.match(line):
+            ops = module["ENTRY" if head[1] else head[2]] = {}
+        elif found := _INSTRUCTION.match(line):
+            name, shapes, opcode, inside, rest = found.groups()
+            results = tuple(
+                Array(int(bits or 8), tuple(int(n) for n in sizes.split(",") if n))
+                for bits, sizes in _ARRAY.findall(shapes)
+            )
+            called = _NAME.findall(" ".join(_CALLED.findall(rest)))
+            called += re.findall(r"to_apply=%([\w.-]+)", rest) if opcode == "call" else []
+            operands = [ops[operand] for operand in _NAME.findall(inside)]
+            # A parameter's number stands where others have operands.
+            rest = inside if opcode == "parameter" else rest
+            ops[name] = Instruction(name, results, opcode, operands, called, rest)
+    return {name: list(ops.values()) for name, ops in module.items()}
 
-    def called(self) -> list[str]:
-        return _NAME.findall(" ".join(_CALLED.findall(self.rest)))
 
-
-def compiled_collectives(text: str) -> tuple[Collective, ...]:
-    """In the order of the schedule."""
-    computations = _parse(text)
-
-    @functools.cache
-    def products(computation: str) -> int:
-        return sum(map(work, computations[computation]))
-
-    def work(op: _Instruction) -> int:
-        if "dpjax_optimizer" in op.rest or "dpjax_powersgd" in op.rest or "-done" in op.opcode:
-            return 0
-        own = op.opcode in ("dot", "convolution") or re.search(r'"__(cublas|cudnn)\$', op.rest)
-        return bool(own) + sum(map(products, op.called()))
+def collectives_of(module: Module) -> tuple[Collective, ...]:
+    """In the order in which they start."""
 
     def walk(computation: str, times: int) -> Iterator[Collective]:
-        ops = computations[computation]
-        shapes = {op.name: op.shape for op in ops}
-        ends = {op.operands[0]: i for i, op in enumerate(ops) if op.opcode.endswith("-done")}
-        for i, op in enumerate(ops):
-            kind, end = op.opcode.removesuffix("-start"), ends.get(op.name, i)
-            if kind in _KINDS:
-                given = sum(_bytes(shapes[name]) for name in op.operands)
-                scope = re.search(r"dpjax_(?!step)\w+(?!.*dpjax_)", op.rest)
-                nbytes = max(given, _bytes(ops[end].shape))
-                found = [Collective(kind, nbytes, times, None, scope[0] if scope else "")]
-            else:
-                rounds = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.rest)
-                inner = times * int(rounds[1]) if rounds else times
-                found = [c for name in op.called() for c in walk(name, inner)]
-            # jax 0.10 prints a blocking collective as a start and a done too.
-            if found and end > i and '"is_sync":true' not in op.rest:
-                found = [c._replace(beside=sum(map(work, ops[i + 1 : end]))) for c in found]
-            yield from [] if op.opcode.endswith("-done") else found
+        ops = module[computation]
+        ends = {op.operands[0].name: op for op in ops if op.opcode.endswith("-done")}
+        for op in ops:
+            if (kind := op.opcode.removesuffix("-start")) in COLLECTIVES:
+                nbytes = max(sum(x.nbytes for x in op.operands), ends.get(op.name, op).nbytes)
+                scope = re.search(r"dpjax_(?!step)\w+(?!.*dpjax_)", op.attributes)
+                yield Collective(op.name, kind, nbytes, times, scope[0] if scope else "")
+            elif not op.opcode.endswith("-done"):
+                for name in op.called:
+                    yield from walk(name, times * (op.trips or 1))
 
     return tuple(walk("ENTRY", 1))
 
 
-def overlapped(collectives: tuple[Collective, ...]) -> float:
-    """The share of the summed bytes that travel beside a matrix product or convolution."""
-    sums = [c for c in collectives if c.kind in ("all-reduce", "reduce-scatter")]
-    total = sum(c.nbytes * c.times for c in sums)
-    return sum(c.nbytes * c.times for c in sums if c.beside) / total if total else 0.0
-
-
-def _parse(text: str) -> dict[str, list[_Instruction]]:
-    computations: dict[str, list[_Instruction]] = {}
-    ops: list[_Instruction] = []
-    for line in text.splitlines():
-        if head := _COMPUTATION.match(line):
-            ops = computations["ENTRY" if head[1] else head[2]] = []
-        elif found := _INSTRUCTION.match(line):
-            name, shape, opcode, operands, rest = found.groups()
-            ops.append(_Instruction(name, shape, opcode, _NAME.findall(operands), rest))
-    return computations
-
-
-def _bytes(shapes: str) -> int:
-    return sum(
-        int(bits or 8) * math.prod(int(n) for n in sizes.split(",") if n) // 8
-        for bits, sizes in _ARRAY.findall(shapes)
-    )
+def group_size(op: Instruction, devices: int) -> int:
+    """How many devices take part in one instance of a collective. XLA has three notations."""
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", op.attributes):
+        return listed[1].count(",") + 1
+    if iota := re.search(r"replica_groups=\[\d+,(\d+)\]", op.attributes):
+        return int(iota[1])
+    if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{('.*?)\}", op.attributes):
+        lengths = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
+        axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2])
+        return math.prod(int(part or lengths[name]) for name, part in axes)
+    return devices

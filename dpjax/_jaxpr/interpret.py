@@ -1,14 +1,19 @@
 """Evaluating a traced function one equation at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from dpjax._jaxpr.primitives import inner_jaxprs
-from dpjax._runtime.compat import remat_params, scan_layout
+from dpjax._jaxpr.primitives import FUSIBLE, inner_jaxprs
+from dpjax._runtime.compat import INLINE_WHILE_TRACING, remat_params, scan_layout
+
+_OFTEN = 4  # Repeats from which a `jit` saves more time than tracing it takes.
 
 
 def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
@@ -18,6 +23,11 @@ def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
 def shape_of(atom: Any) -> tuple[int, ...]:
     """Of a variable or literal. A token has none."""
     return getattr(atom.aval, "shape", ())
+
+
+def nbytes(atoms: Iterable[Any]) -> int:
+    """Of variables and literals, scalars aside."""
+    return sum(math.prod(shape_of(x)) * x.aval.dtype.itemsize for x in atoms if shape_of(x))
 
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
@@ -40,14 +50,20 @@ def constants(jaxpr: Any) -> Iterator[Any]:
                 yield from constants(value)
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    """The equation's results, under the user's own names and source lines."""
+def bind(
+    eqn: core.JaxprEqn, args: Sequence[Any], fn: Callable[..., list[Any]] | None = None
+) -> list[Any]:
+    """The equation's results, or those of `fn`, under the user's own names and source lines."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
         eqn.ctx.manager,
     ):
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+        return fn(*args) if fn else _apply(eqn, *args)
+
+
+def _apply(eqn: core.JaxprEqn, *args: Any) -> list[Any]:
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
@@ -69,6 +85,31 @@ def interpret(
     for eqn in inner.eqns:
         values.update(zip(eqn.outvars, rule(eqn, read(eqn.invars)), strict=True))
     return read(inner.outvars)
+
+
+def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
+    """Like `jaxpr_as_fun`, but several times as quick to differentiate if layers repeat.
+
+    JAX derives each equation's derivative anew, and remembers only those of a `jit`. So an equation
+    that occurs often runs under one, which is inlined and leaves no trace in the program.
+    """
+
+    def signature(eqn: core.JaxprEqn) -> Any:
+        if eqn.primitive.name not in FUSIBLE and eqn.primitive is not lax.dot_general_p:
+            return None
+        return eqn.primitive, tuple(eqn.params.items()), *(x.aval for x in eqn.invars)
+
+    signatures = {id(eqn): signature(eqn) for eqn in open_jaxpr(jaxpr).eqns}
+    counts, shared = collections.Counter(signatures.values()), {}
+
+    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        if not (key := signatures[id(eqn)]) or counts[key] < _OFTEN:
+            return bind(eqn, args)
+        if key not in shared:
+            shared[key] = jax.jit(functools.partial(_apply, eqn), inline=INLINE_WHILE_TRACING)
+        return bind(eqn, args, shared[key])
+
+    return lambda *args: interpret(jaxpr, args, rule)
 
 
 def rescan(

@@ -37,7 +37,9 @@ _FIXED = (Form.ZERO, Form.CONSTANT)
 
 def form_of_constant(value: Any) -> Form:
     known = isinstance(value, int | float) or not (isinstance(value, jax.Array) or np.ndim(value))
-    return Form.ZERO if known and value is not None and value == 0 else Form.CONSTANT
+    # The gradient of an integer has the dtype float0, which compares with nothing.
+    known = known and value is not None and getattr(value, "dtype", None) != jax.dtypes.float0
+    return Form.ZERO if known and value == 0 else Form.CONSTANT
 
 
 def added(a: Form, b: Form) -> Form:

@@ -112,6 +112,12 @@ LINEAR_IN_FIRST = REARRANGING | _names("""
     stop_gradient
 """)
 
+FUSIBLE = ELEMENTWISE | IDENTITIES | REARRANGING | _names("concatenate pad stack")
+"""XLA computes them inside whatever reads their result, at next to no cost."""
+
+KERNELS = _names("cond conv_general_dilated dot_general scan scatter_add while", "kernels")
+"""Long-running, and XLA stores their operands before it runs them."""
+
 FILLING = _names("broadcast_in_dim empty2 tile", "filling")
 """They can make an axis of equal entries from nothing."""
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpjax._collectives.packing import split_bucket
 from dpjax._collectives.shards import Shard, stacked_shards
-from dpjax._core.topology import GPUS_PER_HOST, Link
+from dpjax._core.topology import GPUS_PER_HOST, Link, Topology
 from dpjax._reducers.types import Communicator, Grads, Reducer, Stage, States
 from dpjax._reducers.wire import as_bits, in_range, longest_chain
 
@@ -28,14 +29,17 @@ class ReduceScatter(Reducer):
         def reduce(grads: Grads) -> Grads:
             stacks = [stacked_shards(x, shards) for x in grads.values()]
             rows = jnp.concatenate([x.reshape(shards, -1) for x in stacks], 1)
-            flat = reduce_scatter(rows, self.wire, topology.shard_axis, topology.link)
-            totals = lax.split(flat, [math.prod(x.shape[1:]) for x in stacks])
+            flat = self.scatter(rows, topology)
+            totals = split_bucket(flat, [math.prod(x.shape[1:]) for x in stacks])
             return {
                 path: Shard(total.reshape(stack.shape[1:]), grads[path].shape)
                 for path, total, stack in zip(grads, totals, stacks, strict=True)
             }
 
         return in_range(reduce, grads, self.wire, topology), states
+
+    def scatter(self, rows: jax.Array, topology: Topology) -> jax.Array:
+        return reduce_scatter(rows, self.wire, topology.shard_axis, topology.link)
 
     def algorithm(self, link: Link) -> str:
         return "reduce-scatter"

@@ -81,6 +81,8 @@ class Communicator:
 
     topology: Topology
     limits: BucketLimits
+    chains: bool = False
+    """Whether each bucket waits for the one before."""
     records: list[BucketRecord] = dataclasses.field(default_factory=list)
 
     def in_buckets(self, leaves: Grads, reducers: Mapping[str, Reducer]) -> Grads:
@@ -93,8 +95,8 @@ class Communicator:
             return reducer.reduce(parts, {}, self)[0]
 
         # A single device has nothing to send, so packing would be all cost.
-        buckets = plan_buckets(leaves, self.limits, reducers) if link.devices > 1 else ()
-        return reduce_buckets(leaves, buckets, reduce, link.gpu, first_number=len(self.records))
+        buckets = plan_buckets(leaves, self.limits, reducers, self.chains) * (link.devices > 1)
+        return reduce_buckets(leaves, buckets, reduce, self.chains, first_number=len(self.records))
 
     def record(self, bucket: Bucket, reducer: Reducer, times: int = 1) -> None:
         dtype = np.dtype(reducer.wire or bucket.dtype)

@@ -13,6 +13,7 @@ UNEXPORTED_PRIMITIVES = {
     "random_wrap threefry4x32",
     "matrix functions": "geqp3 geqrf",
     "fused attention": "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper",
+    "kernels": "dot_product_attention_bwd_wrapper ffi_call pallas_call ragged_dot_general",
     "recasts": "from_edtype to_edtype",
     "filling": "empty",
     "all-gathers": "all_gather_invariant all_gather_reduced",
@@ -20,6 +21,9 @@ UNEXPORTED_PRIMITIVES = {
     "other calls": "composite custom_vmap_call xla_metadata_call",
 }
 """The names of those that have no public object, by their set in `_jaxpr/primitives.py`."""
+
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+"""For `jax.jit`. Where `jax.Inline` exists, True inlines only when the program is lowered."""
 
 
 def distributed_client() -> Any:
@@ -71,6 +75,11 @@ def barriers_stop_fusion() -> bool:
 def is_tracing() -> bool:
     """Whether the caller is inside `jit`, `scan` or another transformation."""
     return type(core.find_top_trace(())).__name__ != "EvalTrace"
+
+
+def has_side_effects(eqn: core.JaxprEqn) -> bool:
+    """JAX counts the use of a mesh axis among the effects, and has no public name for that kind."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:

@@ -11,22 +11,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from dpjax._collectives.buckets import Bucket
+from dpjax._collectives.buckets import plan_buckets
 from dpjax._collectives.sparse_rows import is_sparse, map_values
 from dpjax._core.dtypes import accumulation_dtype
 from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._embeddings.row_grads import grad_with_rows
-from dpjax._jaxpr.grad_order import Origin, origins, run_with_layers
+from dpjax._jaxpr.grad_order import Origin, origins
+from dpjax._jaxpr.interpret import as_function
+from dpjax._jaxpr.precision import computed_in_bfloat16
 from dpjax._loss.means import Mean
 from dpjax._loss.micro_batches import MicroBatch, last_of
 from dpjax._loss.objective import Objective, op_of
 from dpjax._loss.trace import context_after, next_state
+from dpjax._reducers.bfloat16 import Bfloat16AllReduce
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Communicator, Grads
+from dpjax._schedule.layers import Stacks, run_with_layers
 from dpjax._step.accumulate import Accumulated, accumulate
-from dpjax._step.plan import LeafPlan, StepPlan, reduces_inside_scan
+from dpjax._step.plan import LeafPlan, Order, StepPlan, reduces_inside_scan, with_bfloat16
 
 
 class Sums(NamedTuple):
@@ -48,6 +51,8 @@ class LocalSums(NamedTuple):
     model_state: PyTree
     reduced: Collection[Path]
     """The gradients that are summed over devices already, inside their scan."""
+    plan: StepPlan
+    """With what the backward pass has shown of the gradients' precision."""
 
 
 def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> LocalSums:
@@ -60,35 +65,64 @@ def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> Loca
     found = origins(jaxpr)
     numbers = structure.unflatten(range(structure.num_leaves))[0].grads
     made = {path: found[numbers[path]] if path in numbers else Origin() for path in plan.params}
+    if plan.order is Order.SCHEDULE:
+        narrow = computed_in_bfloat16(jaxpr)
+        plan = with_bfloat16(plan, [path for path, number in numbers.items() if narrow[number]])
     stacks = {
         path: origin.stack
         for path, origin in made.items()
         if origin.stack and plan.overlaps and reduces_inside_scan(plan, path)
     }
+    scans = {
+        scan: _stacks(plan, comm, {p: n for p, (s, n) in stacks.items() if s == scan}, numbers)
+        for scan in sorted({scan for scan, _ in stacks.values()})
+    }
 
     def after_loop(earlier: Sums | None, state: PyTree, micro_batch: MicroBatch) -> Accumulated:
         # The sums are the first results, so a sum's place among its leaves is its number.
         before = dict(enumerate(jax.tree.leaves(earlier)))
-        layers = {
-            numbers[path]: (stack, functools.partial(_reduce_layer, plan.params[path], comm))
-            for path, stack in stacks.items()
-        }
-        args = jax.tree.leaves((state, micro_batch))
-        return structure.unflatten(run_with_layers(jaxpr, args, layers, before))
+        args, pipeline = jax.tree.leaves((state, micro_batch)), plan.order is Order.SCHEDULE
+        return structure.unflatten(run_with_layers(jaxpr, args, scans, before, pipeline))
 
     # With a single bucket nothing can overlap, and a round after the loop only adds compile time.
     last = after_loop if plan.overlaps or len(micro_batches.key) == 1 else None
     sums, (stacked, extremes), state = accumulate(one, first, micro_batches, last)
     order = sorted(plan.params, key=lambda path: made[path].time)
     grads = sums.grads | stacked
-    return LocalSums(sums._replace(grads={p: grads[p] for p in order}), extremes, state, stacks)
+    sums = sums._replace(grads={path: grads[path] for path in order})
+    return LocalSums(sums, extremes, state, stacks, plan)
 
 
-def _reduce_layer(leaf: LeafPlan, comm: Communicator, layer: jax.Array) -> jax.Array:
-    name, layer = "grads" + leaf.path, layer.astype(accumulation_dtype(layer.dtype))
-    comm.record(Bucket((name,), layer.dtype, layer.nbytes), leaf.reducer, times=leaf.shape[0])
-    with jax.named_scope("dpjax_bucket_layer"):
-        return leaf.reducer.reduce({name: layer}, {}, comm)[0][name]
+def _stacks(
+    plan: StepPlan, comm: Communicator, places: dict[Path, int], numbers: dict[Path, int]
+) -> Stacks:
+    """For the gradients at those `places` among one scan's results."""
+    leaves = {"grads" + path: plan.params[path] for path in places}
+    number = {name: numbers[leaf.path] for name, leaf in leaves.items()}
+    reducers = {name: leaf.reducer for name, leaf in leaves.items()}
+    # A pipelined loop copies each gradient into its next round anyway, so packing costs nothing.
+    limits = plan.limits._replace(last=plan.limits.largest)
+    limits = limits if plan.order is Order.SCHEDULE else limits._replace(alone=0)
+    layers = {name: leaf.like.update(shape=leaf.shape[1:]) for name, leaf in leaves.items()}
+    buckets = plan_buckets(layers, limits, reducers)
+    for bucket in buckets:
+        first = leaves[bucket.leaves[0]]
+        comm.record(bucket, first.reducer, times=first.shape[0])
+
+    @jax.named_scope("dpjax_bucket_layer")
+    def reduce(sums: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        totals: Grads = {}
+        for bucket in buckets:
+            parts = {name: sums[number[name]].astype(bucket.dtype) for name in bucket.leaves}
+            totals |= reducers[bucket.leaves[0]].reduce(parts, {}, comm)[0]
+        return {number[name]: total for name, total in totals.items()}
+
+    def held_in(leaf: LeafPlan) -> Any:
+        is_narrow = leaf.reducer == Bfloat16AllReduce()
+        return jnp.bfloat16 if is_narrow else accumulation_dtype(leaf.dtype)
+
+    results = {numbers[path]: place for path, place in places.items()}
+    return Stacks(results, {number[name]: held_in(leaf) for name, leaf in leaves.items()}, reduce)
 
 
 def _one_micro_batch(
@@ -116,7 +150,7 @@ def _gradient(objective: Objective, plan: StepPlan, args: tuple[PyTree, ...]) ->
         return objective.target(results), results
 
     def dense(params: PyTree) -> tuple[jax.Array, Any]:
-        return target(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves((params, rest))))
+        return target(as_function(jaxpr)(*jax.tree.leaves((params, rest))))
 
     if by_rows := [p for p, leaf in plan.params.items() if leaf.reducer == SparseAllReduce()]:
         grads, results = grad_with_rows(jaxpr, target, args, by_rows)

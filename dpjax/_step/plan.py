@@ -2,8 +2,9 @@
 
 This is the only module that reads `sparse`, `compression` and `shard_optimizer`. Every other stage,
 and `init` and `explain`, follows the `LeafPlan`s. Plans are plain data, made from shapes alone, so
-all processes make the same. One thing needs the traced loss, which `init` has not seen: how a table
-is looked up. `with_lookups` adds that, and changes nothing in how the state is stored.
+all processes make the same. Two things need the traced loss, which `init` has not seen: how a table
+is looked up, and which gradients are computed in bfloat16. `with_lookups` and `with_bfloat16` add
+those, and change nothing in how the state is stored.
 """
 
 import enum
@@ -27,9 +28,11 @@ from dpjax._core.topology import Topology
 from dpjax._core.trees import Path, PyTree, by_path, map_named
 from dpjax._embeddings.tables import find_tables
 from dpjax._execute.replicate import check_trainable
+from dpjax._execute.xla_options import scheduling_is_on, starts_early
 from dpjax._inspect.explain import LeafRecord
 from dpjax._loss.traces import overwritten
 from dpjax._reducers.all_reduce import AllReduce
+from dpjax._reducers.bfloat16 import Bfloat16AllReduce, Bfloat16ReduceScatter
 from dpjax._reducers.maximum import Max
 from dpjax._reducers.powersgd import PowerSGD, PowerSGDReducer
 from dpjax._reducers.reduce_scatter import ReduceScatter
@@ -43,6 +46,7 @@ COMPRESSORS: dict[str, Reducer] = {
     "bf16": AllReduce(jnp.bfloat16),
     "fp16": AllReduce(jnp.float16),
 }
+_IN_BFLOAT16 = {_EXACT: Bfloat16AllReduce(), ReduceScatter(): Bfloat16ReduceScatter()}
 
 
 class Update(enum.Enum):
@@ -55,6 +59,16 @@ class Update(enum.Enum):
     """The reduced gradient is the next value. The optimizer sees a gradient of zero."""
 
 
+class Order(enum.Enum):
+    """Who decides when collectives run."""
+
+    XLA = enum.auto()
+    CHAIN = enum.auto()
+    """Each bucket waits for the one before: the best that an XLA without early starts allows."""
+    SCHEDULE = enum.auto()
+    """`_schedule` does."""
+
+
 @dataclass(frozen=True)
 class LeafPlan:
     """Of a parameter, or of a leaf of the optimizer's state, for which only `placement` counts."""
@@ -63,6 +77,7 @@ class LeafPlan:
     shape: tuple[int, ...]
     dtype: np.dtype
     placement: Placement = REPLICATED
+    """Parameters are always replicated."""
     reducer: Reducer = _EXACT
     update: Update = Update.DENSE
     table: str | None = None
@@ -82,6 +97,7 @@ class StepPlan:
     params: dict[Path, LeafPlan]
     opt_state: PyTree = None
     """A tree of `LeafPlan`s, or None if all of it is replicated."""
+    order: Order = Order.XLA
 
     @property
     def tables(self) -> dict[Path, str]:
@@ -111,7 +127,9 @@ class Options:
 
     def terms(self) -> dict[str, Any]:
         """What all processes must agree on before they compile."""
-        return vars(self) | {"mesh": topology_of(self.mesh)}
+        topology = topology_of(self.mesh)
+        switch = {"DPJAX_SCHEDULING": scheduling_is_on()} if topology.link.gpu else {}
+        return vars(self) | {"mesh": topology} | switch
 
     def checked(self, has_state: bool = True) -> "Options":
         """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
@@ -184,7 +202,10 @@ def plan_step(
     if optimizer and options.shard_optimizer:
         opt_state = map_named(plan_state, jax.eval_shape(optimizer.init, params), "")
     limits = cost_model.bucket_limits(options.bucket_bytes, topology.link, nbytes)
-    return StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, opt_state)
+    plan = StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, opt_state)
+    if not (topology.link.gpu and scheduling_is_on()):
+        return plan
+    return replace(plan, order=Order.SCHEDULE if starts_early() and plan.overlaps else Order.CHAIN)
 
 
 def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
@@ -196,6 +217,17 @@ def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
             leaves[path] = replace(whole, update=Update.DENSE, table=None)
         elif dense_is_cheaper(whole.shape[0], parts * lookups[path]):
             leaves[path] = whole
+    return replace(plan, params=leaves)
+
+
+def with_bfloat16(plan: StepPlan, paths: Collection[Path]) -> StepPlan:
+    """`paths` are the gradients that the model computes in bfloat16."""
+    link, leaves = plan.topology.link, dict(plan.params)
+    chosen = [path for path in paths if leaves[path].reducer in _IN_BFLOAT16]
+    # It takes twice the collectives, which only a schedule hides, and which few bytes do not repay.
+    saved = sum(accumulation_bytes(leaves[path]) for path in chosen) / 2
+    if plan.order is Order.SCHEDULE and link.seconds(saved) > 2 * link.latency:
+        leaves |= {p: replace(leaves[p], reducer=_IN_BFLOAT16[leaves[p].reducer]) for p in chosen}
     return replace(plan, params=leaves)
 
 

@@ -18,14 +18,14 @@ from dpjax._reducers.types import Communicator, Grads, Stage, States
 from dpjax._rows import parts
 from dpjax._rows.parts import as_floats, from_floats
 from dpjax._step.backward import LocalSums, Sums
-from dpjax._step.plan import StepPlan
+from dpjax._step.plan import Order, StepPlan
 
 
 def reduce(
-    objective: Objective, plan: StepPlan, comm: Communicator, local: LocalSums, states: States
+    objective: Objective, comm: Communicator, local: LocalSums, states: States
 ) -> tuple[Output, Grads, States]:
     """The global results and gradients, the same on all devices, and the reducers' next states."""
-    loss, ctx, own_state = objective.loss, objective.ctx, local.model_state
+    loss, ctx, plan, own_state = objective.loss, objective.ctx, local.plan, local.model_state
     state = contribution(own_state, loss.state_changes, loss.state_varies, local.sums.rows)
     sums, state = _in_buckets(plan, comm, local, state)
     grads, states = _run(Stage.SUMS, plan, comm, sums.grads, states)
@@ -60,13 +60,17 @@ def _in_buckets(
     others = local.sums._replace(grads={}, terms=jax.tree.map(as_floats, terms))
     named = {name[1:]: x for name, x in by_path(others).items()}
     named |= named_leaves(state, "model_state")
-    # The loss's denominator is all-reduced in the last bucket, so no update starts before the
-    # backward pass ends. Otherwise XLA copies each parameter that it overwrites early, and on the
-    # CPU makes the backward pass wait for a bucket's memory.
-    totals = comm.in_buckets(
-        {"grads" + path: grads[path] for path in due} | named,
-        {"grads" + p: plan.params[p].reducer for p in due} | dict.fromkeys(named, AllReduce()),
-    )
+    leaves = {"grads" + path: grads[path] for path in due}
+    reducers = {"grads" + path: plan.params[path].reducer for path in due}
+    reducers |= dict.fromkeys(named, AllReduce())
+    if plan.order is Order.SCHEDULE:
+        # The denominator goes first, so that updates can run beside the last buckets.
+        totals = comm.in_buckets(named, reducers) | comm.in_buckets(leaves, reducers)
+    else:
+        # It goes in the last bucket, so no update starts before the backward pass ends. Otherwise
+        # XLA copies each parameter that it overwrites early, and on the CPU makes the backward pass
+        # wait for a bucket's memory.
+        totals = comm.in_buckets(leaves | named, reducers)
     sums, state = jax.tree.structure((others, state)).unflatten(totals[name] for name in named)
     grads = grads | {path: totals["grads" + path] for path in due}
     return sums._replace(grads=grads, terms=jax.tree.map(from_floats, sums.terms, terms)), state

@@ -17,17 +17,17 @@ from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch
 from dpjax._execute.replicate import placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Report, SpmdFunction, signature
-from dpjax._inspect.explain import Explanation, explain, outline_for
+from dpjax._inspect.explain import Explanation, checked_bandwidth, explain, outline_for
 from dpjax._inspect.h100 import imagined_mesh
 from dpjax._loss.types import Context
 from dpjax._runtime.compat import is_tracing
-from dpjax._runtime.mesh import data_mesh
+from dpjax._runtime.mesh import data_mesh, topology_of
 from dpjax._runtime.preemption import preemption
 from dpjax._step.init import Init, first_state
 from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
 from dpjax._step.plan import Compression, Options, StepPlan, plan_step, uncompressed
 from dpjax._step.update import for_optimizer, is_finite, select, update
-from dpjax._step.value_and_grad import global_gradients
+from dpjax._step.value_and_grad import global_gradients, in_order
 
 
 class Step:
@@ -79,12 +79,22 @@ class Step:
         return self._function.trace(state, batch, extra)[0].lower()
 
     def explain(
-        self, state: TrainState, batch: PyTree, extra: PyTree = None, *, gpus: int | None = None
+        self,
+        state: TrainState,
+        batch: PyTree,
+        extra: PyTree = None,
+        *,
+        gpus: int | None = None,
+        bandwidth: float | None = None,
     ) -> Explanation:
-        """Tables, to print, of the plan, its buckets and the collectives that XLA compiled.
+        """Tables, to print, of the plan, its buckets, the compiled collectives and peak memory.
+
+        For GPUs it adds a model of the step's time, and of the communication that stays exposed.
 
         With `gpus`, the step is compiled for that many H100s, eight to a host, and `batch` is the
         global batch. That needs JAX's CUDA plugin and no GPU, and only shapes are read.
+        `bandwidth` is the bytes a second that one GPU can send: by default 350e9 within a host,
+        and 300e9 over several.
         """
         _check_state(state)
         function = self._function
@@ -92,8 +102,9 @@ class Step:
             init, function = self._build(imagined_mesh(gpus))
             state, batch = outline_for(init, state, batch)
             extra = jax.eval_shape(lambda: extra)
+        bandwidth = checked_bandwidth(bandwidth, topology_of(function.mesh).link)
         traced, report = function.trace(state, batch, extra)
-        return explain(traced, report.summary, function.mesh)
+        return explain(traced, report.summary, function.mesh, bandwidth, gpus is not None)
 
 
 def _check_state(state: Any) -> None:
@@ -166,7 +177,11 @@ def make_train_step(
             given = checked_specs(plan_for(state.params), state)
             return given, (given, P())
 
-        body = functools.partial(_step, loss_fn, optimizer, plan_for, skip_nonfinite)
+        def body(state: TrainState, *rest: Any) -> tuple[PyTree, Report]:
+            plan = plan_for(state.params)
+            step = functools.partial(_step, loss_fn, optimizer, plan, skip_nonfinite, state, *rest)
+            return in_order(plan, step)
+
         terms, loss = options.terms() | flags, lambda results: results[1]["loss"]
         function = SpmdFunction(body, mesh, options=terms, loss=loss, specs=specs)
         return functools.partial(first_state, optimizer, plan_for), function
@@ -178,7 +193,7 @@ def make_train_step(
 def _step(
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
-    plan_for: Callable[[PyTree], StepPlan],
+    plan: StepPlan,
     skip_nonfinite: bool,
     state: TrainState,
     batch: Batch,
@@ -188,7 +203,7 @@ def _step(
     """One step, as each device runs it."""
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
     ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
-    plan, inputs = plan_for(state.params), (ctx, batch, count)
+    inputs = ctx, batch, count
     gradients = global_gradients(loss_fn, plan, state.params, inputs, own_reducer_states(state))
 
     def line_search(params: PyTree) -> tuple[jax.Array, PyTree]:

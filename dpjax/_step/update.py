@@ -37,7 +37,12 @@ def is_finite(gradients: Gradients, model_state: PyTree) -> jax.Array:
 
 def select(condition: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
     """`new` or `old`, in the dtypes of `old` so that the next step needs no new program."""
-    return jax.tree.map(lambda n, o: jnp.where(condition, n, o).astype(o.dtype), new, old)
+
+    def choose(new: Any, old: jax.Array) -> jax.Array:
+        is_unchanged = condition is True and jax.typeof(new) == jax.typeof(old)
+        return new if is_unchanged else jnp.where(condition, new, old).astype(old.dtype)
+
+    return jax.tree.map(choose, new, old)
 
 
 def _check_kind(name: str, new: Any, old: jax.Array) -> None:

@@ -24,8 +24,9 @@ from dpjax._loss.objective import make_objective
 from dpjax._loss.types import Context, Output
 from dpjax._reducers.types import Communicator, Grads, States
 from dpjax._runtime.mesh import data_mesh
+from dpjax._schedule.order import scheduled
 from dpjax._step.backward import local_sums
-from dpjax._step.plan import Options, StepPlan, Update, leaf_records, plan_step, with_lookups
+from dpjax._step.plan import Options, Order, StepPlan, Update, leaf_records, plan_step, with_lookups
 from dpjax._step.reduce import reduce
 
 _SECOND_PASS = (
@@ -59,23 +60,35 @@ def global_gradients(
 ) -> Gradients:
     """Trace, accumulate, reduce. It runs on each device."""
     (ctx, batch, count), replicas, rounds = inputs, plan.topology.replicas, plan.accumulate
-    rows, overwrites = replicas * len(batch.mask), bool(plan.updated_by(Update.OVERWRITE))
-    setting = Setting(plan.global_batch, rounds * replicas, rows, count, rounds, True, overwrites)
+    setting = Setting(
+        plan.global_batch,
+        parts=rounds * replicas,
+        rows=replicas * len(batch.mask),
+        real_rows=count,
+        accumulate=rounds,
+        differentiated=True,
+        overwrites=bool(plan.updated_by(Update.OVERWRITE)),
+    )
     objective = make_objective(loss_fn, params, ctx, batch, setting)
     loss, last = objective.loss, last_of(objective.micro_batches)
     lookups, warnings = count_lookups(loss.jaxpr, (*last.args(params, ctx), last.part), plan.tables)
     plan = with_lookups(plan, lookups)
 
-    comm = Communicator(plan.topology, plan.limits)
+    comm = Communicator(plan.topology, plan.limits, plan.order is Order.CHAIN)
     local = local_sums(objective, plan, comm)
-    output, grads, states = reduce(objective, plan, comm, local, states)
+    output, grads, states = reduce(objective, comm, local, states)
 
     coupled, gathers = any(loss.fn.decision.coupling), loss.fn.decision.gathers
     notes = (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers
-    summary = StepSummary(leaf_records(plan), tuple(comm.records), notes)
+    summary = StepSummary(leaf_records(local.plan), tuple(comm.records), notes)
     report = Report(loss.hazards, loss.warnings + warnings, coupled, gathers, summary)
     has_weight = True if batch._filled and not loss.weighted else output.weight != 0
     return Gradients(output, grads, states, has_weight, plan, report)
+
+
+def in_order(plan: StepPlan, step: Callable[[], PyTree]) -> PyTree:
+    """`step()`, with its collectives placed where the plan says so."""
+    return scheduled(step) if plan.order is Order.SCHEDULE else step()
 
 
 class ValueAndGrad(Protocol):
@@ -122,7 +135,13 @@ def value_and_grad(
     def body(
         given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
     ) -> tuple[PyTree, Report]:
-        params, plan = given["params"], plan_step(options, given["params"])
+        plan = plan_step(options, given["params"])
+        return in_order(plan, lambda: differentiate(plan, given, batch, extra, count))
+
+    def differentiate(
+        plan: StepPlan, given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
+    ) -> tuple[PyTree, Report]:
+        params = given["params"]
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
         ctx = Context(key, given["model_state"], None, step=jnp.zeros((), jnp.int32), extra=extra)

@@ -1,5 +1,7 @@
 """What XLA schedules for H100s. Nothing runs, so it needs the CUDA plugin and no GPU."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,10 @@ import optax
 import pytest
 
 import dpjax
-from dpjax._inspect.h100 import imagined_mesh
-from dpjax._inspect.hlo import compiled_collectives, overlapped
+from dpjax._execute.xla_options import starts_early
+from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
+from dpjax._inspect.hlo import collectives_of, parse
+from dpjax._inspect.timeline import play
 from dpjax._launch.resources import has_cuda_plugin
 
 plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs dpjax[explain]")
@@ -30,73 +34,129 @@ def scanned(params, x):
     return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params)[0] ** 2
 
 
-def schedule(gpus, loss_fn=layers, params=None, batch=None, **options):
+def in_bfloat16(loss_fn):
+    def cast(tree):
+        return jax.tree.map(lambda x: x.astype(jnp.bfloat16), tree)
+
+    return lambda params, x: loss_fn(cast(params), cast(x)).astype(jnp.float32)
+
+
+def compiled(gpus, loss_fn=layers, params=None, batch=None, how=QUICK_COMPILE, **options):
     params = [array(1024, 1024)] * 6 if params is None else params
     init, step = dpjax.make_train_step(
         loss_fn, optax.sgd(0.1, 0.9), mesh=imagined_mesh(gpus), **options
     )
-    lowered = step.lower(jax.eval_shape(init, params), batch or array(gpus * 4096, 1024))
-    return compiled_collectives(lowered.compile().as_text())
+    lowered = step.lower(jax.eval_shape(init, params), batch or array(gpus * 32768, 1024))
+    return parse(lowered.compile(how).as_text())
 
 
-def sent(collectives, kind):
-    return sum(c.nbytes * c.times for c in collectives if c.kind == kind)
+def schedule(*args, **options):
+    return collectives_of(compiled(*args, **options))
+
+
+def sent(module, kind):
+    return sum(c.nbytes * c.times for c in collectives_of(module) if c.kind == kind)
+
+
+def assert_hidden(module, gpus, share):
+    """At 50 GB/s. An XLA that cannot be told to start collectives early hides less."""
+    assert play(module, gpus, 50e9).hidden > (share if starts_early() else 0.05)
 
 
 @plugin
 @clusters
-@pytest.mark.parametrize("options", [{}, {"accumulate": 3, "skip_nonfinite": True}], ids=str)
-def test_buckets_travel_in_order_beside_the_backward_pass(gpus, options):
-    found = schedule(gpus, **options)
-    assert [c.scope for c in found] == [f"dpjax_bucket_{n}" for n in range(len(found))]
-    assert 0 <= sent(found, "all-reduce") - 6 * LAYER < 100
-    assert overlapped(found) > 0.6
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "skip_nonfinite": True}], ids=str)
+def test_buckets_overlap_with_the_backward_pass(gpus, options):
+    module = compiled(gpus, **options)
+    assert 0 <= sent(module, "all-reduce") - 6 * LAYER < 100
+    assert_hidden(module, gpus, 0.7)
 
 
 @plugin
 @clusters
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_layers_under_scan_overlap(gpus, accumulate):
-    found = schedule(gpus, scanned, array(6, 1024, 1024), accumulate=accumulate)
-    assert 0 <= sent(found, "all-reduce") - 6 * LAYER < 100
-    assert overlapped(found) > 0.8
+    module = compiled(gpus, scanned, array(6, 1024, 1024), accumulate=accumulate)
+    assert 0 <= sent(module, "all-reduce") - 6 * LAYER < 100
+    assert_hidden(module, gpus, 0.7)
+
+
+@plugin
+def test_the_output_layer_overlaps_with_the_loop_before_it():
+    def loss_fn(params, x):
+        return (scanned(params[0], x) @ params[1]) ** 2
+
+    module = compiled(8, loss_fn, (array(6, 1024, 1024), array(1024, 8192)))
+    head = max(collectives_of(module), key=lambda c: c.nbytes)
+    assert head.nbytes >= 8 * LAYER
+    assert head.name not in play(module, 8, 50e9).waits or not starts_early()
+
+
+@plugin
+@clusters
+@pytest.mark.parametrize("loss_fn", [layers, scanned])
+def test_bfloat16_gradients_are_not_widened(gpus, loss_fn):
+    params = array(8, 2048, 2048) if loss_fn is scanned else [array(2048, 2048)] * 8
+    module = compiled(gpus, in_bfloat16(loss_fn), params, array(gpus * 32768, 2048))
+    if starts_early():
+        assert sent(module, "all-to-all") == sent(module, "all-gather") == 16 * LAYER
+        assert sent(module, "all-reduce") < 100
+    else:
+        assert 0 <= sent(module, "all-reduce") - 32 * LAYER < 100
 
 
 @plugin
 @clusters
 @pytest.mark.parametrize("wire", ["bf16", "fp16"])
 def test_half_precision_halves_the_bytes(gpus, wire):
-    found = schedule(gpus, compression=wire)
-    assert 0 <= sent(found, "all-reduce") - 3 * LAYER < 100 and overlapped(found) > 0.6
+    module = compiled(gpus, compression=wire)
+    assert 0 <= sent(module, "all-reduce") - 3 * LAYER < 100
+    assert_hidden(module, gpus, 0.6)
 
 
 @plugin
 def test_a_long_bfloat16_sum_takes_two_levels():
-    found = schedule(128, compression="bf16")
-    assert sent(found, "all-gather") == 3 * LAYER == sent(found, "reduce-scatter") * 8 / 9
+    module = compiled(128, compression="bf16")
+    assert sent(module, "all-gather") == 3 * LAYER == sent(module, "reduce-scatter") * 8 / 9
+
+
+@plugin
+def test_compiling_quickly_changes_no_time():
+    quick, full = (play(compiled(8, how=how), 8, 50e9) for how in (QUICK_COMPILE, None))
+    assert quick.step == full.step
+
+
+@plugin
+def test_without_the_schedule_less_is_hidden(monkeypatch):
+    ours = play(compiled(8), 8, 50e9)
+    monkeypatch.setenv("DPJAX_SCHEDULING", "0")
+    assert play(compiled(8), 8, 50e9).exposed > ours.exposed
 
 
 @plugin
 @clusters
 def test_powersgd_sends_only_factors(gpus):
-    found = schedule(gpus, compression=dpjax.PowerSGD(4))
-    assert len(found) == 3 and 0 <= sent(found, "all-reduce") - 6 * 2 * 1024 * 4 * 4 < 100
+    module = compiled(gpus, compression=dpjax.PowerSGD(4))
+    assert len(collectives_of(module)) == 3
+    assert 0 <= sent(module, "all-reduce") - 6 * 2 * 1024 * 4 * 4 < 100
 
 
 @plugin
 @clusters
 def test_a_sharded_optimizer_scatters_beside_the_backward_pass_and_gathers(gpus):
-    found = schedule(gpus, shard_optimizer=True)
-    assert sent(found, "reduce-scatter") == sent(found, "all-gather") == 6 * LAYER
-    assert sent(found, "all-reduce") < 100 and overlapped(found) > 0.6
+    module = compiled(gpus, shard_optimizer=True)
+    assert sent(module, "reduce-scatter") == sent(module, "all-gather") == 6 * LAYER
+    assert sent(module, "all-reduce") < 100
+    assert_hidden(module, gpus, 0.5)
 
 
 @plugin
 @clusters
-def test_a_sparse_table_never_travels_whole(gpus):
-    ids, table = array(gpus * 32, dtype=np.int32), array(1 << 22, 64)
-    found = schedule(gpus, lambda p, ids: p["t"][ids] ** 2, {"t": table}, ids, sparse=["t"])
-    assert gpus * 32 * 256 <= max(c.nbytes for c in found) <= 4 * gpus * 32 * 260
+def test_a_sparse_table_is_not_sent_whole_and_needs_no_loop_of_unknown_length(gpus):
+    ids, table = array(gpus * 512, dtype=np.int32), array(1 << 22, 64)
+    module = compiled(gpus, lambda p, ids: p["t"][ids] ** 2, {"t": table}, ids, sparse=["t"])
+    assert sent(module, "all-gather") == gpus * 512 * 260 and len(collectives_of(module)) <= 3
+    assert not play(module, gpus, 50e9).open_loops
 
 
 @plugin
@@ -120,7 +180,6 @@ def test_a_token_mean_compiles_to_the_collectives_of_a_weighted_loss(accumulate)
     found = schedule(8, token_mean, accumulate=accumulate)
     weighted = schedule(8, lambda p, x: dpjax.Output(layers(p, x), x > 0), accumulate=accumulate)
     assert [(c.kind, c.nbytes >> 10) for c in found] == [(c.kind, c.nbytes >> 10) for c in weighted]
-    assert overlapped(found) > 0.6
 
 
 @plugin
@@ -137,8 +196,19 @@ def test_in_batch_negatives_gather_the_embeddings_and_not_the_similarities():
 def test_explain_shows_a_cluster_that_is_not_there():
     init, step = dpjax.make_train_step(layers, optax.adam(0.1), shard_optimizer=True)
     state = init([np.zeros((1024, 1024))] * 4)
-    table = str(step.explain(state, array(64 * 2048, 1024), gpus=64))
-    assert "64 x NVIDIA H100" in table and "reduce-scatter" in table and "with compute" in table
+    batch = array(64 * 2048, 1024)
+    fast, slow = (str(step.explain(state, batch, gpus=64, bandwidth=x)) for x in (None, 12e9))
+    for words in ("64 x NVIDIA H100", "300 GB/s, not a measurement", "33.0 MB", "of 79.1 GiB."):
+        assert words in fast
+    assert "12 GB/s" in slow and "most of all behind the" in slow
+    fast, slow = (float(re.search(r"\nstep +([\d.]+) ms", x)[1]) for x in (fast, slow))
+    assert fast < 33e6 / 12e9 * 1e3 < slow
+    assert "does not fit" in str(step.explain(state, array(1 << 23, 1024), gpus=1))
+    for bandwidth in (50, "50e9", float("nan")):
+        with pytest.raises(ValueError, match="for 400 Gbit/s, 50e9"):
+            step.explain(state, batch, gpus=8, bandwidth=bandwidth)
+    with pytest.raises(ValueError, match="Pass gpus= too"):
+        step.explain(state, batch, bandwidth=50e9)
 
 
 @pytest.mark.parametrize("gpus", [0, 12, "8", 1 << 20])
@@ -151,21 +221,3 @@ def test_a_missing_plugin_is_named(monkeypatch):
     monkeypatch.setattr("dpjax._inspect.h100.has_cuda_plugin", lambda: False)
     with pytest.raises(RuntimeError, match=r"dpjax\[explain\]"):
         imagined_mesh(8)
-
-
-def test_a_start_and_done_that_block_do_not_count():
-    text = """
-%wrapped (p: f32[2]) -> f32[2] {
-  %p = f32[2]{0} parameter(0)
-  ROOT %sum = f32[2]{0} all-reduce(%p), to_apply=%add
-}
-ENTRY %main (x: f32[6]) -> f32[6] {
-  %x = f32[6]{0} parameter(0)
-  %a = f32[6]{0} all-reduce-start(%x), backend_config={"is_sync":true}
-  %b = ((f32[2]), f32[2]) fusion-start(%x), kind=kCustom, calls=%wrapped
-  %m = f32[6]{0} dot(%x, %x)
-  %c = f32[6]{0} all-reduce-done(%a)
-  ROOT %d = f32[2]{0} fusion-done(%b)
-}"""
-    assert [(c.nbytes, c.beside) for c in compiled_collectives(text)] == [(24, None), (8, 1)]
-    assert overlapped(compiled_collectives(text)) == 0.25

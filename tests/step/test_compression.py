@@ -38,7 +38,7 @@ def test_leaves_of_any_magnitude_keep_the_wires_precision(wire, bits):
 
 
 @pytest.mark.parametrize("wire", ["bf16", "fp16"])
-def test_only_gradients_are_rounded_and_they_travel_narrow(wire):
+def test_only_gradients_are_rounded_and_they_are_sent_narrow(wire):
     init, step = dpjax.make_train_step(lambda w, x: (w * x).sum(1), SGD, compression=wire)
     state, x = init(np.ones(800)), normal(0, 8, 800)
     compiled = str(step.explain(state, x)).split("compiled collective")[1]
@@ -175,7 +175,7 @@ def test_a_rank_is_a_count(rank):
 
 
 @pytest.mark.parametrize("compression", ["fp16", dpjax.PowerSGD(1)], ids=str)
-def test_a_table_that_travels_whole_is_not_compressed(compression):
+def test_a_table_that_is_sent_whole_is_not_compressed(compression):
     batch = {"ids": np.arange(16) % 12, "x": normal(0, 16, 12)}
     options = {"sparse": ["table"], "compression": compression}
     params = {"table": np.zeros((12, 12), np.float32)}

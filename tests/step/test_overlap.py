@@ -117,11 +117,10 @@ def test_auto_makes_larger_buckets_where_latency_is_higher():
         assert sizes == sorted(set(sizes))
 
 
-def test_a_huge_last_leaf_goes_ahead_of_as_many_bytes():
+def test_in_a_chain_a_huge_last_leaf_goes_ahead_of_as_many_bytes():
     leaves = [jax.ShapeDtypeStruct((n << 18,), np.float32) for n in [10] * 20 + [100]]
-    plan = plan_buckets(
-        dict(enumerate(leaves)), bucket_limits("auto", link_of("gpu", 8), 300 << 20)
-    )
+    limits = bucket_limits("auto", link_of("gpu", 8), 300 << 20)
+    plan = plan_buckets(dict(enumerate(leaves)), limits, chained=True)
     after = plan[[bucket.leaves for bucket in plan].index((20,)) + 1 :]
     assert sum(bucket.nbytes for bucket in after) == 100 << 20
 
@@ -129,8 +128,22 @@ def test_a_huge_last_leaf_goes_ahead_of_as_many_bytes():
 def test_the_users_flags_win(monkeypatch):
     name = "xla_gpu_enable_latency_hiding_scheduler"
     ours = compiler_options("gpu")
-    assert ours[name] and sum("pipeline" in option for option in ours) == 1
+    assert ours[name] and sum("pipeline" in x or "as_early" in x for x in ours) == 1
     jax.jit(lambda: 0, compiler_options=ours)()
     monkeypatch.setenv("XLA_FLAGS", f"--{name}=false --xla_disable_hlo_passes=dce")
     assert set(ours) - set(compiler_options("gpu")) == {name}
-    assert "dce," in compiler_options("cpu")["xla_disable_hlo_passes"]
+    for platform in ("cpu", "gpu"):
+        assert "dce," in compiler_options(platform)["xla_disable_hlo_passes"]
+    monkeypatch.setenv("DPJAX_SCHEDULING", "0")
+    assert compiler_options("gpu") == {}
+
+
+def test_equal_small_leaves_are_unpacked_by_one_kernel():
+    def losses(params, x):
+        return sum((w * x).sum(1) ** 2 for w in params[1:]) + params[0].sum()
+
+    params, x = [normal(9, 3), *(normal(i, 5) for i in range(6))], normal(7, 8, 5)
+    init, step = dpjax.make_train_step(losses, SGD)
+    assert step.lower(init(params), x).as_text().count("stablehlo.dynamic_slice") >= 6
+    expected, _ = train_plainly(lambda p, x: losses(p, x).mean(), SGD, params, [x])
+    assert_close(step(init(params), x)[0].params, expected)

@@ -19,7 +19,7 @@ from tests.oracle import assert_close, mesh_of, mine, normal, on_each, train, tr
 everywhere = pytest.mark.everywhere
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SGD = optax.sgd(0.5)
-LARGE, SMALL = 503, 11  # Tables that travel as rows, and whole.
+LARGE, SMALL = 503, 11  # Tables that are sent as rows, and whole.
 
 
 def reduce(indices, values, num_rows, op="sum", check_vma=False):

@@ -12,10 +12,11 @@ from dpjax._embeddings.optimizer_check import check_optimizer
 from dpjax._embeddings.row_grads import grad_with_rows
 from dpjax._embeddings.tables import count_lookups
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.grad_order import origins, run_with_layers
-from dpjax._jaxpr.interpret import bind, equations, interpret
+from dpjax._jaxpr.grad_order import origins
+from dpjax._jaxpr.interpret import as_function, bind, equations, interpret
 from dpjax._jaxpr.propagate import Dependence
 from dpjax._jaxpr.taint import Taint, Taints
+from dpjax._schedule.layers import Stacks, run_with_layers
 from dpjax._step.plan import Options, plan_step
 from dpjax._step.sharded_update import on_shards
 from dpjax._step.update import apply_if
@@ -100,15 +101,36 @@ def test_gradients_are_ordered_by_their_last_real_work():
         assert b.time < a.time < c.time and not (a.stack or b.stack or c.stack)
 
 
-def test_a_stacked_gradient_passes_through_a_function_layer_by_layer():
+@pytest.mark.parametrize("pipeline", [True, False])
+def test_a_stacked_gradient_passes_through_a_function_layer_by_layer(pipeline):
     def loss(layers):
         return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), jnp.ones(2), layers)[0].sum()
 
     layers, earlier = normal(0, 3, 2, 2), normal(1, 3, 2, 2)
     jaxpr = jax.make_jaxpr(jax.jit(jax.grad(loss)))(layers)
     (origin,) = origins(jaxpr)
-    (found,) = run_with_layers(jaxpr, [layers], {0: (origin.stack, jnp.transpose)}, {0: earlier})
+    scan, place = origin.stack
+    stacks = Stacks({0: place}, {0: jnp.float32}, lambda sums: {0: sums[0].T})
+    (found,) = run_with_layers(jaxpr, [layers], {scan: stacks}, {0: earlier}, pipeline)
     assert_close(found, (jax.grad(loss)(layers) + earlier).swapaxes(1, 2))
+
+
+def test_repeated_equations_share_a_derivative_and_leave_the_program_as_it_was():
+    def loss(w, x):
+        for number in range(10):
+            with jax.named_scope(f"layer_{number}"):
+                x = jnp.tanh(x @ w if number % 2 else w @ x) ** (2 + number % 2) + number / 9
+        return x.sum()
+
+    args = normal(0, 2, 2), normal(1, 2, 2)
+    grad = jax.grad(lambda *args: as_function(jax.make_jaxpr(loss)(*args))(*args)[0])
+    assert_close(jax.jit(grad)(*args), jax.jit(jax.grad(loss))(*args))
+
+    def products(fn):
+        eqns = jax.make_jaxpr(fn)(*args).eqns
+        return [str(e.source_info.name_stack) for e in eqns if e.primitive is lax.dot_general_p]
+
+    assert products(grad) == products(jax.grad(loss))
 
 
 def test_row_gradients_equal_the_dense_one():

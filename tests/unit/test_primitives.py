@@ -27,6 +27,7 @@ def test_each_name_comes_from_a_public_object_or_is_listed_as_having_none():
 def test_the_names_without_a_public_object_exist():
     import jax.custom_batching
     import jax.experimental.layout
+    import jax.experimental.pallas
     import jax.experimental.xla_metadata
 
     assert jax.nn.dot_product_attention  # Its module makes cuDNN's primitives.

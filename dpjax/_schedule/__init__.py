@@ -1,0 +1,1 @@
+"""Ordering a GPU step so that its collectives overlap with compute."""

@@ -1,0 +1,113 @@
+"""Reducing the gradients of scanned layers inside their loop.
+
+A scan's stacked gradients exist only when it ends, too late to overlap with anything. So the loop
+is rewritten to reduce each layer's gradient by itself. A collective cannot last from one round of a
+loop into the next, so on GPUs the loop is *pipelined*: each round sends the gradient of the round
+before, beside its own compute. The first round, which has nothing to send, runs before the loop.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from dpjax._jaxpr import primitives
+from dpjax._jaxpr.interpret import bind, interpret, rescan
+from dpjax._runtime.compat import scan_layout
+from dpjax._schedule.order import scheduled
+
+Arrays = dict[int, jax.Array]
+"""By the number of the program's result."""
+Layer = Callable[[list[Any], Arrays], tuple[list[Any], Arrays]]
+"""One round of a scan, which also gives the gradients to be reduced."""
+
+
+class Stacks(NamedTuple):
+    """The gradients that one scan stacks."""
+
+    results: dict[int, int]
+    """Each one's place among the scan's results."""
+    dtypes: dict[int, Any]
+    """What a layer of each can be held in, before and after its reduction."""
+    reduce: Callable[[Arrays], Arrays]
+    """For one layer of all of them."""
+
+
+def run_with_layers(
+    jaxpr: Any, args: Sequence[Any], scans: Mapping[int, Stacks], earlier: Arrays, pipeline: bool
+) -> list[Any]:
+    """The program's results, with `earlier` added to them.
+
+    `scans` goes by the numbers in `Origin.stack`. Their stacks are reduced after that addition.
+    """
+    numbers, reduced = itertools.count(), {}
+
+    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        if eqn.primitive.name in primitives.PLAIN_CALLS and scans:
+            return interpret(primitives.callee(eqn), args, rule)
+        if not (stacks := eqn.primitive is lax.scan_p and scans.get(next(numbers))):
+            return bind(eqn, args)
+        own, dtypes = stacks.results, stacks.dtypes
+
+        def layer(operands: list[Any], before: Arrays) -> tuple[list[Any], Arrays]:
+            results = interpret(eqn.params["jaxpr"], operands, bind)
+            sums = {i: before[i] + results[n] if before else results[n] for i, n in own.items()}
+            return results, {i: x.astype(dtypes[i]) for i, x in sums.items()}
+
+        def reduce(sums: Arrays) -> Arrays:
+            return {i: x.astype(dtypes[i]) for i, x in stacks.reduce(sums).items()}
+
+        def at_once(operands: list[Any], before: Arrays) -> tuple[list[Any], Arrays]:
+            results, sums = layer(operands, before)
+            return results, reduce(sums)
+
+        before = {i: earlier[i] for i in own if i in earlier}
+        if pipeline:
+            results, totals = _pipelined(eqn, args, layer, before, reduce)
+        else:
+            results, totals = rescan(eqn, args, at_once, before)
+        reduced.update(totals)
+        return results
+
+    results = interpret(jaxpr, args, rule)
+    return [
+        reduced[i].astype(x.dtype) if i in reduced else earlier[i] + x if i in earlier else x
+        for i, x in enumerate(results)
+    ]
+
+
+def _pipelined(
+    eqn: core.JaxprEqn, args: list[Any], layer: Layer, before: Arrays, reduce: Callable[..., Arrays]
+) -> tuple[list[Any], Arrays]:
+    consts, carried = scan_layout(eqn)
+    length, reverse = eqn.params["length"], eqn.params["reverse"]
+
+    def compute(carry: list[Any], index: Any) -> tuple[list[Any], list[Any], Arrays]:
+        # The stacks are indexed here: leaving out the first round's part would copy them.
+        xs, earlier = jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
+            (args[consts + carried :], before),
+        )
+        results, sums = layer([*args[:consts], *carry, *xs], earlier)
+        return results[:carried], results[carried:], sums
+
+    def body(state: tuple[int, list[Any], Arrays], _: None) -> Any:
+        index, carry, unsent = state
+        (carry, ys, sums), totals = scheduled(
+            lambda: (compute(carry, index), reduce(unsent)), in_loop=True
+        )
+        return (index + step, carry, sums), (ys, totals)
+
+    def joined(earlier: jax.Array, later: jax.Array) -> jax.Array:
+        return jnp.concatenate([later, earlier] if reverse else [earlier, later])
+
+    start, step = (length - 1, -1) if reverse else (0, 1)
+    carry, first, unsent = compute(args[consts : consts + carried], start)
+    options = {"length": length - 1, "reverse": reverse, "unroll": eqn.params["unroll"]}
+    (_, carry, unsent), (ys, totals) = lax.scan(body, (start + step, carry, unsent), **options)
+    ys = [joined(lax.expand_dims(y, [0]), rest) for y, rest in zip(first, ys, strict=True)]
+    return [*carry, *ys], {i: joined(totals[i], x[None]) for i, x in reduce(unsent).items()}

@@ -1,0 +1,223 @@
+"""The program that GPUs get, with its barriers, pipelined scans and bfloat16 sums, run on CPUs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+import dpjax
+from tests.loss.catalogue import EVERY, make_batch, make_params
+from tests.oracle import assert_close, by_hand, mesh_of, mine, normal, on_each, train, train_plainly
+
+pytestmark = pytest.mark.usefixtures("as_on_gpus")
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(5.0), optax.sgd(0.5, 0.9))
+
+
+def layer(x, own):
+    scores = jax.nn.softmax(jnp.einsum("bqd,bkd->bqk", x @ own["w"], x))
+    return x + jnp.tanh(scores @ x @ own["v"] + own["b"]), x.mean((1, 2))
+
+
+def unrolled(x, layers):
+    for i in range(len(layers["w"])):
+        x = layer(x, jax.tree.map(lambda w, i=i: w[i], layers))[0]
+    return x, jnp.zeros((1, len(x)))
+
+
+def twice(x, layers):
+    return lax.scan(layer, lax.scan(layer, x, layers)[0], layers)
+
+
+STACKS = {
+    "scan": lambda x, layers: lax.scan(layer, x, layers),
+    "reversed": lambda x, layers: lax.scan(layer, x, layers, reverse=True, unroll=2),
+    "remat": lambda x, layers: lax.scan(jax.checkpoint(layer), x, layers),
+    "jit": jax.jit(lambda x, layers: lax.scan(layer, x, layers)),
+    "twice": twice,
+    "unrolled": unrolled,
+}
+
+
+def decoder(stack, dtype=jnp.float32):
+    def losses(params, ids):
+        params = jax.tree.map(lambda w: w.astype(dtype), params)
+        x, sizes = STACKS[stack](params["table"][ids], params["layers"])
+        logits = (x @ (params["head"] if "head" in params else params["table"].T)).astype(float)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, ::-1]).mean(1) + (
+            jnp.arange(len(sizes)) @ sizes
+        )
+
+    return losses
+
+
+def weights(depth=3, tied=False):
+    layers = {"w": normal(0, depth, 8, 8) / 3, "v": normal(1, depth, 8, 8) / 3}
+    params = {"layers": layers | {"b": normal(2, depth, 8)}, "table": normal(3, 257, 8) / 2}
+    return params if tied else params | {"head": normal(4, 8, 257) / 3}
+
+
+def tokens(seed, rows=13):
+    return np.random.default_rng(seed).integers(257, size=(rows, 3))
+
+
+def check(losses, params, devices=4, optimizer=OPTIMIZER, **options):
+    batches, options = [tokens(0), tokens(1)], {"bucket_bytes": 256} | options
+    expected = train_plainly(lambda p, x: losses(p, x).mean(), optimizer, params, batches)
+    state, found = train(losses, optimizer, params, batches, mesh=mesh_of(devices), **options)
+    assert_close((state.params, found), expected, 2e-5)
+
+
+@pytest.mark.everywhere
+@pytest.mark.interpreters
+@pytest.mark.parametrize("stack", STACKS)
+def test_layers_give_the_one_device_result(stack):
+    check(decoder(stack), weights())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"accumulate": 2},
+        {"shard_optimizer": True},
+        {"shard_optimizer": True, "accumulate": 3, "skip_nonfinite": True},
+        {"sparse": ["table"], "optimizer": optax.sgd(0.5)},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_give_the_one_device_result(options):
+    check(decoder("scan"), weights(), **options)
+
+
+@pytest.mark.newest
+@settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.integers(1, 4), st.booleans(), st.integers(2, 8), st.sampled_from(["auto", 64, 2048]))
+def test_any_depth_and_bucket_size(depth, tied, devices, size):
+    check(decoder("scan"), weights(depth, tied), devices, bucket_bytes=size)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", list(EVERY)[::8])
+def test_losses_as_people_write_them(name):
+    loss, params, batches = EVERY[name], make_params(), [make_batch(13)]
+    options = {"mesh": mesh_of(4), "global_batch": True}
+    state, losses = train(loss, OPTIMIZER, params, batches, **options)
+    expected = train_plainly(lambda p, x: loss(p, x).mean(), OPTIMIZER, params, batches)
+    assert_close((state.params, losses), expected, 1e-4)
+
+
+def test_prints_and_writes_happen_once_and_in_order(capsys):
+    def losses(params, x):
+        total = jax.new_ref(jnp.zeros(()))
+        for number, w in enumerate(params):
+            total[...] = 2 * total[...] + number
+            jax.debug.print("layer {}", total[...])
+            x = jnp.tanh(x @ w) + total[...]
+        return x**2
+
+    params, x = [normal(i, 8, 8) for i in range(3)], normal(3, 4, 8)
+    expected = jax.grad(lambda p: losses(p, x).mean())(params)
+    jax.effects_barrier(), capsys.readouterr()
+    assert_close(
+        dpjax.value_and_grad(losses, mesh=mesh_of(2), global_batch=False)(params, x)[1],
+        expected,
+        1e-4,
+    )
+    jax.effects_barrier()
+    printed = sorted(capsys.readouterr().out.splitlines())
+    assert printed == [f"layer {total}.0" for total in (0, 0, 1, 1, 4, 4)]
+
+
+def linear(w, x):
+    return (w.astype(jnp.bfloat16) * x).astype(jnp.float32).sum(1)
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize(("devices", "sharded"), [(8, False), (8, True), (3, False), (2, True)])
+def test_bfloat16_gradients_are_sent_narrow_and_added_in_float32(devices, sharded):
+    mesh = mesh_of(devices)
+    x = normal(0, mesh.size, 301).astype(jnp.bfloat16)
+    x[:, 0] = [256] + [1] * (mesh.size - 1)  # In bfloat16, 256 + 1 is 256.
+    init, step = dpjax.make_train_step(linear, optax.sgd(1.0), mesh=mesh, shard_optimizer=sharded)
+    state, batch = init(np.zeros(301)), by_hand(x, [True] * len(x), mesh)
+    assert "bfloat16" in str(step.explain(state, batch))
+    total = x.astype(np.float32).sum(0)
+    total = total if sharded else total.astype(jnp.bfloat16).astype(np.float32)
+    assert_close(step(state, batch)[0].params, -total / mesh.size)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda w, x: (w * x).sum(1),
+        lambda w, x: linear(w, x) + (w * x).sum(1),
+        lambda w, x: linear(w * 0.3, x),
+        lambda w, x: (w.astype(jnp.float16) * x.astype(jnp.float16)).astype(jnp.float32).sum(1),
+    ],
+)
+def test_a_gradient_with_more_bits_stays_in_float32(loss_fn):
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), mesh=mesh_of(4))
+    x = normal(0, 4, 301).astype(jnp.bfloat16)
+    assert "bfloat16" not in str(step.explain(init(np.zeros(301)), x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stack", "tied"), [("scan", False), ("unrolled", True)])
+def test_mixed_precision_is_as_close_to_float32_as_under_plain_jit(stack, tied):
+    params, ids, mesh = weights(tied=tied), tokens(0, 64), mesh_of(8)
+    exact = jax.grad(lambda p: decoder(stack)(p, ids).mean())(params)
+    losses = decoder(stack, jnp.bfloat16)
+
+    def error(grads):
+        return optax.tree.norm(optax.tree.sub(jax.device_get(grads), exact)) / optax.tree.norm(
+            exact
+        )
+
+    plain = jax.jit(jax.grad(lambda p, ids: losses(p, ids).mean()))
+    theirs = plain(params, jax.device_put(ids, jax.NamedSharding(mesh, jax.P("data"))))
+    ours = dpjax.value_and_grad(losses, mesh=mesh, bucket_bytes=256)(params, ids)[1]
+    assert 0 < error(ours) <= error(theirs)
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize(("method", "share"), [("auto", 1), ("auto", 3), ("sum", 1)])
+def test_a_ragged_gather_and_its_gradient_have_no_loop(method, share):
+    mesh, rows = mesh_of(4), 3000
+    x, counts = normal(0, mesh.size, rows, 16), np.arange(mesh.size) * 300
+    options = {"capacity": mesh.size * rows // share, "method": method}
+
+    def gather(x, count):
+        def values(x):
+            return dpjax.all_gather_ragged(x, count, "data", **options).values
+
+        def both(x):
+            return values(x), jax.grad(lambda x: (values(x) ** 2).sum() / 2 / mesh.size)(x)
+
+        assert "while" not in str(jax.make_jaxpr(both)(x))
+        return both(x)
+
+    real = np.arange(rows) < counts[:, None]
+    for device, (values, grad) in zip(
+        mesh.local_devices, on_each(gather, mesh, x, counts), strict=True
+    ):
+        me = list(mesh.devices).index(device)
+        assert_close(values, np.pad(x[real], [(0, len(values) - counts.sum()), (0, 0)]), 0)
+        assert_close(grad, x[me] * real[me, :, None])
+
+
+@pytest.mark.parametrize("value", ["0", " Off"])
+def test_one_switch_turns_the_schedule_off(value, monkeypatch):
+    def barriers():
+        init, step = dpjax.make_train_step(decoder("scan"), OPTIMIZER, mesh=mesh_of(4))
+        return step.lower(init(weights()), mine(tokens(0))).as_text().count("optimization_barrier")
+
+    assert barriers() > 2
+    monkeypatch.setenv("DPJAX_SCHEDULING", value)
+    assert barriers() == 0
+    monkeypatch.setenv("DPJAX_SCHEDULING", "maybe")
+    with pytest.raises(ValueError, match="DPJAX_SCHEDULING=maybe is not valid"):
+        barriers()
