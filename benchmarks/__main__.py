@@ -7,6 +7,7 @@ import sys
 from benchmarks.harness import driver
 from dpjax._launch.resources import has_cuda_plugin
 
+COMPILED_FOR_GPUS = ["gpu.schedules", "gpu.xla_estimate", "gpu.scaling"]
 NAMES = [
     "step",
     "step.links",
@@ -14,19 +15,18 @@ NAMES = [
     "step.ablations",
     "step.compiling",
     "convergence.accuracy",
-    "gpu.schedules",
+    *COMPILED_FOR_GPUS,
     "gather",
     "sparse",
     "losses",
     "faults",
-    "gpu.scaling",  # This and the plots read the others' results.
-    "plots",
+    "plots",  # They read the others' results.
 ]
 
 
 def main() -> None:
     driver.arguments(__doc__).parse_args()
-    lacking = {} if has_cuda_plugin() else {"gpu.schedules": "dpjax[explain]"}
+    lacking = {} if has_cuda_plugin() else dict.fromkeys(COMPILED_FOR_GPUS, "dpjax[explain]")
     lacking |= dict.fromkeys(["step.links", "faults"], "root") if os.geteuid() else {}
     failed = []
     for name in NAMES:

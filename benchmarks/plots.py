@@ -43,10 +43,27 @@ def buckets(axes: Any, results: dict[str, Any]) -> None:
 
 def scaling(axes: Any, results: dict[str, Any]) -> None:
     for number, (name, column) in enumerate(results["Projected efficiency"].items()):
-        style = f"C{number // 2}" + ("o-", "o--")[number % 2]
+        style = f"C{number // 3}" + ("o-", "o--", "o:")[number % 3]
         axes.plot(list(column), list(column.values()), style, label=name)
-    axes.plot(["4"], [60.88 / 20.78 / 4], "k*", markersize=12, label="published SE-ResNeXt-152")
     axes.set(xlabel="GPUs", ylabel="efficiency", ylim=(0, 1.05))
+
+
+def timeline(axes: Any, results: dict[str, Any]) -> None:
+    """Two rows for each step: what the GPU does, and what its link does."""
+    rows = []
+    for name, step in results["steps"].items():
+        parts = [
+            ("compute", "C0", [(0, step["step"])], 0),
+            ("waiting for the link", "C3", step["stalls"], 0),
+            ("a collective", "C2", step["transfers"], 1),
+        ]
+        for label, colour, spans, row in parts:
+            bars = [(1e3 * start, 1e3 * (end - start)) for start, end in spans]
+            place = len(rows) + row - 0.4, 0.8
+            axes.broken_barh(bars, place, facecolor=colour, label=None if rows else label)
+        rows += [name, "its link"]
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set(xlabel="ms", ylim=(len(rows) - 0.4, -0.6))
 
 
 PLOTS = {
@@ -54,6 +71,7 @@ PLOTS = {
     "links": (overheads, "Two hosts at 1 Gbit/s"),
     "buckets": (buckets, "Fixed bucket sizes"),
     "scaling": (scaling, "A projection, not a measurement"),
+    "timeline": (timeline, "GPT-2 small on 8 H100s at 50 GB/s, modelled"),
 }
 
 

@@ -1,1 +1,1 @@
-"""What can be said about GPUs without one: compiled schedules and a projection."""
+"""Steps on GPUs: modelled without one, and measured where there is one."""

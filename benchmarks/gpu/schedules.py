@@ -1,50 +1,47 @@
-"""How much of the gradient XLA overlaps on eight H100s. It compiles, and needs no GPU."""
+"""dpjax beside plain JAX on H100s, by the timeline. It compiles, and needs no GPU."""
 
+import collections
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
+from benchmarks.gpu import programs
 from benchmarks.harness import driver
-from benchmarks.workloads import models, networks_jax
-from dpjax._inspect.h100 import imagined_mesh
-from dpjax._inspect.hlo import compiled_collectives, overlapped
 
-TUNED = {
-    f"plain JAX, scheduler on, combining {size} MiB": {
-        "xla_gpu_enable_latency_hiding_scheduler": True,
-        "xla_gpu_all_reduce_combine_threshold_bytes": size << 20,
-    }
-    for size in (8, 32)
-}
+MODELS = ["gpt-2", "decoder", "scanned", "resnext"]
+BANDWIDTHS = [350e9, 50e9]
 
 
-def lowered(model: str, mesh: Mesh, options: dict[str, Any] | None, gpu: bool = True) -> Any:
-    """dpjax's step, or with `options` for the compiler the step by `pmean`."""
-    params = [jax.ShapeDtypeStruct(shape, np.float32) for shape in models.shapes(model)]
-    batch = tuple(
-        jax.ShapeDtypeStruct((mesh.size * len(x), *x.shape[1:]), x.dtype)
-        for x in models.rows(model, 0, gpu)
-    )
-    if options is None:
-        init, step = networks_jax.ours(model, mesh=mesh)
-        return step.lower(jax.eval_shape(init, params), batch)
-    state = params, jax.eval_shape(networks_jax.optimizer(model).init, params)
-    return networks_jax.plain(model, "pmean", mesh, options).lower(state, batch)
+def peers(model: str) -> list[str]:
+    """Under `jit`, SE-ResNeXt's BatchNorm is synchronised: far slower, and so not tuned."""
+    names = [f"{name}, {tuning}" for name in ("pmean", "jit") for tuning in programs.TUNINGS]
+    return [x for x in names if model != "resnext" or x.startswith("pmean") or x == "jit, default"]
+
+
+def compare(model: str, gpus: int) -> dict[str, dict[str, Any]]:
+    compiled = {name: programs.compiled(model, gpus, name) for name in ["dpjax", *peers(model)]}
+    tables: dict[str, dict[str, Any]] = {}
+    for bandwidth in BANDWIDTHS:
+        played = {name: program.play(bandwidth) for name, program in compiled.items()}
+        ours, best = played["dpjax"], min(peers(model), key=lambda name: played[name].step)
+        tables[f"Modelled ms at {bandwidth / 1e9:g} GB/s (hidden)"] = {
+            **{name: f"{1e3 * x.step:.2f} ({x.hidden:.0%})" for name, x in played.items()},
+            "dpjax against the best": f"{ours.step / played[best].step:.3f}",
+        }
+    tables["Sent by each GPU, MB"] = {name: x.sent_bytes / 1e6 for name, x in played.items()}
+    tables["Peak memory, GB"] = {name: f"{x.peak_bytes / 1e9:.2f}" for name, x in compiled.items()}
+    return tables
 
 
 def main() -> None:
-    args = driver.arguments(__doc__).parse_args()
-    mesh, shares = imagined_mesh(8), {}
-    for model in ["gpt"] if args.quick else ["gpt", "gpt-2", "resnext"]:
-        shares[model] = {
-            name: overlapped(
-                compiled_collectives(lowered(model, mesh, options).compile().as_text())
-            )
-            for name, options in {"dpjax": None, "plain JAX": {}, **TUNED}.items()
-        }
-    tables = {"Share of the bytes beside a product or convolution": shares}
+    parser = driver.arguments(__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS)
+    args = parser.parse_args()
+    tables: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for model in args.models or (["scanned"] if args.quick else MODELS):
+        for gpus in [8] if args.quick else [8, 64]:
+            for title, column in compare(model, gpus).items():
+                tables[title][f"{model} on {gpus}"] = column
     driver.report("schedules", args.out, tables, versions=[f"jax {jax.__version__}"])
 
 

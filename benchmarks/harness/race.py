@@ -11,6 +11,8 @@ from benchmarks.harness import driver
 
 # For each timing: about a quarter of a second on a core.
 STEPS = {"deep": 30, "wide": 3, "cnn": 6, "gpt": 1, "resnext": 1, "gpt-2": 1}
+# SE-ResNeXt amplifies rounding (see docs/performance.md), and GPT-2 computes in bfloat16.
+_TOLERANCES = {"resnext": 0.2, "gpt-2": 0.05}
 _UNLIKE = ("no communication", "alone", "sockets", "forward", "gradient")
 
 
@@ -29,8 +31,7 @@ class Race:
             first = self._expected.setdefault(len(job.workers), moved)
             error = float(np.linalg.norm(moved - first) / np.linalg.norm(first))
             self.error = max(self.error, error)
-            # Changing the last bit of SE-ResNeXt's inputs changes its first update by 15%.
-            if not error < (0.2 if self.model == "resnext" else 0.01):
+            if not error < _TOLERANCES.get(self.model, 0.01):
                 raise SystemExit(f"{self.model}: {variant}, {name} ends {error:.1%} off")
         self.timers[f"{variant}, {name}"] = functools.partial(self._time, name, job, variant)
 

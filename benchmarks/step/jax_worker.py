@@ -18,6 +18,10 @@ from benchmarks.harness import worker
 from benchmarks.harness.jax_job import join, version  # noqa: F401
 from benchmarks.harness.worker import memory  # noqa: F401
 from benchmarks.workloads import models, networks_jax
+from dpjax._core.topology import link_of
+from dpjax._inspect.explain import peak_bytes
+from dpjax._inspect.hlo import parse
+from dpjax._inspect.timeline import play
 
 runners: dict[str, Callable[[int], object]] = {}
 lowerers: dict[str, Callable[[], Any]] = {}
@@ -136,6 +140,10 @@ def program(variant: str) -> str:
 
 def peak(variant: str) -> float:
     """The compiled step's arguments, results and temporaries, in MB."""
-    m = lowerers[variant]().compile().memory_analysis()
-    sizes = m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes
-    return (sizes - m.alias_size_in_bytes) / 1e6
+    return peak_bytes(lowerers[variant]().compile()) / 1e6
+
+
+def modelled(variant: str) -> float:
+    """The timeline's milliseconds, for H100s on NVLink."""
+    module, devices = parse(lowerers[variant]().compile().as_text()), jax.device_count()
+    return 1e3 * play(module, devices, link_of("gpu", devices).bandwidth).step

@@ -29,7 +29,7 @@ def build(name: str, variant: str) -> np.ndarray:
             gradient_as_bucket_view=True,
             static_graph=True,
         )
-    if name == "resnext":
+    if name in models.WITH_ADAM:
         adam = {"lr": models.ADAM_RATE, "eps": models.ADAM_EPSILON}
         optimizer = torch.optim.Adam(model.parameters(), **adam, fused=True)
     else:

@@ -11,6 +11,7 @@ RATE, MOMENTUM = 0.01, 0.9
 ADAM_RATE, ADAM_EPSILON = 1e-4, 1e-3
 WIDTHS = {"deep": [64] * 101, "wide": [1280] * 7}
 GROUPS, GPU_IMAGE = 64, 224
+LEAVES_PER_LAYER = 12
 
 
 class GPT(NamedTuple):
@@ -20,12 +21,18 @@ class GPT(NamedTuple):
     vocabulary: int
     length: int
     tied: bool
+    half: bool = False
+    """Whether it computes in bfloat16, from float32 parameters."""
+    scanned: bool = False
 
 
 GPTS = {
     "gpt": GPT(6, 256, 4, 1024, 128, tied=False),
-    "gpt-2": GPT(12, 768, 12, 50304, 1024, tied=True),
+    "gpt-2": GPT(12, 768, 12, 50304, 1024, tied=True, half=True),
+    "decoder": GPT(12, 768, 12, 32768, 1024, tied=False, half=True),
+    "scanned": GPT(12, 768, 12, 32768, 1024, tied=False, half=True, scanned=True),
 }
+WITH_ADAM = ("gpt-2", "decoder", "scanned", "resnext")
 
 
 def blocks() -> Iterator[tuple[int, int, int]]:
@@ -49,11 +56,12 @@ def shapes(model: str) -> list[Shape]:
     if model == "cnn":
         return conv(5, 1, 16) + conv(5, 16, 32) + dense(7 * 7 * 32, 128, 10)
     if model in GPTS:
-        layers, d, _, vocabulary, length, tied = GPTS[model]
+        layers, d, _, vocabulary, length, tied, _, scanned = GPTS[model]
         norm: list[Shape] = [(d,), (d,)]
         layer = norm + dense(d, 3 * d) + dense(d, d) + norm + dense(d, 4 * d, d)
         head = [] if tied else [(d, vocabulary)]
-        return [(vocabulary, d), (length, d), *layer * layers, *norm, *head]
+        body = [(layers, *shape) for shape in layer] if scanned else layer * layers
+        return [(vocabulary, d), (length, d), *body, *norm, *head]
     if model == "resnext":
         found = conv(3, 3, 64) + conv(3, 64, 64) + conv(3, 64, 128)
         for channels, f, stride in blocks():

@@ -1,7 +1,7 @@
 """The benchmark's networks in JAX, and their hand-written data-parallel steps."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -19,7 +19,7 @@ Norm = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def optimizer(model: str) -> optax.GradientTransformation:
-    if model == "resnext":
+    if model in models.WITH_ADAM:
         return optax.adam(models.ADAM_RATE, eps=models.ADAM_EPSILON)
     return optax.sgd(models.RATE, models.MOMENTUM)
 
@@ -82,17 +82,26 @@ def resnext(p: Params, x: jax.Array) -> jax.Array:
 
 
 def gpt(p: Params, tokens: jax.Array, size: models.GPT) -> jax.Array:
-    def norm(x: jax.Array) -> jax.Array:
-        return nn.standardize(x) * (1 + next(p)) + next(p)
+    def norm(p: Params, x: jax.Array) -> jax.Array:
+        return nn.standardize(x.astype(jnp.float32)).astype(x.dtype) * (1 + next(p)) + next(p)
 
-    table = next(p)
-    x = table[tokens] + next(p)
-    for _ in range(size.layers):
-        qkv = dense(p, norm(x)).reshape(*tokens.shape, 3, size.heads, -1)
+    def cast(params: Iterable[jax.Array]) -> Params:
+        return (x.astype(jnp.bfloat16) if size.half else x for x in params)
+
+    def layer(x: jax.Array, params: list[jax.Array]) -> tuple[jax.Array, None]:
+        p = cast(params)
+        qkv = dense(p, norm(p, x)).reshape(*tokens.shape, 3, size.heads, -1)
         mixed = jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=2), is_causal=True)
         x += dense(p, mixed.reshape(x.shape))
-        x += dense(p, nn.gelu(dense(p, norm(x))))
-    return norm(x) @ (table.T if size.tied else next(p))
+        return x + dense(p, nn.gelu(dense(p, norm(p, x)))), None
+
+    table, positions = cast([next(p), next(p)])
+    x = table[tokens] + positions
+    for _ in range(1 if size.scanned else size.layers):
+        params = list(itertools.islice(p, models.LEAVES_PER_LAYER))
+        x, _ = jax.lax.scan(layer, x, params) if size.scanned else layer(x, params)
+    p = cast(p)
+    return (norm(p, x) @ (table.T if size.tied else next(p))).astype(jnp.float32)
 
 
 def losses(model: str, norm: Norm, params: list[jax.Array], batch: Any) -> jax.Array:

@@ -93,7 +93,8 @@ class Model(torch.nn.Module):
         if self.name == "resnext":
             return resnext(p, x.permute(0, 3, 1, 2))
         if self.name in models.GPTS:
-            return gpt(p, x, models.GPTS[self.name])
+            size = models.GPTS[self.name]
+            return gpt((w.bfloat16() for w in p) if size.half else p, x, size).float()
         for _ in self.flat[::2]:
             x = dense(p, x).tanh_()
         return x

@@ -18,8 +18,10 @@ def test_the_doctor_finds_every_collective_right():
     assert status == 0, output
 
 
-@pytest.mark.parametrize("name", ["options", "models"])
+@pytest.mark.parametrize("name", ["options", "schedule", "models"])
 def test_steps_give_the_one_device_result(name):
+    if name == "schedule" and GPUS < 2:
+        pytest.skip("needs two GPUs")
     output = succeed("tests/scripts/in_job.py", f"tests/step/test_{name}.py", cwd=ROOT, **ON_GPUS)
     assert len(re.findall(r"\d+ passed", output)) == GPUS, output
 
