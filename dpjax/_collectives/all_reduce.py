@@ -105,6 +105,7 @@ def reduce_buckets(
     reduce: Callable[[Bucket, dict[Any, jax.Array]], dict[Any, Any]],
     in_order: bool = False,
     first_number: int = 0,
+    scope: str = "dpjax_all_reduce",
 ) -> dict[Any, Any]:
     """`leaves` in their accumulation dtypes, with `reduce` applied to those of each bucket.
 
@@ -121,7 +122,7 @@ def reduce_buckets(
         if in_order and previous:
             parts, previous = lax.optimization_barrier((parts, previous))
             results |= previous
-        with jax.named_scope(f"dpjax_bucket_{number}"):
+        with jax.named_scope(f"{scope}_{number}"):
             previous = reduce(bucket, dict(zip(bucket.leaves, parts, strict=True)))
         results |= previous
     return results

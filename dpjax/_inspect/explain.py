@@ -81,14 +81,14 @@ def _modelled(timeline: Timeline, collectives: Sequence[Collective]) -> str:
     def ms(seconds: float) -> str:
         return f"{1e3 * seconds:,.2f} ms"
 
-    exposed = ms(timeline.exposed)
+    exposed, hidden = ms(timeline.exposed), f", {timeline.hidden:.0%} hidden" * bool(collectives)
     if worst := max(collectives, key=lambda c: timeline.waits.get(c.name, 0), default=None):
-        owner = f" of {worst.scope.removeprefix('dpjax_')}" * bool(worst.scope)
+        owner = f" in {worst.scope}" * bool(worst.scope)
         exposed += f", most of all behind the {worst.kind}{owner}" * (worst.name in timeline.waits)
     rows = {
         "step": ms(timeline.step),
         "compute": ms(timeline.compute),
-        "communication": f"{ms(timeline.communication)}, {timeline.hidden:.0%} hidden",
+        "communication": ms(timeline.communication) + hidden,
         "exposed": exposed,
         "sent by each GPU": f"{timeline.sent_bytes / 1e6:,.1f} MB",
     }

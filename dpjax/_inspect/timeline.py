@@ -8,6 +8,7 @@ Whatever time they wait there is *exposed*, and the rest of the communication is
 Left out: that NCCL takes cores from the kernels beside it, stragglers, and the host.
 """
 
+import collections
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Timeline:
     communication: float = 0.0
     sent_bytes: float = 0.0
     waits: dict[str, float] = dataclasses.field(default_factory=dict)
-    """The exposed time, by the name of the collective that was waited for."""
+    """The exposed time, by the name of the collective that had the link meanwhile."""
     transfers: list[Span] = dataclasses.field(default_factory=list)
     stalls: list[Span] = dataclasses.field(default_factory=list)
     open_loops: set[str] = dataclasses.field(default_factory=set)
@@ -73,6 +74,7 @@ class _Player:
         self.module, self.devices, self.bandwidth = module, devices, bandwidth
         self.timeline, self.link_free = Timeline(bandwidth), 0.0
         self.collectives = {c.name: c for c in collectives_of(module)}
+        self.queue: collections.deque[tuple[str, Span]] = collections.deque()
         self.kernels: dict[str, float] = {}
         self.within = functools.cache(self._within)
 
@@ -84,17 +86,17 @@ class _Player:
 
     def run(self, computation: str, weight: int) -> None:
         """Plays it once, and counts what is sent and waited for `weight` times."""
-        pending: dict[str, list[tuple[str, float]]] = {}
+        pending: dict[str, float] = {}  # When each started collective will end.
         for op in self.module[computation]:
             inner = [x for name in op.called for x in self.within(name)]
             if op.opcode.endswith("-done"):
-                self.wait(pending.pop(op.operands[0].name, []), weight)
+                self.wait(pending.pop(op.operands[0].name, 0), weight)
             elif op.opcode in ("while", "call"):
                 self.loop(op, weight)
             elif op.opcode == "conditional":
                 self.run(max(op.called, key=self.duration), weight)
             elif op.name in self.collectives or inner:
-                pending[op.name] = [self.send(x, weight) for x in inner or [op]]
+                pending[op.name] = max(self.send(x, weight) for x in inner or [op])
                 # jax 0.10 prints a blocking collective as a start and a done too.
                 if not op.opcode.endswith("-start") or '"is_sync":true' in op.attributes:
                     self.wait(pending.pop(op.name), weight)
@@ -118,7 +120,7 @@ class _Player:
         alone.run(computation, 1)
         return alone.timeline.step
 
-    def send(self, op: Instruction, weight: int) -> tuple[str, float]:
+    def send(self, op: Instruction, weight: int) -> float:
         timeline = self.timeline
         nbytes = sent_bytes(self.collectives[op.name], group_size(op, self.devices))
         start = max(timeline.step, self.link_free)
@@ -127,12 +129,15 @@ class _Player:
         timeline.transfers.append(Span(start, self.link_free))
         timeline.communication += weight * seconds
         timeline.sent_bytes += weight * nbytes
-        return op.name, self.link_free
+        self.queue.append((op.name, timeline.transfers[-1]))
+        return self.link_free
 
-    def wait(self, ends: list[tuple[str, float]], weight: int) -> None:
+    def wait(self, end: float, weight: int) -> None:
         timeline = self.timeline
-        for name, end in ends:
-            if end > timeline.step:
-                timeline.waits[name] = timeline.waits.get(name, 0) + weight * (end - timeline.step)
-                timeline.stalls.append(Span(timeline.step, end))
-                timeline.step = end
+        if end > timeline.step:
+            timeline.stalls.append(Span(timeline.step, end))
+        while self.queue and self.queue[0][1].end <= end:
+            name, transfer = self.queue.popleft()
+            if (seconds := transfer.end - timeline.step) > 0:
+                timeline.waits[name] = timeline.waits.get(name, 0) + weight * seconds
+                timeline.step = transfer.end

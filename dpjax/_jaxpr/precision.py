@@ -21,7 +21,7 @@ from dpjax._jaxpr.propagate import Analysis
 class _Precision(enum.IntEnum):
     ZERO = 0
     BFLOAT16 = 1
-    """A value that was in bfloat16, or a sum of such, as for a parameter that is used twice."""
+    """Numbers that were in bfloat16. A float32 sum of them has more bits, and is not."""
     HIGHER = 2
 
 
@@ -45,9 +45,10 @@ class _Precisions(Analysis[_Precision]):
         name, result = eqn.primitive.name, _Precision.HIGHER
         if name in primitives.IDENTITIES and len(args) == len(eqn.outvars):
             return args
+        adds_zero = name in primitives.ADDING and _Precision.ZERO in args
         if eqn.primitive is lax.convert_element_type_p:
             result = _Precision.BFLOAT16 if _is_bfloat16(eqn.invars[0]) else args[0]
-        elif name in primitives.REARRANGING or name in primitives.ADDING:
+        elif name in primitives.REARRANGING or name in primitives.JOINING or adds_zero:
             result = max(args)
         elif eqn.primitive is lax.select_n_p:
             result = max(args[1:])

@@ -101,7 +101,10 @@ FUSED_ATTENTION = _names("", "fused attention")
 RECASTS = _names("bitcast_convert_type polynomial", "recasts")
 """Like elementwise operations, but they may add or remove axes at the end."""
 
-ADDING = _names("add add_jaxvals complex concatenate pad stack sub")
+JOINING = _names("concatenate pad stack")
+"""They put the entries of several operands side by side."""
+
+ADDING = JOINING | _names("add add_jaxvals complex sub")
 """Linear in all operands together."""
 
 MULTIPLYING = _names("conv_general_dilated dot_general mul")
@@ -112,7 +115,7 @@ LINEAR_IN_FIRST = REARRANGING | _names("""
     stop_gradient
 """)
 
-FUSIBLE = ELEMENTWISE | IDENTITIES | REARRANGING | _names("concatenate pad stack")
+FUSIBLE = ELEMENTWISE | IDENTITIES | REARRANGING | JOINING
 """XLA computes them inside whatever reads their result, at next to no cost."""
 
 KERNELS = _names("cond conv_general_dilated dot_general scan scatter_add while", "kernels")

@@ -37,7 +37,7 @@ class Bfloat16AllReduce(AllReduce):
         return {path: totals[path].astype(x.dtype) for path, x in grads.items()}, states
 
     def algorithm(self, link: Link) -> str:
-        return "all-to-all, all-gather"
+        return f"{_first_steps(link)}, all-gather"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,11 @@ class Bfloat16ReduceScatter(ReduceScatter):
         return _summed_shard(by_place, topology.shard_axis).astype(rows.dtype)
 
     def algorithm(self, link: Link) -> str:
-        return "all-to-all"
+        return _first_steps(link)
+
+
+def _first_steps(link: Link) -> str:
+    return "all-to-all" if len(_grid(link.devices)) == 1 else "all-to-all, reduce-scatter"
 
 
 def _grid(devices: int) -> np.ndarray:

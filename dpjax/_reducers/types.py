@@ -96,7 +96,9 @@ class Communicator:
 
         # A single device has nothing to send, so packing would be all cost.
         buckets = plan_buckets(leaves, self.limits, reducers, self.chains) * (link.devices > 1)
-        return reduce_buckets(leaves, buckets, reduce, self.chains, first_number=len(self.records))
+        return reduce_buckets(
+            leaves, buckets, reduce, self.chains, len(self.records), "dpjax_bucket"
+        )
 
     def record(self, bucket: Bucket, reducer: Reducer, times: int = 1) -> None:
         dtype = np.dtype(reducer.wire or bucket.dtype)

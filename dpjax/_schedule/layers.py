@@ -6,6 +6,7 @@ loop into the next, so on GPUs the loop is *pipelined*: each round sends the gra
 before, beside its own compute. The first round, which has nothing to send, runs before the loop.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -95,19 +96,23 @@ def _pipelined(
         results, sums = layer([*args[:consts], *carry, *xs], earlier)
         return results[:carried], results[carried:], sums
 
-    def body(state: tuple[int, list[Any], Arrays], _: None) -> Any:
-        index, carry, unsent = state
-        (carry, ys, sums), totals = scheduled(
+    def stored(stacks: Any, layers: Any, index: Any) -> Any:
+        put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda stack, x: put(stack, x, index, 0), stacks, layers)
+
+    def body(state: tuple[Any, ...], _: None) -> Any:
+        index, carry, unsent, ys, totals = state
+        (carry, y, sums), total = scheduled(
             lambda: (compute(carry, index), reduce(unsent)), in_loop=True
         )
-        return (index + step, carry, sums), (ys, totals)
+        ys, totals = stored(ys, y, index), stored(totals, total, index - step)
+        return (index + step, carry, sums, ys, totals), None
 
-    def joined(earlier: jax.Array, later: jax.Array) -> jax.Array:
-        return jnp.concatenate([later, earlier] if reverse else [earlier, later])
-
-    start, step = (length - 1, -1) if reverse else (0, 1)
-    carry, first, unsent = compute(args[consts : consts + carried], start)
-    options = {"length": length - 1, "reverse": reverse, "unroll": eqn.params["unroll"]}
-    (_, carry, unsent), (ys, totals) = lax.scan(body, (start + step, carry, unsent), **options)
-    ys = [joined(lax.expand_dims(y, [0]), rest) for y, rest in zip(first, ys, strict=True)]
-    return [*carry, *ys], {i: joined(totals[i], x[None]) for i, x in reduce(unsent).items()}
+    start, end, step = (length - 1, 0, -1) if reverse else (0, length - 1, 1)
+    carry, y, unsent = compute(args[consts : consts + carried], start)
+    # Whole stacks are carried and written in place. Joining a layer to the rest would copy them.
+    ys, totals = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(length, *x.shape)), (y, unsent))
+    state = start + step, carry, unsent, stored(ys, y, start), totals
+    state, _ = lax.scan(body, state, length=length - 1, unroll=eqn.params["unroll"])
+    _, carry, unsent, ys, totals = state
+    return [*carry, *ys], stored(totals, reduce(unsent), end)

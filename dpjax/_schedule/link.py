@@ -40,12 +40,10 @@ class SimulatedLink:
             self._free = max(self._free, self.clock) + self._pace * sent(transfer.eqn)
             self.in_flight.append((transfer, self._free))
 
-    def receive(self, ahead: float = 0) -> list[Node]:
-        """The transfers that have newly ended, or will within the time `ahead`."""
-        before = len(self.arrived)
+    def receive(self, ahead: float = 0) -> None:
+        """Takes the transfers that have ended, or will within the time `ahead`, as arrived."""
         while self.in_flight and self.in_flight[0][1] <= self.clock + ahead:
             self.arrived.append(self.in_flight.popleft()[0])
-        return self.arrived[before:]
 
     def wait(self) -> None:
         self.clock = max(self.clock, self.in_flight[0][1])

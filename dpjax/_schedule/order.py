@@ -3,11 +3,18 @@
 Nothing in the backward pass needs a weight's gradient, so XLA puts those off, and starts a
 collective only as early as NVLink would need. Here the order is fixed by ties (see `graph.py`):
 
-1. As soon as a bucket's gradients exist, they are tied to the next *kernel*, such as a matrix
-   product, of the backward pass. XLA starts the bucket's first *transfer*, or collective, there.
-2. Its later transfers are tied to later kernels, by a simulation of the link (see `link.py`).
+1. The backward pass is cut into *stages*, each at a *kernel* such as a matrix product. As soon as a
+   bucket's gradients exist, they are tied to the next stage. XLA starts the bucket's first
+   *transfer*, or collective, there.
+2. Its later transfers are tied to later stages, by a simulation of the link (see `link.py`).
 3. After the backward pass, parameters are updated in the order that their buckets arrive, beside
    the transfers that are still under way.
+
+For three layers, where each bucket takes an all-to-all and an all-gather, with `|` for a tie:
+
+    compute   layer 3 | layer 2      | layer 1      | update 3     | update 2     | update 1
+    link              | all-to-all 3 | all-gather 3 | all-gather 2 | all-gather 1 |
+                                       all-to-all 2   all-to-all 1
 """
 
 import collections
@@ -22,12 +29,13 @@ from dpjax._core.dtypes import is_inexact
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import shape_of
-from dpjax._jaxpr.propagate import union
 from dpjax._schedule.graph import Graph, Node, Value, inputs_of, run, sources, tie
 from dpjax._schedule.link import SimulatedLink, duration, has_collectives, sent
 
-_TRANSFERS = ("dpjax_bucket", "dpjax_shards")
-"""The named scopes whose collectives are placed."""
+Transfers = frozenset[Node]
+_NONE: Transfers = frozenset()
+_SCOPES = ("dpjax_bucket", "dpjax_shards")
+"""The named scopes whose collectives are placed. The loss's own are part of its compute."""
 _SHARE_OF_BACKWARD = 0.7
 """The simulated link takes this much of it. The rest is slack: ties exist only between stages."""
 _LOOKAHEAD = 0.25
@@ -39,88 +47,127 @@ def scheduled(fn: Callable[[], PyTree], in_loop: bool = False) -> PyTree:
     # Outside a loop, XLA would merge an inlined `jax.checkpoint` with the forward pass.
     graph = Graph(fn, primitives.is_plain_call if in_loop else _is_jit)
     schedule = _Schedule(graph)
-    schedule.backward_pass()
-    schedule.updates()
+    _beside_backward_pass(schedule, in_loop)
+    _Updates(schedule, graph.results).run()
     return graph.finish()
 
 
-class _Stage(NamedTuple):
-    """A stretch of the backward pass. Transfers can start before it."""
-
-    kernel: Node
-    cotangents: list[Value]
-    """What the transfers are tied to."""
-    time: float = 0
-
-
 class _Schedule:
-    """A set of transfers is held as an integer, with one bit for each."""
+    """What each node depends on, and how far the transfers have come."""
 
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.link = graph.nodes, SimulatedLink()
         self.waiting = list(filter(_is_transfer, graph.nodes))
-        self.bits = {node: 1 << i for i, node in enumerate(self.waiting)}
-        self.needs: dict[Node, int] = {}
+        """The transfers that have not started."""
+        self.transfers = frozenset(self.waiting)
+        self.needs: dict[Node, Transfers] = {}
         """The transfers that a node depends on."""
         self.due: dict[Node, int] = {}
-        """The number of the last kernel of the backward pass that it needs."""
+        """The number of the last kernel of the model that it needs, or 0 if it needs none."""
         for node in graph.nodes:
-            self.needs[node] = union(self.needs[x] | self.bits.get(x, 0) for x in node.after)
+            # Most nodes share their set with an operand, which keeps this from being quadratic.
+            sets = {id(x): x for x in map(self.up_to, node.after) if x}.values()
+            self.needs[node] = next(iter(sets)) if len(sets) == 1 else _NONE.union(*sets)
             inherited = max((self.due[x] for x in node.after), default=0)
             is_own = _is_kernel(node.eqn) and not self.needs[node]
             self.due[node] = node.number if is_own else inherited
-        results = {x: self.needs[n] | self.bits.get(n, 0) for x in graph.results if (n := x.source)}
-        self.results = {value: needs for value, needs in results.items() if needs}
-        """Those that are not computed yet, with the transfers that they need."""
-        self.previous = [value for value, needs in results.items() if not needs]
+
+    def up_to(self, node: Node) -> Transfers:
+        """What it needs, and itself if it is a transfer."""
+        return self.needs[node] | {node} if node in self.transfers else self.needs[node]
+
+    def ready(self, ahead: float = 0, before: float = math.inf) -> list[Node]:
+        """The transfers that can start within the time `ahead`, and before that node's number."""
+        self.link.receive(ahead)
+        arrived = frozenset(self.link.arrived)
+        return [x for x in self.waiting if self.due[x] < before and self.needs[x] <= arrived]
+
+    def start(self, transfers: list[Node], tied_to: list[Value]) -> None:
+        tie([*(value for transfer in transfers for value in transfer.operands), *tied_to])
+        run(transfers)
+        self.waiting = [transfer for transfer in self.waiting if not transfer.has_run]
+        self.link.send(transfers)
+
+
+class _Stage(NamedTuple):
+    kernel: Node
+    entry: list[Value]
+    """What the transfers that start before it are tied to."""
+    time: float = 0
+
+
+def _beside_backward_pass(schedule: _Schedule, in_loop: bool) -> None:
+    # In a loop, the gradients of the round before need no kernel of this one.
+    schedule.start([x for x in schedule.ready() if not schedule.due[x]], [])
+    stretch: list[_Stage] = []
+    for stage in _stages(schedule):
+        stretch.append(stage)
+        if stage.kernel.eqn.primitive is lax.scan_p and has_collectives(stage.kernel.eqn):
+            _beside_stages(schedule, stretch, sum(x.time for x in stretch[:-1]), last_chance=True)
+            stretch = []
+    _beside_stages(schedule, stretch, sum(x.time for x in stretch), last_chance=in_loop)
+
+
+def _beside_stages(
+    schedule: _Schedule, stages: list[_Stage], time: float, last_chance: bool
+) -> None:
+    """Spreads transfers over `time`.
+
+    A transfer cannot start inside a loop that it is not part of, nor outlast a round of its own.
+    Then the last stage is the `last_chance` to hide whatever is left.
+    """
+    end = stages[-1].kernel.number if stages and last_chance else math.inf
+    due = [transfer for transfer in schedule.waiting if schedule.due[transfer] < end]
+    schedule.link.spread(due, _SHARE_OF_BACKWARD * time)
+    for kernel, entry, length in stages:
+        ahead = math.inf if kernel.number == end else _LOOKAHEAD * length
+        if ready := schedule.ready(ahead, kernel.number):
+            schedule.start(ready, entry)
+        schedule.link.clock += length
+
+
+def _stages(schedule: _Schedule) -> list[_Stage]:
+    """Cuts at each kernel that needs the stage before, so that compute lies between ties."""
+    # The forward pass ends where the first transfer, that of the loss, can start.
+    forward = min((schedule.due[transfer] for transfer in schedule.transfers), default=0)
+    stages, since = [], max(forward, 1)
+    for node in schedule.nodes:
+        if node.number <= forward or schedule.up_to(node):
+            continue
+        if cotangents := _is_kernel(node.eqn) and [
+            value
+            for value, var in zip(node.operands, node.eqn.invars, strict=True)
+            if value.source and schedule.due[value.source] >= since and _is_float_array(var)
+        ]:
+            # XLA fuses the operands of a batched product into it, as in attention.
+            stages.append(_Stage(node, node.results if _is_batched(node.eqn) else cotangents))
+            since = node.number
+        if stages:
+            stages[-1] = stages[-1]._replace(time=stages[-1].time + duration(node.eqn))
+    return stages
+
+
+class _Updates:
+    """Computes the step's results beside the last transfers. An update's time is its size."""
+
+    def __init__(self, schedule: _Schedule, results: list[Value]) -> None:
+        self.schedule, self.link = schedule, schedule.link
+        needs = {value: schedule.up_to(value.source) for value in results if value.source}
+        self.left = {value: transfers for value, transfers in needs.items() if transfers}
+        """The results that are not computed yet, with the transfers that they need."""
+        self.previous = [value for value, transfers in needs.items() if not transfers]
         """What the next update must wait for."""
-        self.arrived = self.used = 0
+        self.used = _NONE
+        """The transfers that updates have waited for."""
 
-    def backward_pass(self) -> None:
-        # The forward pass ends where the first transfer, that of the loss, can start.
-        forward = min((self.due[transfer] for transfer in self.waiting), default=0)
-        nodes = [x for x in self.nodes if x.number > forward and not self.needs[x]]
-        stretch: list[_Stage] = []
-        self.start(self.ready(before=1), [])  # In a loop, the gradients of the round before.
-        for stage in self.stages([x for x in nodes if x not in self.bits], max(forward, 1)):
-            stretch.append(stage)
-            # Nothing can be started from inside a loop, so what is ready is sent before it.
-            if stage.kernel.eqn.primitive is lax.scan_p and has_collectives(stage.kernel.eqn):
-                self.beside(stretch, sum(x.time for x in stretch[:-1]), stage.kernel.number)
-                stretch = []
-        self.beside(stretch, sum(x.time for x in stretch), math.inf)
-
-    def beside(self, stages: list[_Stage], time: float, end: float) -> None:
-        """Runs `stages`, and in their first `time` sends what is ready before node number `end`."""
-        self.link.spread([x for x in self.waiting if self.due[x] < end], _SHARE_OF_BACKWARD * time)
-        for stage in stages:
-            if ready := self.ready(_LOOKAHEAD * stage.time, stage.kernel.number):
-                self.start(ready, stage.cotangents)
-            self.link.clock += stage.time
-
-    def stages(self, nodes: list[Node], since: int) -> list[_Stage]:
-        """Cuts at each kernel that needs the stage before, so that compute lies between ties."""
-        stages = []
-        for node in nodes:
-            if cotangents := _is_kernel(node.eqn) and [
-                value
-                for value, var in zip(node.operands, node.eqn.invars, strict=True)
-                if value.source and self.due[value.source] >= since and _is_float_array(var)
-            ]:
-                # XLA fuses the operands of a batched product into it, as in attention.
-                stages.append(_Stage(node, node.results if _is_batched(node.eqn) else cotangents))
-                since = node.number
-            if stages:
-                stages[-1] = stages[-1]._replace(time=stages[-1].time + duration(node.eqn))
-        return stages
-
-    def updates(self) -> None:
+    def run(self) -> None:
+        schedule = self.schedule
         if held := self.held_back():
-            self.waiting = [transfer for transfer in self.waiting if transfer not in held]
-            self.update_beside_transfers(usable=self.arrived)
-            self.waiting = held
+            schedule.waiting = [transfer for transfer in schedule.waiting if transfer not in held]
+            self.until_all_arrive(usable=frozenset(self.link.arrived))
+            schedule.waiting = held
             self.previous += [value for x in self.link.arrived[-1:] for value in x.results]
-        self.update_beside_transfers(usable=~0)
+        self.until_all_arrive(usable=schedule.transfers)
 
     def held_back(self) -> list[Node]:
         """The transfers of the largest bucket that is left, if the others should go before it.
@@ -128,56 +175,51 @@ class _Schedule:
         They should if most updates wait for them, as a stack's wait for the last layer of its scan.
         Those updates can then hide the large bucket, which is usually an embedding.
         """
-        firsts = [transfer for transfer in self.waiting if not self.needs[transfer]]
-        if not firsts:
+        schedule = self.schedule
+        if not (firsts := [x for x in schedule.waiting if not schedule.needs[x]]):
             return []
-        bit = self.bits[max(firsts, key=lambda transfer: sent(transfer.eqn))]
-        held = [x for x in self.waiting if (self.needs[x] | self.bits[x]) & bit]
-        return held if self.update_time(~bit) > 2 * self.update_time(self.arrived) else []
+        largest = max(firsts, key=lambda transfer: sent(transfer.eqn))
+        now, then = frozenset(self.link.arrived), schedule.transfers - {largest}
+        if self.time_with(then) <= 2 * self.time_with(now):
+            return []
+        return [transfer for transfer in schedule.waiting if largest in schedule.up_to(transfer)]
 
-    def update_time(self, transfers: int) -> int:
-        """Of the updates that need no other transfers."""
-        return _size([value for value, needs in self.results.items() if not needs & ~transfers])
+    def possible_with(self, transfers: Transfers) -> list[Value]:
+        return [value for value, needs in self.left.items() if needs <= transfers]
 
-    def update_beside_transfers(self, usable: int) -> None:
-        """Until all that is waiting has arrived. Updates may need only the `usable` transfers."""
-        link = self.link
-        link.spread(self.waiting, self.update_time(self.arrived))
+    def time_with(self, transfers: Transfers) -> int:
+        return _size(self.possible_with(transfers))
+
+    def until_all_arrive(self, usable: Transfers) -> None:
+        """Sends all that is waiting, beside the updates that need only the `usable` transfers."""
+        schedule, link = self.schedule, self.link
+        link.spread(schedule.waiting, self.time_with(frozenset(link.arrived)))
         while True:
-            ready = self.ready()
-            unused = next((x for x in link.arrived if self.bits[x] & usable & ~self.used), None)
-            if not (ready or link.in_flight or unused):
-                return
-            if unused is None:  # There is nothing to compute until more arrives.
-                self.start(ready, self.previous)
+            ready = schedule.ready()
+            if unused := [x for x in link.arrived if x in usable and x not in self.used]:
+                self.update_after(unused[0])
+            elif ready or link.in_flight:  # There is nothing to compute until more arrives.
+                schedule.start(ready, self.previous)
                 link.wait()
-                continue
-            self.used |= self.bits[unused]
-            # Results of one shape, such as a parameter and its moments, may share a kernel.
-            by_shape = collections.defaultdict(list)
-            for value in [x for x, needs in self.results.items() if not needs & ~self.used]:
-                by_shape[value.shape].append(value)
-                del self.results[value]
-            for number, (shape, updated) in enumerate(by_shape.items()):
-                if (ready := self.ready()) or not number:
-                    old = [value for value in inputs_of(updated) if value.shape == shape]
-                    self.start(ready, self.previous + old + unused.results * (not number))
-                    self.previous = []
-                run(sources(updated))
-                link.clock += _size(updated)
-                self.previous += updated
+            else:
+                return
 
-    def ready(self, ahead: float = 0, before: float = math.inf) -> list[Node]:
-        """The transfers that can start within the time `ahead`, and before that node's number."""
-        self.arrived |= union(self.bits[transfer] for transfer in self.link.receive(ahead))
-        due = (transfer for transfer in self.waiting if self.due[transfer] < before)
-        return [transfer for transfer in due if not self.needs[transfer] & ~self.arrived]
-
-    def start(self, transfers: list[Node], others: list[Value]) -> None:
-        tie([*(value for transfer in transfers for value in transfer.operands), *others])
-        run(transfers)
-        self.waiting = [transfer for transfer in self.waiting if not transfer.has_run]
-        self.link.send(transfers)
+    def update_after(self, transfer: Node) -> None:
+        self.used |= {transfer}
+        # Results of one shape, such as a parameter and its moments, may share a kernel.
+        by_shape = collections.defaultdict(list)
+        for value in self.possible_with(self.used):
+            by_shape[value.shape].append(value)
+            del self.left[value]
+        arrival = transfer.results  # Tied to the first update, so that XLA waits for it no sooner.
+        for shape, updated in by_shape.items():
+            if (ready := self.schedule.ready()) or arrival:
+                old = [value for value in inputs_of(updated) if value.shape == shape]
+                self.schedule.start(ready, self.previous + old + arrival)
+                self.previous, arrival = [], []
+            run(sources(updated))
+            self.link.clock += _size(updated)
+            self.previous += updated
 
 
 def _is_jit(eqn: core.JaxprEqn) -> bool:
@@ -186,7 +228,7 @@ def _is_jit(eqn: core.JaxprEqn) -> bool:
 
 def _is_transfer(node: Node) -> bool:
     communicates = primitives.is_collective(node.eqn) and bool(node.operands)
-    return communicates and any(scope in node.scope for scope in _TRANSFERS)
+    return communicates and any(scope in node.scope for scope in _SCOPES)
 
 
 def _is_kernel(eqn: core.JaxprEqn) -> bool:

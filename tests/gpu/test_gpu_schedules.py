@@ -82,6 +82,24 @@ def test_layers_under_scan_overlap(gpus, accumulate):
 
 
 @plugin
+def test_a_collective_in_the_loss_leaves_the_buckets_overlapped():
+    def loss_fn(params, x, ctx):
+        x = x @ params[0]
+        return layers(params[1:], x - dpjax.all_reduce(x.mean(0), ctx.axis))
+
+    assert_hidden(compiled(8, loss_fn), 8, 0.6)
+
+
+@plugin
+def test_a_scanned_layer_of_few_kernels_hides_both_collectives():
+    def loss_fn(params, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w[0]) @ w[1], None), x, params)[0] ** 2
+
+    params = array(8, 1024, 4096), array(8, 4096, 1024)
+    assert_hidden(compiled(8, in_bfloat16(loss_fn), params), 8, 0.7)
+
+
+@plugin
 def test_the_output_layer_overlaps_with_the_loop_before_it():
     def loss_fn(params, x):
         return (scanned(params[0], x) @ params[1]) ** 2

@@ -1,5 +1,7 @@
 """The program that GPUs get, with its barriers, pipelined scans and bfloat16 sums, run on CPUs."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -156,6 +158,8 @@ def test_bfloat16_gradients_are_sent_narrow_and_added_in_float32(devices, sharde
         lambda w, x: (w * x).sum(1),
         lambda w, x: linear(w, x) + (w * x).sum(1),
         lambda w, x: linear(w * 0.3, x),
+        lambda w, x: linear(w, x) + linear(w, x**2),
+        lambda w, x: lax.map(lambda x: linear(w, x), jnp.stack([x, x**2])).sum(0),
         lambda w, x: (w.astype(jnp.float16) * x.astype(jnp.float16)).astype(jnp.float32).sum(1),
     ],
 )
@@ -163,6 +167,16 @@ def test_a_gradient_with_more_bits_stays_in_float32(loss_fn):
     init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), mesh=mesh_of(4))
     x = normal(0, 4, 301).astype(jnp.bfloat16)
     assert "bfloat16" not in str(step.explain(init(np.zeros(301)), x))
+
+
+def test_a_float32_sum_of_bfloat16_gradients_keeps_its_last_bits():
+    def tied(w, x):
+        return linear(w, x[:, 0]) + linear(w, x[:, 1])
+
+    # One device has 256 + 1, which bfloat16 would round to 256, and the other has -256.
+    x = np.broadcast_to(np.array([[256, 1], [-256, 0]], jnp.bfloat16)[..., None], (2, 2, 301))
+    grads = dpjax.value_and_grad(tied, mesh=mesh_of(2))(np.zeros(301), x)[1]
+    assert_close(grads, np.full(301, 0.5))
 
 
 @pytest.mark.slow
@@ -213,7 +227,9 @@ def test_a_ragged_gather_and_its_gradient_have_no_loop(method, share):
 def test_one_switch_turns_the_schedule_off(value, monkeypatch):
     def barriers():
         init, step = dpjax.make_train_step(decoder("scan"), OPTIMIZER, mesh=mesh_of(4))
-        return step.lower(init(weights()), mine(tokens(0))).as_text().count("optimization_barrier")
+        text = step.lower(init(weights()), mine(tokens(0))).as_text()
+        # Unpacking a bucket has one too, on integer offsets.
+        return len(re.findall("optimization_barrier.*f32", text))
 
     assert barriers() > 2
     monkeypatch.setenv("DPJAX_SCHEDULING", value)

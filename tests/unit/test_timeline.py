@@ -54,6 +54,11 @@ def test_collectives_queue_and_each_wait_is_charged_to_its_own():
     assert timeline.waits == pytest.approx(dict.fromkeys("ab", (ALL_REDUCE - PRODUCT) / 1e6))
 
 
+def test_a_wait_is_charged_to_what_holds_the_link():
+    timeline = played(start("a"), "  %b = f32[] all-reduce()\n", done("a"))
+    assert timeline.waits == pytest.approx({"a": ALL_REDUCE / 1e6, "b": 20.004 / 1e6})
+
+
 @pytest.mark.parametrize(
     "lines",
     [
