@@ -10,6 +10,7 @@ from flax import nnx
 
 from dpjax import _batch_norm
 from dpjax._core.dtypes import is_key
+from dpjax._core.placement import stored_shards
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree
 from dpjax._execute.replicate import refuse_donated
@@ -23,7 +24,7 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
 
     The model's `nnx.Param`s are the parameters. Its random streams are drawn from `ctx.key`, and
     its other variables, such as batch statistics, are the model state. Whether it is in training
-    or evaluation mode is fixed here.
+    or evaluation mode is fixed here. A model from `nnx.eval_shape` gives shapes in place of arrays.
 
     Example:
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -71,6 +72,8 @@ def _reseeded(streams: PyTree, key: jax.Array) -> PyTree:
 def update(model: nnx.Module, state: TrainState) -> None:
     """Writes the trained values into `model`, as copies that later steps leave alone.
 
+    Sharded parameters stay sharded.
+
     Example:
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
         >>> loss_fn, params, _ = dpjax.nnx.split(model, lambda m, x: m(x) ** 2)
@@ -80,7 +83,11 @@ def update(model: nnx.Module, state: TrainState) -> None:
     refuse_donated(state)
     for values in (state.params, state.model_state):
         if values is not None:
-            nnx.update(model, jax.tree.map(jnp.array, jax.device_get(values)))
+            nnx.update(model, jax.tree.map(_copy, values))
+
+
+def _copy(x: Any) -> jax.Array:
+    return jnp.copy(x) if stored_shards(x) else jnp.array(jax.device_get(x))
 
 
 class BatchNorm(nnx.BatchNorm):

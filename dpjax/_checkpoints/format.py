@@ -3,7 +3,7 @@
 Format 2: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
 Random keys are stored as their data, and empty arrays not at all. The JSON item `manifest` is
 `{"format": 2, "leaves": {name: [type, checksum]}}`, with names such as "params/dense/kernel".
-A sharded optimizer's arrays are stored whole, in their own shapes. A reducer's state is under its
+Sharded arrays are stored whole, in their own shapes. A reducer's state is under its
 parameter's keys, as in "compression/dense/kernel/error", with one error for each device that saved.
 
 Format 1 differs only in PowerSGD's state: "compression/errors/3" and "compression/bases/3", by the
@@ -103,8 +103,12 @@ def _checksums(arrays: list[jax.Array]) -> jax.Array:
     def one(x: jax.Array) -> jax.Array:
         x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
         x = x.astype(jnp.uint8) if x.dtype == bool else x
-        words = lax.bitcast_convert_type(x, f"uint{min(32, 8 * x.dtype.itemsize)}").ravel()
+        words = lax.bitcast_convert_type(x, f"uint{min(32, 8 * x.dtype.itemsize)}")
+        # Each word's place in the flattened array. Flattening would gather one that is sharded.
+        places = jnp.zeros((), jnp.uint32)
+        for dim, length in enumerate(words.shape):
+            places = places * length + lax.broadcasted_iota(jnp.uint32, words.shape, dim)
         # Odd weights, so that a change in any one word changes the sum.
-        return (words * (2 * jnp.arange(words.size, dtype=jnp.uint32) + 1)).sum(dtype=jnp.uint32)
+        return (words * (2 * places + 1)).sum(dtype=jnp.uint32)
 
     return jnp.stack([one(x) for x in arrays])

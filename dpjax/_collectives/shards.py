@@ -1,6 +1,6 @@
 """Cutting arrays into one shard for each device, and putting them together again.
 
-An array is cut along its first axis that divides evenly. If none does, it is flattened and padded.
+An array is cut along an axis that divides evenly. If none does, it is flattened and padded.
 JAX has no sharding for that, so the state holds such a leaf as a `Shard` node, which remembers the
 true shape.
 """
@@ -17,11 +17,10 @@ from jax.sharding import Mesh
 
 from dpjax._collectives.buckets import plan_buckets
 from dpjax._collectives.cost_model import BucketLimits
+from dpjax._collectives.groups import Groups
 from dpjax._collectives.packing import bitcast_pack, bitcast_unpack
-from dpjax._core.placement import shard_dim
-from dpjax._core.topology import Topology
 from dpjax._core.trees import Path, PyTree, by_path
-from dpjax._runtime.mesh import by_rows, replicated, using
+from dpjax._runtime.mesh import replicated, using
 
 Shape = tuple[int, ...]
 
@@ -33,6 +32,7 @@ class Shard:
 
     data: jax.Array
     shape: Shape = dataclasses.field(metadata={"static": True})
+    dim: int | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 def is_shard(node: Any) -> bool:
@@ -43,8 +43,7 @@ def flat_padded(x: jax.Array, shards: int) -> jax.Array:
     return jnp.pad(x.ravel(), (0, -x.size % shards))
 
 
-def _divisible(x: jax.Array, shards: int) -> tuple[jax.Array, int]:
-    dim = shard_dim(x.shape, shards)
+def _divisible(x: jax.Array, dim: int | None, shards: int) -> tuple[jax.Array, int]:
     return (flat_padded(x, shards), 0) if dim is None else (x, dim)
 
 
@@ -52,42 +51,51 @@ def _in_shape(x: jax.Array, shape: Shape) -> jax.Array:
     return x if x.shape == shape else x[: math.prod(shape)].reshape(shape)
 
 
-def stacked_shards(x: jax.Array, shards: int) -> jax.Array:
+def stacked_shards(x: jax.Array, dim: int | None, shards: int) -> jax.Array:
     """Every device's shard of `x`, along a new first axis."""
-    x, dim = _divisible(x, shards)
+    x, dim = _divisible(x, dim, shards)
     return jnp.moveaxis(x.reshape(*x.shape[:dim], shards, -1, *x.shape[dim + 1 :]), dim, 0)
 
 
-def own_shard(x: jax.Array, topology: Topology) -> Shard:
-    even, dim = _divisible(x, topology.shards)
-    length = even.shape[dim] // topology.shards
-    start = lax.axis_index(topology.shard_axis) * length
-    data = lax.dynamic_slice_in_dim(even, start, length, dim, allow_negative_indices=False)
-    return Shard(data, x.shape)
+def own_shard(x: jax.Array, dim: int | None, groups: Groups) -> Shard:
+    even, axis = _divisible(x, dim, groups.size)
+    length = even.shape[axis] // groups.size
+    start = groups.place() * length
+    data = lax.dynamic_slice_in_dim(even, start, length, axis, allow_negative_indices=False)
+    return Shard(data, x.shape, dim)
 
 
-def padded_with(shard: Shard, value: Any, topology: Topology) -> jax.Array:
+def outline(tree: PyTree) -> PyTree:
+    """The shapes of the whole arrays."""
+
+    def one(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, (x.data if is_shard(x) else x).dtype)
+
+    return jax.tree.map(one, tree, is_leaf=is_shard)
+
+
+def padded_with(shard: Shard, value: Any, groups: Groups) -> jax.Array:
     """The shard's data, with `value` in any padding."""
-    if shard_dim(shard.shape, topology.shards) is not None:
+    if shard.dim is not None:
         return shard.data
-    real = math.prod(shard.shape) - lax.axis_index(topology.shard_axis) * shard.data.size
+    real = math.prod(shard.shape) - groups.place() * shard.data.size
     padding = jnp.array(value, shard.data.dtype)
     return jnp.where(jnp.arange(shard.data.size) < real, shard.data, padding)
 
 
 def all_gather_shards(
-    shards: Mapping[Any, Shard], topology: Topology, limits: BucketLimits
+    shards: Mapping[Any, Shard], groups: Groups, limits: BucketLimits
 ) -> dict[Any, jax.Array]:
     """The whole arrays, on every device, by one all-gather for each bucket."""
-    shapes = {key: jax.ShapeDtypeStruct(x.shape, x.data.dtype) for key, x in shards.items()}
+    shapes = {key: outline(x) for key, x in shards.items()}
     results = {}
     for bucket in plan_buckets(shapes, limits):
         own = [shards[key].data[None] for key in bucket.leaves]
         with jax.named_scope("dpjax_shards"):
             words = bitcast_pack(own)
-            gathered = [lax.all_gather(x, topology.shard_axis, tiled=True) for x in words]
+            gathered = [lax.all_gather(x, tiled=True, **groups.within) for x in words]
         for key, x in zip(bucket.leaves, bitcast_unpack(gathered, own), strict=True):
-            dim = shard_dim(shapes[key].shape, topology.shards) or 0
+            dim = shards[key].dim or 0
             x = lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2)
             results[key] = _in_shape(x, shapes[key].shape)
     return results
@@ -106,16 +114,17 @@ def unpadded(tree: PyTree, mesh: Mesh) -> PyTree:
 def padded_like(like: PyTree, tree: PyTree, mesh: Mesh) -> PyTree:
     """The inverse of `unpadded`."""
     leaves = by_path(tree)
-    if not (whole := {p: leaves[p] for p, x in by_path(like, is_shard).items() if is_shard(x)}):
+    if not (padded := {p: x.data for p, x in by_path(like, is_shard).items() if is_shard(x)}):
         return tree
+    shardings, lengths = {p: x.sharding for p, x in padded.items()}, jax.tree.map(len, padded)
+
+    def pad(whole: dict[Path, jax.Array]) -> dict[Path, jax.Array]:
+        return {path: flat_padded(x, lengths[path]) for path, x in whole.items()}
+
     with using(mesh):
-        leaves |= jax.jit(_pad, static_argnums=1, out_shardings=by_rows(mesh))(whole, mesh.size)
+        leaves |= jax.jit(pad, out_shardings=shardings)({path: leaves[path] for path in padded})
     return jax.tree.structure(like).unflatten(leaves.values())
 
 
 def _unpad(shards: dict[Path, Shard]) -> dict[Path, jax.Array]:
     return {path: _in_shape(shard.data, shard.shape) for path, shard in shards.items()}
-
-
-def _pad(arrays: dict[Path, jax.Array], shards: int) -> dict[Path, jax.Array]:
-    return {path: flat_padded(x, shards) for path, x in arrays.items()}

@@ -138,7 +138,7 @@ def _scatter_add(values: jax.Array, slots: jax.Array, length: int) -> jax.Array:
     return zeros.at[slots].add(values, mode="drop")
 
 
-def _distinct(indices: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
+def distinct_indices(indices: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
     """The distinct indices, sorted and padded, and each index's slot among them."""
     ordered, order = lax.sort_key_val(indices, jnp.arange(len(indices)), is_stable=False)
     slots = jnp.cumsum(ordered != jnp.concatenate([ordered[:1], ordered[:-1]]))
@@ -148,7 +148,7 @@ def _distinct(indices: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _merge(rows: SparseRows) -> SparseRows:
-    distinct, slots = _distinct(rows.indices, rows.num_rows)
+    distinct, slots = distinct_indices(rows.indices, rows.num_rows)
     return SparseRows(distinct, _scatter_add(rows.values, slots, len(slots)), rows.num_rows)
 
 
@@ -158,7 +158,7 @@ def _gather_and_merge(own: SparseRows, axis: Hashable) -> SparseRows:
     gathered = all_gather_ragged((own.indices, own.values), count, axis, method=method)
     indices, values = gathered.values
     indices = jnp.where(jnp.arange(len(indices)) < gathered.total, indices, own.num_rows)
-    distinct, slots = _distinct(indices, own.num_rows)
+    distinct, slots = distinct_indices(indices, own.num_rows)
 
     # One device's rows at a time. In one scatter a GPU would add duplicates in any order, and
     # replicas would drift apart in the last bit.

@@ -1,13 +1,16 @@
 """How a leaf of the training state is stored on the devices."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from dpjax._core.dtypes import is_inexact
-from dpjax._core.topology import Topology
+from dpjax._core.topology import AXIS, HYBRID_AXES, Topology
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +27,12 @@ class Sharded:
 
     dim: int | None
 
-    def spec(self, topology: Topology) -> P:
-        return P(*[None] * (self.dim or 0), topology.shard_axis)
+    def spec(self, topology: Topology) -> P | NamedSharding:
+        """A spec of the step's mesh cannot describe groups, so those get a whole sharding."""
+        before = [None] * (self.dim or 0)
+        if topology.shards == topology.replicas:
+            return P(*before, AXIS)
+        return NamedSharding(topology.hybrid_mesh, P(*before, HYBRID_AXES[1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +47,46 @@ Placement = Replicated | Sharded | PerDevice
 REPLICATED = Replicated()
 
 
-def should_shard(x: Any, shards: int) -> bool:
-    """Counters and other tiny leaves stay replicated."""
-    return is_inexact(x) and math.prod(x.shape) >= shards
+@dataclasses.dataclass(frozen=True)
+class ShardingRule:
+    """Places a leaf by its shape alone, so a parameter, its gradient and its moments agree."""
+
+    shards: int
+    smallest: int
+    """The fewest numbers in a sharded leaf. Counters and other tiny leaves stay replicated."""
+    longest_axis: bool = False
+    """Whether to cut the longest axis that divides evenly, and not the first. The loss is not
+    traced yet, and the first axis may stack layers, which must be gathered one at a time."""
+    table_lengths: frozenset[int] = frozenset()
+    """What has a sparse table's rows is cut into whole rows, or not at all."""
+
+    def __call__(self, x: Any) -> Placement:
+        shape = tuple(x.shape)
+        dims = [dim for dim, length in enumerate(shape) if length % self.shards == 0]
+        if shape and shape[0] in self.table_lengths:
+            return Sharded(0) if 0 in dims else REPLICATED
+        if not is_inexact(x) or math.prod(shape) < self.smallest:
+            return REPLICATED
+        if self.longest_axis:
+            dims.sort(key=lambda dim: (-shape[dim], dim == 0))
+        return Sharded(dims[0] if dims else None)
 
 
-def shard_dim(shape: tuple[int, ...], shards: int) -> int | None:
-    """The first axis that divides evenly."""
-    return next((dim for dim, length in enumerate(shape) if length % shards == 0), None)
+def smallest_sharded(sizes: Iterable[int], shards: int) -> int:
+    """Small parameters stay whole, to save gathers, while they add under 4% to a device's share."""
+    sizes = sorted(sizes)
+    budget = 0.04 * sum(sizes) / (shards - 1)
+    pairs = zip(sizes, itertools.accumulate(sizes), strict=True)
+    return max(shards, min(next(size for size, total in pairs if total > budget), 1 << 20))
+
+
+def stored_shards(x: Any) -> tuple[int, int] | None:
+    """(axis, number of shards) if `x` has a sharding that `Sharded` could have given it."""
+    sharding = getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return None
+    axis = {(AXIS,): AXIS, HYBRID_AXES: HYBRID_AXES[1]}.get(sharding.mesh.axis_names)
+    used = {name: dim for dim, name in enumerate(sharding.spec) if name is not None}
+    if list(used) != [axis] or sharding.mesh.shape[axis] == 1:
+        return None
+    return used[axis], sharding.mesh.shape[axis]

@@ -8,6 +8,8 @@ from jax.sharding import Mesh
 
 AXIS = "data"
 """The mesh axis that the batch is split along. Users know it as `world.axis` and `ctx.axis`."""
+HYBRID_AXES = ("group", "shard")
+"""Under hybrid sharding, the state's shardings divide `AXIS` into these two."""
 GPUS_PER_HOST = 8
 
 
@@ -53,19 +55,19 @@ def traced_platform() -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """Passed to whatever reduces gradients or shards state. One axis has both roles."""
+    """Passed to whatever reduces gradients or shards state."""
 
     mesh: Mesh = dataclasses.field(repr=False)
     link: Link
+    shards: int
+    """How many consecutive devices share one copy of a sharded leaf: all of them, or a group."""
     replica_axis: str = AXIS
     """Gradients are all-reduced over it."""
-    shard_axis: str = AXIS
-    """Sharded leaves are split along it."""
 
     @property
     def replicas(self) -> int:
         return self.mesh.shape[self.replica_axis]
 
     @property
-    def shards(self) -> int:
-        return self.mesh.shape[self.shard_axis]
+    def hybrid_mesh(self) -> Mesh:
+        return Mesh(self.mesh.devices.reshape(-1, self.shards), HYBRID_AXES)

@@ -2,8 +2,12 @@
 
 Those rows are gathered from the table and from each leaf of the state that has the table's rows.
 The optimizer runs on them as if they were the whole table, and the results are scattered back.
+
+Of a sharded table, each device takes the rows that it owns, and has padding in place of the others.
+The optimizer sees those as the shards of one array.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dpjax._collectives.groups import Groups
+from dpjax._collectives.shards import Shard, is_shard, outline
 from dpjax._collectives.sparse_rows import SparseRows, is_sparse
 from dpjax._core.trees import Path, PyTree, by_path, from_paths
 from dpjax._data.batch import on_rows
@@ -31,27 +37,30 @@ def lazily(
     plain: ApplyGradients,
     optimizer: optax.GradientTransformation,
     tables: Mapping[Path, str],
-    gpu: bool,
+    chunked: bool,
 ) -> ApplyGradients:
     """`guarded`, shown only the tables' touched rows. `plain` is the optimizer's bare update."""
 
     def run(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
-        given = by_path(grads, is_sparse)
-        counts = {path: len(_values(given[path])) for path in tables}
-        chunks = {} if gpu else {p: size for p in tables if (size := chunk_rows(given[p]))}
-        of_state, divisible = check_optimizer(optimizer, plain, params, tables, counts, chunks)
-        leaves = by_path((params, opt_state))
+        given, stored = by_path(grads, _is_node), by_path(params, is_shard)
+        given |= {path: _own_rows(given[path], stored[path]) for path in tables}
+        counts = {path: _seen(given[path], stored[path]).shape[0] for path in tables}
+        chunks = {p: size for p in tables if chunked and (size := chunk_rows(given[p]))}
+        like = outline(params)
+        of_state, divisible = check_optimizer(optimizer, plain, like, tables, counts, chunks)
+        leaves = by_path((params, opt_state), is_shard)
+        structure = jax.tree.structure((params, opt_state), is_shard)
         of_params = [path if path in tables else None for path in given]
         owners = dict(zip(leaves, of_params + of_state, strict=True))
 
         def apply(old: dict[Path, Any], given: dict[Path, Any]) -> dict[Path, Any]:
             of = {path: given[table] for path, table in owners.items() if table is not None}
             seen = old | {path: _take(old[path], grad) for path, grad in of.items()}
-            rows = from_paths(params, {path: _values(grad) for path, grad in given.items()})
-            new = jax.tree.leaves(guarded(rows, *from_paths((params, opt_state), seen)))
+            rows = from_paths(like, {p: _seen(grad, stored[p]) for p, grad in given.items()})
+            new = guarded(rows, *structure.unflatten(seen[path] for path in leaves))
             return {
                 path: _put(old[path], x, of[path]) if path in of else x
-                for path, x in zip(leaves, new, strict=True)
+                for path, x in zip(leaves, jax.tree.leaves(new, is_shard), strict=True)
             }
 
         # XLA drops what is not used of each `apply`.
@@ -64,23 +73,48 @@ def lazily(
 
             own = {path: x for path, x in leaves.items() if owners[path] == table}
             new |= in_chunks(part, own, given[table], chunks[table])
-        return from_paths((params, opt_state), new)
+        return structure.unflatten(new[path] for path in leaves)
 
     return run
 
 
-def _values(grad: Any) -> jax.Array:
-    return grad.values if is_sparse(grad) else grad
+def _is_node(x: Any) -> bool:
+    return is_sparse(x) or is_shard(x)
 
 
-def _take(x: jax.Array, grad: Any) -> jax.Array:
+def _own_rows(grad: Any, table: Any) -> Any:
+    """Of a sharded table, the rows of this device's shard, numbered from its start."""
+    if not (is_sparse(grad) and is_shard(table)):
+        return grad
+    owned = len(table.data)
+    indices = grad.indices - owned * Groups(table.shape[0] // owned).place()
+    is_own = (indices >= 0) & (indices < owned)
+    values = jnp.where(on_rows(is_own, grad.values), grad.values, 0)
+    return SparseRows(jnp.where(is_own, indices, owned), values, owned)
+
+
+def _as_shard(rows: jax.Array, like: Any) -> Any:
+    if not is_shard(like):
+        return rows
+    return Shard(rows, (like.shape[0] // len(like.data) * len(rows), *rows.shape[1:]), 0)
+
+
+def _seen(grad: Any, table: Any) -> Any:
+    """The gradient that the optimizer sees."""
+    return _as_shard(grad.values, table) if is_sparse(grad) else grad
+
+
+def _take(x: Any, grad: Any) -> Any:
     if not is_sparse(grad):
         return x
-    return x.at[after_loading(grad.indices, x, grad.indices)].get(mode="clip")
+    data = x.data if is_shard(x) else x
+    return _as_shard(data.at[after_loading(grad.indices, data, grad.indices)].get(mode="clip"), x)
 
 
-def _put(x: jax.Array, rows: jax.Array, grad: SparseRows | jax.Array) -> jax.Array:
-    moves = touched(_values(grad))
-    if not isinstance(grad, SparseRows):
-        return jnp.where(on_rows(moves, x), rows, x)
-    return x.at[jnp.where(moves, grad.indices, len(x))].set(rows, mode="drop")
+def _put(x: Any, rows: Any, grad: Any) -> Any:
+    if is_shard(x):
+        own = grad.data if is_shard(grad) else grad
+        return dataclasses.replace(x, data=_put(x.data, rows.data, own))
+    if not is_sparse(grad):
+        return jnp.where(on_rows(touched(grad), x), rows, x)
+    return x.at[jnp.where(touched(grad.values), grad.indices, len(x))].set(rows, mode="drop")

@@ -19,11 +19,12 @@ from jax.extend import core
 
 from dpjax._collectives.sparse_rows import SparseRows, as_row_numbers
 from dpjax._core.dtypes import is_floating
-from dpjax._core.trees import Path, PyTree, by_path
+from dpjax._core.trees import Path, PyTree, by_path, from_paths
 from dpjax._embeddings.cpu_cache import after_loading
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, interpret, recheckpoint, rescan
 from dpjax._runtime.compat import remat_params, scan_layout
+from dpjax._sharded.interpret import Gatherer
 
 LookupSites = dict[tuple[int, Path], Any]
 """By (order in a jaxpr, table): ids and a probe as `SparseRows`, or a nested jaxpr's sites."""
@@ -37,6 +38,7 @@ class Table:
 
     path: Path
     array: jax.Array
+    prefetch: bool = False
     casts: tuple[Any, ...] = ()
 
 
@@ -59,21 +61,29 @@ def grad_with_rows(
     objective: Callable[[list[Any]], tuple[jax.Array, PyTree]],
     args: tuple[PyTree, ...],
     tables: Collection[Path],
+    gatherer: Gatherer,
+    keep: Any,
 ) -> tuple[dict[Path, Any], PyTree]:
     """As `jax.grad(has_aux=True)` of `objective(jaxpr(*args))`, with `SparseRows` for `tables`."""
-    params = by_path(args[0])
+    params, whole = by_path(args[0]), gatherer.whole(args[0])
 
     def run(dense: dict[Path, Any], probes: LookupSites) -> tuple[jax.Array, PyTree]:
-        outputs, sites = _follow(jaxpr, _marked(params | dense, tables, args[1:]), probes)
+        def follow(own: PyTree) -> tuple[list[Any], LookupSites]:
+            # Prefetching reads parts of rows, for which a sharded table would be gathered.
+            marked = _marked(by_path(own), tables, args[1:], prefetch=not gatherer.is_needed)
+            return _follow(jaxpr, marked, probes)
+
+        outputs, sites = gatherer.call(follow, from_paths(args[0], params | dense), keep)
         value, aux = objective(outputs)
         return value, (aux, sites)
 
-    probes = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), find_sites(jaxpr, args, tables))
+    shapes = find_sites(jaxpr, (whole, *args[1:]), tables)
+    probes = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     dense = {path: x for path, x in params.items() if path not in tables}
     gradient = jax.grad(run, argnums=(0, 1), has_aux=True, allow_int=True)
     (grads, row_grads), (aux, sites) = gradient(dense, probes)
     for path in tables:
-        table = params[path]
+        table = by_path(whole)[path]
         indices = [rows.indices.ravel() for rows in lookups_of(sites, path)]
         values = [rows.values.reshape(-1, *table.shape[1:]) for rows in lookups_of(row_grads, path)]
         indices = indices or [jnp.zeros(0, jnp.int32)]
@@ -92,8 +102,11 @@ def lookups_of(sites: LookupSites, path: Path) -> list[SparseRows]:
     return rows
 
 
-def _marked(params: dict[Path, Any], tables: Collection[Path], rest: PyTree) -> list[Any]:
-    return [Table(p, x) if p in tables else x for p, x in params.items()] + jax.tree.leaves(rest)
+def _marked(
+    params: dict[Path, Any], tables: Collection[Path], rest: PyTree, prefetch: bool = False
+) -> list[Any]:
+    marked = [Table(path, x, prefetch) if path in tables else x for path, x in params.items()]
+    return marked + jax.tree.leaves(rest)
 
 
 def _follow(
@@ -169,7 +182,8 @@ def _gather(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[list[Any]
         rows = rows.reshape(*ids.shape, *kept)
         return jnp.moveaxis(rows, tuple(range(ids.ndim, rows.ndim)), dims.offset_dims)
 
-    return _probed(eqn, [table, after_loading(args[1], table.array, ids)], ids, probes, arrange)
+    given = after_loading(args[1], table.array, ids) if table.prefetch else args[1]
+    return _probed(eqn, [table, given], ids, probes, arrange)
 
 
 def _slice(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[list[Any], SparseRows]:

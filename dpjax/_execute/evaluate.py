@@ -17,18 +17,22 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax import host
 from dpjax._core.checks import check_global_batch, narrow
+from dpjax._core.placement import Sharded
 from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, map_named, named_leaves
 from dpjax._data.batch import Batch, local_blocks
-from dpjax._execute.replicate import mesh_of, on_mesh, placed_extra, refuse_donated
-from dpjax._execute.spmd_function import Report, SpmdFunction
+from dpjax._execute.per_device import per_device
+from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
+from dpjax._execute.spmd_function import Report, Specs, SpmdFunction
+from dpjax._execute.xla_options import compiler_options
 from dpjax._loss.global_batch import How, Setting
 from dpjax._loss.means import Mean, check_rows, either, is_mean
 from dpjax._loss.micro_batches import last_of, micro_batches, prepare, row_keys
 from dpjax._loss.trace import Results, TracedLoss, trace_loss
 from dpjax._loss.types import Context, Output, call, checked_metrics, checked_output
-from dpjax._runtime.mesh import using
+from dpjax._runtime.mesh import topology_of, using
+from dpjax._sharded.interpret import Gatherer
 
 # How many batches the devices may be ahead of the host, which reads only results that old.
 _SUMS_AHEAD = 256
@@ -146,11 +150,24 @@ def _divided(mean: Mean) -> np.ndarray:
     return mean.total / mean.weight if mean.weight else np.full(np.shape(mean.total), np.nan)
 
 
+class _Devices(NamedTuple):
+    mesh: Mesh
+    gatherer: Gatherer
+
+    def specs(self, given: dict[str, PyTree]) -> dict[str, PyTree]:
+        specs = dict.fromkeys(given, P())
+        if not self.gatherer.is_needed:
+            return specs
+        topology = topology_of(self.mesh, self.gatherer.shards)
+        own = (P() if dim is None else Sharded(dim).spec(topology) for dim in self.gatherer.dims)
+        return specs | {"params": jax.tree.structure(given["params"]).unflatten(own)}
+
+
 class _Summary:
     """How the host turns the sums of one program into results."""
 
-    def __init__(self, loss: TracedLoss, means: PyTree, mesh: Mesh, ctx: Context) -> None:
-        fn, self._mesh, has_loss = loss.fn, mesh, loss.fn.results.loss is not None
+    def __init__(self, loss: TracedLoss, means: PyTree, devices: _Devices, ctx: Context) -> None:
+        fn, self._mesh, has_loss = loss.fn, devices.mesh, loss.fn.results.loss is not None
         self._numbers = sorted(loss.shapes.terms)
         sites = sorted(fn.reported, key=lambda site: site.number)
         self.ops = jax.tree.map(lambda _: "sum", means), [site.op for site in sites], "sum"
@@ -164,11 +181,15 @@ class _Summary:
         def finish(given: dict[str, PyTree], extra: PyTree, terms: Any, rows: Any) -> PyTree:
             own = {"model_state": given["model_state"], "step": given["step"], "extra": extra}
             totals = dict(zip(self._numbers, terms, strict=True))
-            out = fn.finish(given["params"], dataclasses.replace(like, **own), totals, rows)
-            return _named(out, has_loss)
+            ctx = dataclasses.replace(like, **own)
+            rest = functools.partial(fn.finish, ctx=ctx, totals=totals, count=rows)
+            return _named(devices.gatherer.call(rest, given["params"]), has_loss)
 
-        specs: Any = {"in_specs": P(), "out_specs": P(), "check_vma": False}
-        self._finish = jax.jit(jax.shard_map(finish, mesh=mesh, **specs))
+        def mapped(given: dict[str, PyTree], *rest: Any) -> PyTree:
+            specs = devices.specs(given), P(), P(), P()
+            return per_device(finish, devices.mesh, specs, P())(given, *rest)
+
+        self._finish = jax.jit(mapped)
 
     def finish(self, given: PyTree, extra: PyTree, terms: list[np.ndarray], rows: Any) -> PyTree:
         if not self._has_totals:
@@ -199,11 +220,13 @@ def _scores(result: Any, global_batch: bool | None) -> Output:
     return Output(None, None, metrics)
 
 
-def _sums(loss: TracedLoss, results: Results, mesh: Mesh, ctx: Context) -> tuple[PyTree, Any]:
+def _sums(
+    loss: TracedLoss, results: Results, devices: _Devices, ctx: Context
+) -> tuple[PyTree, Any]:
     means = _named(results, loss.fn.results.loss is not None)
     terms = [results.terms[n].value for n in sorted(results.terms)]
     sums = jax.tree.map(lambda x: x[None], (means, terms, ctx.mask.sum()))
-    return sums, _Summary(loss, means, mesh, ctx)
+    return sums, _Summary(loss, means, devices, ctx)
 
 
 def _predictions(result: Any, _: bool | None) -> Output:
@@ -211,7 +234,7 @@ def _predictions(result: Any, _: bool | None) -> Output:
     return Output(None, None, jax.tree.map(jnp.asarray, result))
 
 
-def _rows(loss: TracedLoss, results: Results, _: Mesh, ctx: Context) -> tuple[PyTree, Any]:
+def _rows(loss: TracedLoss, results: Results, _: _Devices, ctx: Context) -> tuple[PyTree, Any]:
     def checked(name: str, x: jax.Array, result: Any) -> jax.Array:
         if not x.ndim:
             raise ValueError(f"{name} is a scalar. Return one value for each row, or use evaluate.")
@@ -225,7 +248,7 @@ class _Task(NamedTuple):
     read: Callable[[Any, bool | None], Output]
     """From what the user's function returned."""
     root: str | None
-    keep: Callable[[TracedLoss, Results, Mesh, Context], tuple[PyTree, Any]]
+    keep: Callable[[TracedLoss, Results, _Devices, Context], tuple[PyTree, Any]]
     """What a device hands to the host, and what the host needs to read it."""
 
 
@@ -235,13 +258,13 @@ _PREDICTING = _Task(_predictions, None, _rows)
 
 @functools.lru_cache(maxsize=64)
 def _function(
-    task: _Task, fn: Callable[..., Any], mesh: Mesh, global_batch: bool | None
+    task: _Task, fn: Callable[..., Any], mesh: Mesh, gatherer: Gatherer, global_batch: bool | None
 ) -> SpmdFunction:
     def read(params: PyTree, data: PyTree, ctx: Context) -> Output:
         return task.read(call(fn, params, data, ctx), global_batch)
 
     def body(
-        given: PyTree, batch: Batch, extra: PyTree, count: int | None
+        given: PyTree, batch: Batch, extra: PyTree, count: int | None, _: PyTree
     ) -> tuple[PyTree, Report]:
         state, number, start = given
         key = jax.random.key(0) if state["key"] is None else jax.random.wrap_key_data(state["key"])
@@ -255,17 +278,26 @@ def _function(
         ctx = Context(key, state["model_state"], None, step=state["step"], extra=extra)
         rows = mesh.size * len(batch.mask)
         setting = Setting(global_batch, mesh.size, rows, count, per_row=not task.root)
-        partial, micro = prepare(read, state["params"], ctx, micro, setting)
+        whole = gatherer.whole(state["params"])
+        partial, micro = prepare(read, whole, ctx, micro, setting)
         own = last_of(micro)
-        args = own.args(state["params"], ctx)
+        args = own.args(whole, ctx)
         loss = trace_loss(partial, args, own.part, task.root)
-        results = loss.unflatten(core.jaxpr_as_fun(loss.jaxpr)(*jax.tree.leaves((args, own.part))))
-        kept, summary = task.keep(loss, results, mesh, args[2])
+
+        def run(params: PyTree) -> list[Any]:
+            return core.jaxpr_as_fun(loss.jaxpr)(*jax.tree.leaves((params, args[1:], own.part)))
+
+        results = loss.unflatten(gatherer.call(run, state["params"]))
+        kept, summary = task.keep(loss, results, _Devices(mesh, gatherer), args[2])
         coupled, gathers = any(partial.decision.coupling), partial.decision.gathers
         return kept, Report(loss.hazards, loss.warnings, coupled, gathers, summary)
 
+    def specs(given: PyTree) -> Specs:
+        return (_Devices(mesh, gatherer).specs(given[0]), P(), P()), P(AXIS)
+
+    xla = compiler_options(mesh.devices.flat[0].platform, mesh.size if gatherer.is_needed else None)
     options = {"global_batch": global_batch}
-    return SpmdFunction(body, mesh, options=options, specs=lambda _: (P(), P(AXIS)))
+    return SpmdFunction(body, mesh, options=options, specs=specs, xla_options=xla)
 
 
 class _Run:
@@ -276,13 +308,15 @@ class _Run:
         if not isinstance(state, TrainState):
             state = TrainState(state, None, None, None, None)  # type: ignore[arg-type]
         mesh = mesh_of(state)
-        self.given = on_mesh(
-            mesh, params=state.params, model_state=state.model_state, key=state.key
+        params, dims, shards = keeping_shards(mesh, state.params)
+        self.given = {"params": params} | on_mesh(
+            mesh, model_state=state.model_state, key=state.key
         )
         self.given["step"] = np.int32(0) if state.step is None else state.step
         self.extra = placed_extra(mesh, extra)
         fn = fn if isinstance(fn, Hashable) else functools.partial(fn)
-        self._function = _function(task, fn, mesh, check_global_batch(global_batch))
+        gatherer = Gatherer(dims, shards) if shards > 1 else Gatherer()
+        self._function = _function(task, fn, mesh, gatherer, check_global_batch(global_batch))
 
     def over(self, batches: Iterable[PyTree], ahead: int) -> Iterator[tuple[Any, PyTree, Report]]:
         """Each batch's mask, results and report, once `ahead` later ones have been started."""

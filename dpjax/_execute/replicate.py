@@ -1,5 +1,6 @@
 """Checking values from the host, and putting equal copies of them on every device."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,12 +12,14 @@ from dpjax._collectives.shards import unpadded
 from dpjax._core.agreement import checksum
 from dpjax._core.checks import narrow
 from dpjax._core.dtypes import is_inexact, is_key
+from dpjax._core.placement import Sharded, stored_shards
 from dpjax._core.state import TrainState
+from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, listing, map_named, named_leaves
 from dpjax._host.exchange import agree
 from dpjax._host.objects import to_host
 from dpjax._runtime.compat import is_tracing
-from dpjax._runtime.mesh import data_mesh, replicated
+from dpjax._runtime.mesh import data_mesh, replicated, shardings_of, topology_of
 from dpjax._runtime.world import init
 
 
@@ -57,19 +60,24 @@ def replicate(x: Any, mesh: Mesh) -> jax.Array:
     return jax.make_array_from_single_device_arrays(value.shape, replicated(mesh), copies)
 
 
-def from_main(tree: PyTree, mesh: Mesh) -> PyTree:
-    """Process 0's values on every device, sent a few leaves at a time to bound host memory."""
-    leaves, structure = jax.tree.flatten(tree)
-    groups = np.cumsum([x.nbytes for x in leaves]) >> 26
-    placed = []
+def from_main(
+    leaves: Mapping[str, Any], mesh: Mesh, put: Mapping[str, Callable[[Any], jax.Array]]
+) -> dict[str, jax.Array]:
+    """Process 0's values, sent a few leaves at a time to bound host memory.
+
+    They go on every device, unless `put` has a function for them.
+    """
+    names, placed = list(leaves), {}
+    groups = np.cumsum([x.nbytes for x in leaves.values()], dtype=np.int64) >> 26
     for group in np.unique(groups):
-        own = [leaves[i] for i in np.flatnonzero(groups == group)]
+        own = {names[i]: leaves[names[i]] for i in np.flatnonzero(groups == group)}
         values = host.broadcast_object(own) if init().size > 1 else own
-        for x, value in zip(own, values, strict=True):
+        for name, x in own.items():
+            value = values[name]
             if is_key(x) and not is_key(value):
                 value = jax.random.wrap_key_data(value, impl=jax.random.key_impl(x))
-            placed.append(replicate(value, mesh))
-    return structure.unflatten(placed)
+            placed[name] = put[name](value) if name in put else replicate(value, mesh)
+    return placed
 
 
 def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, PyTree]:
@@ -84,7 +92,7 @@ def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, 
         x = as_array(name, leaf)
         if is_tracing() or getattr(x, "sharding", None) == sharding:
             return x
-        if keep_split and getattr(getattr(x, "sharding", None), "mesh", None) == mesh:
+        if keep_split and _is_on(x, mesh):
             return x
         if init().size == 1 or not getattr(x, "is_fully_addressable", True):
             return jax.device_put(x, sharding)
@@ -99,7 +107,43 @@ def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, 
     return placed
 
 
+def _devices_of(x: Any) -> list[Any]:
+    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
+    return list(mesh.devices.flat) if isinstance(mesh, Mesh) else []
+
+
+def _is_on(x: Any, mesh: Mesh) -> bool:
+    is_ours = getattr(getattr(x, "sharding", None), "mesh", None) == mesh or stored_shards(x)
+    return bool(is_ours) and _devices_of(x) == list(mesh.devices.flat)
+
+
+def keeping_shards(mesh: Mesh, params: PyTree) -> tuple[PyTree, tuple[int | None, ...], int]:
+    """`params` on `mesh`, the axis that each leaf stays sharded along, and the number of shards."""
+    params = unpadded(params, mesh)
+    leaves, structure = jax.tree.flatten(params)
+    cuts = [stored_shards(x) if _is_on(x, mesh) else None for x in leaves]
+    shards = max((cut[1] for cut in cuts if cut), default=1)
+    dims = tuple(cut[0] if cut and cut[1] == shards else None for cut in cuts)
+    rest = structure.unflatten(
+        x if dim is None else None for x, dim in zip(leaves, dims, strict=True)
+    )
+    placed = iter(jax.tree.leaves(on_mesh(mesh, params=rest)))
+    sharded = topology_of(mesh, shards)
+
+    def one(x: Any, dim: int | None) -> Any:
+        if dim is None:
+            return next(placed)
+        return jax.device_put(x, shardings_of(mesh, Sharded(dim).spec(sharded)))
+
+    return structure.unflatten(map(one, leaves, dims)), dims, shards
+
+
 def mesh_of(state: TrainState) -> Mesh:
+    """That of its step. Bare parameters go on all of the job's devices, unless they are sharded."""
+    if state.step is None and (
+        sharded := list(filter(stored_shards, jax.tree.leaves(state.params)))
+    ):
+        return data_mesh(Mesh(np.array(_devices_of(sharded[0])), (AXIS,)))
     return data_mesh(getattr(getattr(state.step, "sharding", None), "mesh", None))
 
 

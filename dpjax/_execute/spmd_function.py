@@ -8,7 +8,6 @@ A *variant* is the program for one set of shapes. Its *report* is what tracing i
 """
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +24,7 @@ from dpjax._core.trees import PyTree, describe, map_named
 from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import RowCounts, to_batch
+from dpjax._execute.per_device import per_device
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options
 from dpjax._host.exchange import agree
@@ -57,8 +57,11 @@ class Report:
     """For whoever built the function, such as what `explain` prints."""
 
 
-Body = Callable[[PyTree, Batch, PyTree, int | None], tuple[PyTree, Report]]
-"""(state, batch, extra, count). The count of real rows is None unless the report asks for it."""
+Body = Callable[[PyTree, Batch, PyTree, int | None, PyTree], tuple[PyTree, Report]]
+"""(state, batch, extra, count, the state's global shapes).
+
+The count of real rows is None unless the report asks for it.
+"""
 Specs = tuple[PyTree, PyTree]
 """How the state and the results are split, as prefixes of them."""
 
@@ -76,17 +79,17 @@ class _Variant:
         mesh, (given, results) = function.mesh, specs
         self.state, self.report, self.name = state, Report(), ""
         self.shardings = shardings_of(mesh, given)
-        # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
-        options: Any = {"in_specs": (given, P(AXIS), P()), "check_vma": False}
-
-        @functools.partial(jax.shard_map, mesh=mesh, out_specs=(results, P()), **options)
-        def mapped(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
-            return function.body(state, fill_padding(batch), extra, count)
 
         def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
             if signature(state) != self.state:
                 raise _OtherState
             count_rows(batch, "batch")
+            whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+
+            def body(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
+                return function.body(state, fill_padding(batch), extra, count, whole)
+
+            mapped = per_device(body, mesh, (given, P(AXIS), P()), (results, P()))
             out, self.report = mapped(state, batch, extra)
             function.warn_once(self.report)
             return out
@@ -121,10 +124,12 @@ class SpmdFunction:
         options: Mapping[str, Any],
         loss: Callable[[PyTree], jax.Array] | None = None,
         specs: Callable[[PyTree], Specs] = lambda _: (P(), P()),
+        xla_options: dict[str, Any] | None = None,
     ) -> None:
         """`options` must be the same on all processes. `loss` picks a small result to watch."""
         self.mesh, self.body, self.options, self._loss = mesh, body, options, loss
-        self.compiler_options = compiler_options(mesh.devices.flat[0].platform)
+        default = compiler_options(mesh.devices.flat[0].platform)
+        self.compiler_options = default if xla_options is None else xla_options
         self._specs = specs
         self._variants: dict[Any, _Variant] = {}
         self._latest: dict[Any, _Variant] = {}
@@ -241,7 +246,7 @@ class SpmdFunction:
                 terms.update(describe(args[1], "batch") | describe(args[2:], "extra"))
                 terms["compiler options"] = repr(self.compiler_options)
                 terms["bucket plan"] = checksum(repr(getattr(report.summary, "buckets", ())))
-                terms["program"] = _fingerprint(traced)
+                terms["program"] = fingerprint(traced)
             return terms
 
         agree(prepare, _SAME_PROGRAM)
@@ -256,7 +261,7 @@ def _arguments(state: PyTree, batch: Batch, extra: PyTree) -> tuple[Any, ...]:
     return (state, batch) if extra is None else (state, batch, extra)
 
 
-def _fingerprint(traced: jax.stages.Traced) -> str:
+def fingerprint(traced: jax.stages.Traced) -> str:
     # JAX may pass a large constant as a hidden argument, which leaves it out of the text.
     found = [x for x in constants(traced.jaxpr) if _is_whole_array(x)]
     digests = {key: digest(x) for key, x in {id(x): x for x in found}.items()}

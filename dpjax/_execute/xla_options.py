@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from dpjax._core.topology import GPUS_PER_HOST
 from dpjax._runtime.compat import has_compiler_option
 
 _SWITCH = "DPJAX_SCHEDULING"
@@ -27,6 +28,19 @@ _LATE_STARTS = {
     "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
     "xla_gpu_enable_pipelined_all_reduce": True,
 }
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce")
+_ON = "COLLECTIVE_PIPELINING_MODE_ON"
+_SHARDED_PARAMS = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_experimental_use_collective_kernels": "",
+    # Under either name, these gather the next layer, and reduce the last one, beside this one.
+    **{f"xla_gpu_pipeline_{kind}": _ON for kind in _KINDS},
+    **{f"xla_gpu_enable_pipelined_{kind}": True for kind in _KINDS},
+    "xla_gpu_enable_while_loop_double_buffering": True,
+    "xla_gpu_enable_all_gather_combine_by_dim": False,
+    "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 def scheduling_is_on() -> bool:
@@ -41,19 +55,28 @@ def starts_early() -> bool:
     return scheduling_is_on() and all(has_compiler_option(*x) for x in _EARLY_STARTS.items())
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
-    """The options for one compiled step. Whatever the user set in XLA_FLAGS wins."""
+def compiler_options(platform: str, sharded_over: int | None = None) -> dict[str, Any]:
+    """The options for one compiled step. Whatever the user set in XLA_FLAGS wins.
+
+    `sharded_over` is the number of devices, if the parameters are sharded.
+    """
     flags = os.environ.get("XLA_FLAGS", "")
 
-    def without(name: str) -> dict[str, str]:
+    def without(*names: str) -> dict[str, str]:
         theirs = re.findall(r"--xla_disable_hlo_passes=['\"]?([\w,.-]+)", flags)
-        return {"xla_disable_hlo_passes": ",".join([*theirs[-1:], name])}
+        return {"xla_disable_hlo_passes": ",".join([*theirs[-1:], *names])}
 
     if platform == "cpu":
         return without("cpu-all-reduce-combiner")
     if platform not in ("gpu", "cuda") or not scheduling_is_on():
         return {}
     wanted = _GPU | (_EARLY_STARTS if starts_early() else _LATE_STARTS)
-    ours = {k: x for k, x in wanted.items() if f"--{k}" not in flags and has_compiler_option(k, x)}
     # This pass makes the collectives inside a scan block.
-    return ours | without("dynamic-slice-copy-fusion-async-wrapper")
+    passes = ["dynamic-slice-copy-fusion-async-wrapper"]
+    if sharded_over:
+        # There are no buckets, so XLA combines a layer's collectives. Many GPUs need larger ones.
+        size = 1 << 27 if sharded_over <= GPUS_PER_HOST else 1 << 30
+        wanted = _SHARDED_PARAMS | {f"xla_gpu_{x}_combine_threshold_bytes": size for x in _KINDS}
+        passes.append("rematerialization")
+    ours = {k: x for k, x in wanted.items() if f"--{k}" not in flags and has_compiler_option(k, x)}
+    return ours | without(*passes)

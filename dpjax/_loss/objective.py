@@ -10,6 +10,7 @@ on it. A nonlinear backward rule needs the same, to see its cotangent at the one
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ from dpjax._loss.types import Context, Output, call, checked_output
 from dpjax._rows import parts
 from dpjax._rows.facts import Flag
 from dpjax._rows.parts import Part, Term
+from dpjax._sharded.interpret import Gatherer
 
 Totals = dict[int, Any]
 """By the number of their site, or one of these:"""
@@ -47,6 +49,8 @@ class Objective:
 
     loss: TracedLoss
     params: PyTree
+    """As this device stores them."""
+    gatherer: Gatherer
     ctx: Context
     """With the last micro-batch's key and rows."""
     micro_batches: MicroBatch
@@ -67,7 +71,8 @@ class Objective:
             return self.scale
         weight = lax.stop_gradient(abs(results.loss.weight))
         # Where cotangents cross devices, all must have the same scale.
-        weight = lax.pmax(weight, AXIS) if self.loss.couples else weight
+        crosses = self.loss.couples or self.gatherer.is_needed
+        weight = lax.pmax(weight, AXIS) if crosses else weight
         return jnp.ldexp(1.0, jnp.frexp(weight)[1])
 
     def target(self, results: Any) -> jax.Array:
@@ -77,21 +82,39 @@ class Objective:
             return results.loss.total / self._divisor(results)
         return results.terms[self.late].value.sum() / self._divisor(results)
 
-    def summable(self, results: Results, grad: jax.Array) -> jax.Array:
+    @property
+    def _may_be_nan_when_empty(self) -> bool:
+        """The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero."""
+        shapes = self.loss.shapes
+        return bool(shapes.loss) and shapes.raw.loss.ndim == 0 and self.loss.weighted
+
+    def keeps_nans(self, args: Args, part: Part) -> jax.Array | None:
+        """For sharded parameters, whose gradients are summed before `summable` could see them."""
+        if not (self.gatherer.is_needed and self._may_be_nan_when_empty):
+            return None
+        terms = _needed_terms(self.loss, [WEIGHT], self.gatherer, args, part)[0]
+        return terms[WEIGHT].value != 0
+
+    def summable(self, results: Results, grad: jax.Array, is_summed: bool) -> jax.Array:
         """A gradient of `target`, in the dtype and at the scale at which parts are added."""
         grad = grad.astype(accumulation_dtype(grad.dtype))
         grad = grad * (self._divisor(results) / self.scale) if self.by_weight else grad
-        if results.loss and self.loss.shapes.raw.loss.ndim == 0 and self.loss.weighted:
-            # The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero.
+        if results.loss and self._may_be_nan_when_empty and not is_summed:
             return jnp.where((results.loss.weight != 0) | jnp.isfinite(grad), grad, 0)
         return grad
+
+    def finish(self, totals: Totals) -> Output:
+        """The results that are computed from the global batch's totals."""
+        finish = functools.partial(self.loss.fn.finish, ctx=self.ctx, totals=totals)
+        return self.gatherer.call(lambda params: finish(params, count=totals[ROWS]), self.params)
 
     def factor(self, mean: Mean | None, totals: Totals) -> Any:
         """From the loss's `mean` and `totals` over the global batch."""
         fn = self.loss.fn
         factor: Any = 1  # An early factor is in the gradient already, as is a single part's weight.
         if self.late is not None and fn.setting.parts > 1:
-            slope = {} if mean else _slopes(self.loss, self.params, self.ctx, totals)
+            slopes = functools.partial(_slopes, self.loss, ctx=self.ctx, totals=totals)
+            slope = {} if mean else self.gatherer.call(slopes, self.params)
             factor = self.scale / mean.weight if mean else self.scale * slope[self.late].sum()
         if fn.whole_rows:
             # Only an executable from `step.lower` can meet another count, and it must not pass.
@@ -100,13 +123,19 @@ class Objective:
 
 
 def make_objective(
-    loss_fn: Callable[..., Any], params: PyTree, ctx: Context, batch: Batch, setting: Setting
+    loss_fn: Callable[..., Any],
+    stored: PyTree,
+    gatherer: Gatherer,
+    ctx: Context,
+    batch: Batch,
+    setting: Setting,
 ) -> Objective:
     def fn(params: PyTree, data: PyTree, ctx: Context) -> Output:
         # A loss may edit the containers that it is given, so it gets its own.
         out = checked_output(call(loss_fn, params, data, jax.tree.map(lambda x: x, ctx)))
         return out._replace(model_state=checked_state(out.model_state, ctx.model_state))
 
+    params = gatherer.whole(stored)
     micro = micro_batches(batch, ctx.key, setting.accumulate, bool(setting.global_batch))
     partial, micro = prepare(fn, params, ctx, micro, setting)
     last = last_of(micro)
@@ -115,13 +144,15 @@ def make_objective(
     late, second_pass = _late_term(loss), False
     if late is None:
         early = _plan_early(loss, args, last.part)
-        known = _early_totals(loss, early, params, ctx, micro) if setting.accumulate > 1 else None
+        known = None
+        if setting.accumulate > 1:
+            known = _early_totals(loss, early, gatherer, stored, ctx, micro)
         loss = _with_objective(loss, early, known, args, last.part)
         second_pass = setting.accumulate > 1 and early.runs_model
     terms = max(len(last.part.mask), loss.shapes.raw.loss.size) * setting.parts
     by_weight = late is not None and setting.parts > 1 and _uses_float16(loss)
     scale = float(1 << (terms - 1).bit_length())
-    return Objective(loss, params, args[2], micro, late, scale, by_weight, second_pass)
+    return Objective(loss, stored, gatherer, args[2], micro, late, scale, by_weight, second_pass)
 
 
 class Early(NamedTuple):
@@ -208,7 +239,9 @@ def _plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
     return Early(needed, any(jax.tree.leaves([reads.get(n) for n in needed])))
 
 
-def _needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tuple[PyTree, PyTree]:
+def _needed_terms(
+    loss: TracedLoss, needed: list[int], gatherer: Gatherer, args: Args, part: Part
+) -> tuple[PyTree, PyTree]:
     """One part's terms and model state. JAX drops whatever they do not need."""
 
     def silently(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
@@ -217,9 +250,13 @@ def _needed_terms(loss: TracedLoss, early: Early, args: Args, part: Part) -> tup
             return interpret(primitives.callee(eqn), args, silently)
         return bind(eqn, args) if eqn.outvars else []
 
-    results = loss.unflatten(interpret(loss.jaxpr, jax.tree.leaves((args, part)), silently))
-    terms = _terms_of(results, part.mask)
-    return {n: terms[n] for n in early.needed}, results.model_state
+    def run(params: PyTree) -> tuple[PyTree, PyTree]:
+        leaves = jax.tree.leaves((params, args[1:], part))
+        results = loss.unflatten(interpret(loss.jaxpr, leaves, silently))
+        terms = _terms_of(results, part.mask)
+        return {n: terms[n] for n in needed}, results.model_state
+
+    return gatherer.call(run, args[0])
 
 
 def _combine(loss: TracedLoss, stacked: dict[int, Term]) -> Known:
@@ -270,11 +307,16 @@ def _with_objective(
 
 
 def _early_totals(
-    loss: TracedLoss, early: Early, params: PyTree, ctx: Context, micro: MicroBatch
+    loss: TracedLoss,
+    early: Early,
+    gatherer: Gatherer,
+    params: PyTree,
+    ctx: Context,
+    micro: MicroBatch,
 ) -> PyTree:
     def terms(state: PyTree, own: MicroBatch) -> tuple[PyTree, PyTree]:
         args = own.args(params, context_after(loss, ctx, state))
-        found, new = _needed_terms(loss, early, args, own.part)
+        found, new = _needed_terms(loss, early.needed, gatherer, args, own.part)
         return next_state(loss, new, state, own.part.mask), found
 
     stacked = lax.scan(terms, ctx.model_state, micro)[1] if early.needed else {}

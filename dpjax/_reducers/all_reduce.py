@@ -8,6 +8,7 @@ import jax
 from jax import lax
 
 from dpjax._collectives.all_reduce import packed
+from dpjax._collectives.groups import Groups
 from dpjax._collectives.shards import flat_padded
 from dpjax._core.topology import Link, Topology
 from dpjax._reducers import gloo
@@ -48,7 +49,8 @@ def _psum(x: jax.Array, wire: Any, topology: Topology) -> jax.Array:
 
 def _in_two_halves(x: jax.Array, wire: Any, topology: Topology) -> jax.Array:
     axis, rows = topology.replica_axis, flat_padded(x, topology.replicas)
-    own = reduce_scatter(rows.reshape(topology.replicas, -1), wire, axis, topology.link)
+    everyone = Groups(topology.replicas)
+    own = reduce_scatter(rows.reshape(topology.replicas, -1), wire, everyone, topology.link)
     total = as_bits(lambda x: lax.all_gather(x, axis, tiled=True), own, wire)
     return total[: x.size].reshape(x.shape)
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from dpjax._collectives.all_reduce import packed
+from dpjax._collectives.groups import Groups
 from dpjax._collectives.shards import flat_padded
 from dpjax._core.topology import GPUS_PER_HOST, Link, Topology
 from dpjax._reducers.all_reduce import AllReduce
@@ -45,8 +46,9 @@ class Bfloat16ReduceScatter(ReduceScatter):
     wire: Any = jnp.bfloat16
 
     def scatter(self, rows: jax.Array, topology: Topology) -> jax.Array:
-        by_place = rows.astype(self.wire).reshape(*_grid(len(rows)).shape, -1).swapaxes(0, 1)
-        return _summed_shard(by_place, topology.shard_axis).astype(rows.dtype)
+        groups, shape = Groups(topology.shards), (*_grid(len(rows)).shape, *rows.shape[1:])
+        by_place = rows.astype(self.wire).reshape(shape).swapaxes(0, 1)
+        return groups.sum_across(_summed_shard(by_place, groups)).astype(rows.dtype)
 
     def algorithm(self, link: Link) -> str:
         return _first_steps(link)
@@ -62,20 +64,20 @@ def _grid(devices: int) -> np.ndarray:
     return np.arange(devices).reshape(-1, per_host)
 
 
-def _summed_shard(x: jax.Array, axis: str) -> jax.Array:
-    """On the GPU at place p of host h, the float32 sum of all GPUs' `x[p, h]`."""
-    grid = _grid(lax.axis_size(axis))
-    parts = lax.all_to_all(x, axis, 0, 0, axis_index_groups=grid.tolist(), tiled=True)
+def _summed_shard(x: jax.Array, groups: Groups) -> jax.Array:
+    """On the GPU at place p of host h, the float32 sum of its group's `x[p, h]`."""
+    grid = _grid(groups.size)
+    parts = lax.all_to_all(x, split_axis=0, concat_axis=0, tiled=True, **groups.among(grid))
     own = parts.sum(0, dtype=jnp.float32)
     if len(grid) == 1:
         return own[0]
-    return lax.psum_scatter(own, axis, axis_index_groups=grid.T.tolist())
+    return lax.psum_scatter(own, **groups.among(grid.T))
 
 
 def _all_reduce(topology: Topology, x: jax.Array) -> jax.Array:
     axis, grid = topology.replica_axis, _grid(topology.replicas)
     shards = flat_padded(x, grid.size * _ALIGNMENT).reshape(*grid.T.shape, -1)
-    own = _summed_shard(shards, axis).astype(x.dtype)
+    own = _summed_shard(shards, Groups(grid.size)).astype(x.dtype)
     # The group lists the GPUs in the order of their shards, which saves a transposition.
     total = lax.all_gather(own, axis, axis_index_groups=[grid.T.ravel().tolist()], tiled=True)
     return total[: x.size].reshape(x.shape)

@@ -1,6 +1,7 @@
 """The reduce-scatter of a bucket, for a sharded optimizer: each device gets a shard of each sum."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpjax._collectives.groups import Groups
 from dpjax._collectives.packing import split_bucket
 from dpjax._collectives.shards import Shard, stacked_shards
 from dpjax._core.topology import GPUS_PER_HOST, Link, Topology
@@ -24,36 +26,43 @@ class ReduceScatter(Reducer):
     stage = Stage.BUCKETS
 
     def reduce(self, grads: Grads, states: States, comm: Communicator) -> tuple[Grads, States]:
-        topology, shards = comm.topology, comm.topology.shards
+        topology, shards, rule = comm.topology, comm.topology.shards, comm.sharding
+        assert rule
+        dims = {path: getattr(rule(x), "dim", None) for path, x in grads.items()}
 
         def reduce(grads: Grads) -> Grads:
-            stacks = [stacked_shards(x, shards) for x in grads.values()]
+            stacks = [stacked_shards(x, dims[path], shards) for path, x in grads.items()]
             rows = jnp.concatenate([x.reshape(shards, -1) for x in stacks], 1)
             flat = self.scatter(rows, topology)
             totals = split_bucket(flat, [math.prod(x.shape[1:]) for x in stacks])
             return {
-                path: Shard(total.reshape(stack.shape[1:]), grads[path].shape)
+                path: Shard(total.reshape(stack.shape[1:]), grads[path].shape, dims[path])
                 for path, total, stack in zip(grads, totals, stacks, strict=True)
             }
 
         return in_range(reduce, grads, self.wire, topology), states
 
     def scatter(self, rows: jax.Array, topology: Topology) -> jax.Array:
-        return reduce_scatter(rows, self.wire, topology.shard_axis, topology.link)
+        """On the device at place i of each group, the sum of all devices' row i."""
+        groups, link = Groups(topology.shards), topology.link
+        own = reduce_scatter(rows, self.wire, groups, link)
+        narrow = self.wire and link.gpu and 1 < len(groups.grid) <= longest_chain(self.wire)
+        return groups.sum_across(own.astype(self.wire) if narrow else own).astype(rows.dtype)
 
     def algorithm(self, link: Link) -> str:
         return "reduce-scatter"
 
 
-def reduce_scatter(rows: jax.Array, wire: Any, axis: str, link: Link) -> jax.Array:
-    """On device i, the sum of all devices' row i."""
+def reduce_scatter(rows: jax.Array, wire: Any, groups: Groups, link: Link) -> jax.Array:
+    """On the device at place i, the sum of row i within its group."""
     if not link.gpu:
-        return as_bits(lambda x: lax.all_to_all(x, axis, 0, 0), rows, wire).sum(0)
+        exchange = functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, **groups.within)
+        return as_bits(exchange, rows, wire).sum(0)
     x = rows.astype(wire or rows.dtype)
     if not wire or len(rows) <= longest_chain(wire):
-        return lax.psum_scatter(x, axis).astype(rows.dtype)
+        return lax.psum_scatter(x, **groups.within).astype(rows.dtype)
     # Two shorter chains of roundings: within hosts, and then between them.
     grid = np.arange(len(rows)).reshape(-1, math.gcd(len(rows), GPUS_PER_HOST))
-    x = lax.psum_scatter(x[grid.T], axis, axis_index_groups=grid.tolist())
+    x = lax.psum_scatter(x[grid.T], **groups.among(grid))
     x = x if len(grid) <= longest_chain(wire) else x.astype(rows.dtype)
-    return lax.psum_scatter(x, axis, axis_index_groups=grid.T.tolist()).astype(rows.dtype)
+    return lax.psum_scatter(x, **groups.among(grid.T)).astype(rows.dtype)

@@ -21,6 +21,7 @@ from dpjax._collectives.all_reduce import reduce_buckets
 from dpjax._collectives.buckets import Bucket, plan_buckets
 from dpjax._collectives.cost_model import BucketLimits
 from dpjax._core.dtypes import is_floating
+from dpjax._core.placement import ShardingRule
 from dpjax._core.state import ReducerState
 from dpjax._core.topology import Link, Topology
 from dpjax._core.trees import Path
@@ -83,6 +84,7 @@ class Communicator:
     limits: BucketLimits
     chains: bool = False
     """Whether each bucket waits for the one before."""
+    sharding: ShardingRule | None = None
     records: list[BucketRecord] = dataclasses.field(default_factory=list)
 
     def in_buckets(self, leaves: Grads, reducers: Mapping[str, Reducer]) -> Grads:

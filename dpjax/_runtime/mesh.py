@@ -34,9 +34,10 @@ def data_mesh(mesh: Mesh | None) -> Mesh:
     return Mesh(mesh.devices.flatten(), (AXIS,))
 
 
-def topology_of(mesh: Mesh) -> Topology:
+def topology_of(mesh: Mesh, shards: int | None = None) -> Topology:
     hosts = host_count() if mesh.is_multi_process else None
-    return Topology(mesh, link_of(mesh.devices.flat[0].platform, mesh.size, hosts))
+    link = link_of(mesh.devices.flat[0].platform, mesh.size, hosts)
+    return Topology(mesh, link, shards or mesh.size)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -49,7 +50,8 @@ def by_rows(mesh: Mesh) -> NamedSharding:
 
 
 def shardings_of(mesh: Mesh, specs: Any) -> Any:
-    return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    """What is a sharding already stays as it is."""
+    return jax.tree.map(lambda x: NamedSharding(mesh, x) if isinstance(x, P) else x, specs)
 
 
 def owners(mesh: Mesh) -> list[int]:

@@ -24,6 +24,7 @@ from dpjax._loss.means import Mean
 from dpjax._loss.micro_batches import MicroBatch, last_of
 from dpjax._loss.objective import Objective, op_of
 from dpjax._loss.trace import context_after, next_state
+from dpjax._reducers.at_use import ReducedAtUse
 from dpjax._reducers.bfloat16 import Bfloat16AllReduce
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Communicator, Grads
@@ -143,19 +144,26 @@ def _one_micro_batch(
 
 
 def _gradient(objective: Objective, plan: StepPlan, args: tuple[PyTree, ...]) -> tuple[Grads, Any]:
-    jaxpr, (params, *rest) = objective.loss.jaxpr, args
+    jaxpr, gatherer, (params, *rest) = objective.loss.jaxpr, objective.gatherer, args
+    keep = objective.keeps_nans(args[:3], args[3])
 
     def target(outputs: list[Any]) -> tuple[jax.Array, Any]:
         results = objective.loss.unflatten(outputs)
         return objective.target(results), results
 
+    def run(params: PyTree) -> list[Any]:
+        return as_function(jaxpr)(*jax.tree.leaves((params, rest)))
+
     def dense(params: PyTree) -> tuple[jax.Array, Any]:
-        return target(as_function(jaxpr)(*jax.tree.leaves((params, rest))))
+        return target(gatherer.call(run, params, keep))
+
+    def summable(path: Path, grad: Any) -> Any:
+        is_summed = isinstance(plan.params[path].reducer, ReducedAtUse)
+        return map_values(lambda x: objective.summable(results, x, is_summed), grad)
 
     if by_rows := [p for p, leaf in plan.params.items() if leaf.reducer == SparseAllReduce()]:
-        grads, results = grad_with_rows(jaxpr, target, args, by_rows)
+        grads, results = grad_with_rows(jaxpr, target, args, by_rows, gatherer, keep)
     else:
         tree, results = jax.grad(dense, has_aux=True, allow_int=True)(params)
         grads = by_path(tree)
-    summable = functools.partial(objective.summable, results)
-    return {path: map_values(summable, grad) for path, grad in grads.items()}, results
+    return {path: summable(path, grad) for path, grad in grads.items()}, results

@@ -1,6 +1,7 @@
 """The first state of a run."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,20 +12,26 @@ import optax
 
 from dpjax._core.checks import check_count
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree, describe, map_named
-from dpjax._execute.replicate import as_array, from_main
+from dpjax._core.trees import PyTree
+from dpjax._execute.groups import meet_in_groups
+from dpjax._execute.replicate import from_main
+from dpjax._execute.sources import Source, source_of
 from dpjax._host.exchange import agree
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import shardings_of, using
 from dpjax._step.layout import first_reducer_state, state_specs, stored_opt_state
-from dpjax._step.plan import StepPlan
+from dpjax._step.plan import StepPlan, sharding_warnings
 
 
 class Init(Protocol):
     """What `make_train_step` returns beside the step."""
 
     def __call__(self, params: PyTree, *, model_state: PyTree = None, seed: int = 0) -> TrainState:
-        """The first state, from process 0's values. The caller's arrays stay usable."""
+        """The first state, from process 0's values. The caller's arrays stay usable.
+
+        `params` and `model_state` may be functions of no arguments that return them. Those are
+        compiled, so that each device makes only its own shards.
+        """
 
 
 def first_state(
@@ -35,14 +42,14 @@ def first_state(
     model_state: PyTree = None,
     seed: int = 0,
 ) -> TrainState:
+    sources: list[Source] = []
+
     def prepare() -> dict[str, str]:
-        nonlocal params, model_state, seed
-        params = map_named(as_array, params, "params")
-        model_state = map_named(as_array, model_state, "model_state")
-        plan_for(params)  # So that what it refuses on one process is raised on all.
+        nonlocal seed
+        sources.extend([source_of(params, "params"), source_of(model_state, "model_state")])
+        plan_for(sources[0].shapes)  # So that what it refuses on one process is raised on all.
         seed = check_count("seed", seed, 0)
-        shapes = describe(params, "params") | describe(model_state, "model_state")
-        return {"call": "init", **shapes}
+        return {"call": "init"} | sources[0].terms | sources[1].terms
 
     def start(params: PyTree, seed: jax.Array) -> TrainState:
         key = jax.random.fold_in(jax.random.key(seed[1]), seed[0])
@@ -55,13 +62,20 @@ def first_state(
         prepare()
     else:
         agree(prepare, "Every process must build the same model.")
-    plan = plan_for(params)
+    plan = plan_for(sources[0].shapes)
     mesh = plan.topology.mesh
-    first = params, model_state, np.array(divmod(seed % 2**64, 2**32), np.uint32)
-    params, model_state, words = first if is_tracing() else from_main(first, mesh)
+    words: Any = np.array(divmod(seed % 2**64, 2**32), np.uint32)
+    shardings = shardings_of(mesh, state_specs(plan, sources[0].shapes))
+    if not is_tracing():
+        meet_in_groups(plan.topology)
+        words = from_main({"seed": words}, mesh, {})["seed"]
+    for message in sharding_warnings(plan):
+        warnings.warn(message, stacklevel=2)
     with using(mesh):
-        shardings = shardings_of(mesh, state_specs(plan, params))
-        state = jax.jit(start, out_shardings=shardings)(params, words)
+        params = sources[0].place(shardings.params, mesh)
+        model_state = sources[1].place(shardings.model_state, mesh)
+        rest = dataclasses.replace(shardings, params=None)
+        state = jax.jit(start, out_shardings=rest)(params, words)
     return dataclasses.replace(state, params=params, model_state=model_state)
 
 

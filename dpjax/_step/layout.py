@@ -31,6 +31,22 @@ def stored_opt_state(plan: StepPlan, opt_state: PyTree) -> PyTree:
     return opt_state if plan.opt_state is None else jax.tree.map(stored, plan.opt_state, opt_state)
 
 
+def as_shards(plan: StepPlan, state: TrainState) -> tuple[PyTree, PyTree]:
+    """Inside a step, the parameters and the optimizer's state, with each sharded leaf a `Shard`."""
+    if plan.opt_state is None:
+        return state.params, state.opt_state
+    plans, structure = jax.tree.flatten((from_paths(state.params, plan.params), plan.opt_state))
+    return structure.unflatten(
+        Shard(x, leaf.shape, leaf.dim) if isinstance(leaf.placement, Sharded) else x
+        for leaf, x in zip(plans, jax.tree.leaves((state.params, state.opt_state)), strict=True)
+    )
+
+
+def as_stored(state: TrainState, new: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+    """The inverse of `as_shards`."""
+    return jax.tree.structure((state.params, state.opt_state)).unflatten(jax.tree.leaves(new))
+
+
 def first_reducer_state(plan: StepPlan, params: PyTree) -> PyTree:
     """A tree like `params` of `ReducerState`s and Nones, or None if no reducer keeps any."""
     states = {path: leaf.reducer.init(leaf.like) for path, leaf in plan.params.items()}
@@ -66,7 +82,9 @@ def state_specs(plan: StepPlan, params: PyTree) -> TrainState:
     per_reducer = ReducerState(PerDevice().spec(topology), whole)
     shapes = _reducer_shapes(plan, params)
     reducers = jax.tree.map(lambda _: per_reducer, shapes, is_leaf=is_reducer_state)
-    return TrainState(whole, opt_state, whole, whole, whole, reducers)  # type: ignore[arg-type]
+    own = {path: leaf.placement.spec(topology) for path, leaf in plan.params.items()}
+    specs = from_paths(params, own) if plan.gatherer.is_needed else whole
+    return TrainState(specs, opt_state, whole, whole, whole, reducers)  # type: ignore[arg-type]
 
 
 def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:

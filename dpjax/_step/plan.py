@@ -1,15 +1,16 @@
 """The planner: how each leaf is stored, reduced and updated.
 
-This is the only module that reads `sparse`, `compression` and `shard_optimizer`. Every other stage,
-and `init` and `explain`, follows the `LeafPlan`s. Plans are plain data, made from shapes alone, so
-all processes make the same. Two things need the traced loss, which `init` has not seen: how a table
-is looked up, and which gradients are computed in bfloat16. `with_lookups` and `with_bfloat16` add
-those, and change nothing in how the state is stored.
+This is the only module that reads `sparse`, `compression`, `shard_optimizer` and `shard_params`.
+Every other stage, and `init` and `explain`, follows the `LeafPlan`s. Plans are plain data, made
+from shapes alone, so all processes make the same. Two things need the traced loss, which `init` has
+not seen: how a table is looked up, and which gradients are computed in bfloat16. `with_lookups` and
+`with_bfloat16` add those, and change nothing in how the state is stored.
 """
 
 import enum
+import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jax
@@ -23,15 +24,16 @@ from dpjax._collectives.cost_model import BucketBytes, BucketLimits
 from dpjax._collectives.sparse_rows import dense_is_cheaper
 from dpjax._core.checks import check_count, check_flag, check_global_batch
 from dpjax._core.dtypes import accumulation_bytes
-from dpjax._core.placement import REPLICATED, Placement, Sharded, shard_dim, should_shard
+from dpjax._core.placement import REPLICATED, Placement, Sharded, ShardingRule, smallest_sharded
 from dpjax._core.topology import Topology
-from dpjax._core.trees import Path, PyTree, by_path, map_named
+from dpjax._core.trees import Path, PyTree, by_path, listing, map_named
 from dpjax._embeddings.tables import find_tables
 from dpjax._execute.replicate import check_trainable
-from dpjax._execute.xla_options import scheduling_is_on, starts_early
+from dpjax._execute.xla_options import compiler_options, scheduling_is_on, starts_early
 from dpjax._inspect.explain import LeafRecord
 from dpjax._loss.traces import overwritten
 from dpjax._reducers.all_reduce import AllReduce
+from dpjax._reducers.at_use import ReducedAtUse, scatter
 from dpjax._reducers.bfloat16 import Bfloat16AllReduce, Bfloat16ReduceScatter
 from dpjax._reducers.maximum import Max
 from dpjax._reducers.powersgd import PowerSGD, PowerSGDReducer
@@ -39,6 +41,7 @@ from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Reducer
 from dpjax._runtime.mesh import topology_of
+from dpjax._sharded.interpret import Gatherer
 
 Compression = Literal["bf16", "fp16"] | PowerSGD | None
 _EXACT = AllReduce()
@@ -52,7 +55,7 @@ _IN_BFLOAT16 = {_EXACT: Bfloat16AllReduce(), ReduceScatter(): Bfloat16ReduceScat
 class Update(enum.Enum):
     DENSE = "dense"
     ON_SHARDS = "on shards"
-    """Each device updates its shard, and the shards are all-gathered."""
+    """Each device updates its shard. Those of a replicated parameter are then all-gathered."""
     LAZY = "lazy"
     """Only the rows that have a gradient."""
     OVERWRITE = "overwrite"
@@ -77,11 +80,15 @@ class LeafPlan:
     shape: tuple[int, ...]
     dtype: np.dtype
     placement: Placement = REPLICATED
-    """Parameters are always replicated."""
     reducer: Reducer = _EXACT
     update: Update = Update.DENSE
     table: str | None = None
     """The user's name for it, if it is an embedding table."""
+
+    @property
+    def dim(self) -> int | None:
+        """The axis that it is sharded along, if any."""
+        return self.placement.dim if isinstance(self.placement, Sharded) else None
 
     @property
     def like(self) -> jax.ShapeDtypeStruct:
@@ -97,6 +104,8 @@ class StepPlan:
     params: dict[Path, LeafPlan]
     opt_state: PyTree = None
     """A tree of `LeafPlan`s, or None if all of it is replicated."""
+    sharding: ShardingRule | None = None
+    gatherer: Gatherer = field(default_factory=Gatherer)
     order: Order = Order.XLA
 
     @property
@@ -122,8 +131,15 @@ class Options:
     bucket_bytes: BucketBytes = "auto"
     compression: Compression = None
     sparse: Sequence[str] = ()
-    shard_optimizer: bool = False
     global_batch: bool | None = None
+    shard_optimizer: bool = False
+    shard_params: bool | int = False
+    """Once checked, the number of devices in a group, or False."""
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        platform = self.mesh.devices.flat[0].platform
+        return compiler_options(platform, self.mesh.size if self.shard_params else None)
 
     def terms(self) -> dict[str, Any]:
         """What all processes must agree on before they compile."""
@@ -141,19 +157,39 @@ class Options:
                 f"{self.compression} keeps state between steps, and value_and_grad has none. "
                 'Use make_train_step, or compression="bf16".'
             )
-        if check_flag("shard_optimizer", self.shard_optimizer) and names:
+        if self.shard_params and isinstance(self.compression, PowerSGD):
             raise ValueError(
-                "shard_optimizer=True does not work with sparse: every device updates the touched "
-                "rows of a table, so it needs all of their state. Leave out one of the two."
+                "PowerSGD does not work with shard_params: each device would keep a whole copy of "
+                'the gradient as error feedback. Use compression="bf16".'
             )
         return replace(
             self,
             accumulate=check_count("accumulate", self.accumulate),
             bucket_bytes=cost_model.check_bucket_bytes(self.bucket_bytes),
             sparse=tuple(sorted(names)),
-            shard_optimizer=bool(self.shard_optimizer) and self.mesh.size > 1,
+            shard_optimizer=check_flag("shard_optimizer", self.shard_optimizer)
+            and self.mesh.size > 1,
+            shard_params=_group_size(self.shard_params, self.mesh.size),
             global_batch=check_global_batch(self.global_batch),
         )
+
+
+def _group_size(shard_params: Any, devices: int) -> int:
+    if isinstance(shard_params, bool | np.bool_):
+        shard_params = devices if shard_params else 1
+    if not isinstance(shard_params, int | np.integer) or shard_params < 1:
+        raise ValueError(
+            f"shard_params={shard_params!r} is not valid. Pass True, False, or the number of "
+            "devices that share one copy of the model."
+        )
+    # A script for hosts of eight also runs on fewer devices.
+    if devices % (size := min(int(shard_params), devices)):
+        sizes = ", ".join(str(n) for n in range(2, devices + 1) if devices % n == 0)
+        raise ValueError(
+            f"shard_params={shard_params} does not divide the {devices} devices into equal groups. "
+            f"Pass True, or one of {sizes}."
+        )
+    return size > 1 and size
 
 
 def _compressor(compression: Compression) -> Reducer:
@@ -173,46 +209,64 @@ def plan_step(
     """Only the shapes and dtypes of `params` are read."""
     params = jax.eval_shape(lambda params: params, params)
     check_trainable(params)
-    topology, compressor = topology_of(options.mesh), _compressor(options.compression)
+    topology = topology_of(options.mesh, options.shard_params)
+    compressor = _compressor(options.compression)
     tables = find_tables(params, options.sparse)
     scales = overwritten(params) if options.global_batch is not False else []
 
-    def is_sharded(x: Any) -> bool:
-        return options.shard_optimizer and should_shard(x, topology.shards)
+    rule = _sharding_rule(options, topology.shards, by_path(params), tables)
 
     def plan_parameter(path: Path, x: Any) -> LeafPlan:
         leaf = LeafPlan(path, x.shape, x.dtype)
         if path in scales:
             return replace(leaf, reducer=Max(), update=Update.OVERWRITE)
+        placement = rule(x) if rule else REPLICATED
         if path in tables:  # Never compressed: rounding to zero would change which rows move.
-            return replace(leaf, reducer=SparseAllReduce(), update=Update.LAZY, table=tables[path])
+            lazy: Any = {"reducer": SparseAllReduce(), "update": Update.LAZY, "table": tables[path]}
+            return replace(leaf, placement=placement, **lazy)
         reducer = compressor if compressor.accepts(leaf.like) else _EXACT
-        if not is_sharded(x):
+        if not isinstance(placement, Sharded):
             return replace(leaf, reducer=reducer)
+        # JAX cannot shard an array unevenly. Such a parameter stays whole, and its state does not.
+        if options.shard_params and placement.dim is not None:
+            leaf, reducer = replace(leaf, placement=placement), ReducedAtUse(placement.dim)
         reducer = ReduceScatter(reducer.wire) if isinstance(reducer, AllReduce) else reducer
         return replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
 
-    def plan_state(path: Path, x: Any) -> LeafPlan:
-        placement = Sharded(shard_dim(x.shape, topology.shards)) if is_sharded(x) else REPLICATED
-        return LeafPlan(path, x.shape, x.dtype, placement)
-
     leaves = {path: plan_parameter(path, x) for path, x in by_path(params).items()}
     nbytes = sum(map(accumulation_bytes, leaves.values()))
-    opt_state = None
-    if optimizer and options.shard_optimizer:
-        opt_state = map_named(plan_state, jax.eval_shape(optimizer.init, params), "")
     limits = cost_model.bucket_limits(options.bucket_bytes, topology.link, nbytes)
-    plan = StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, opt_state)
-    if not (topology.link.gpu and scheduling_is_on()):
+    plan = StepPlan(topology, limits, options.accumulate, options.global_batch, leaves)
+    if optimizer and rule:
+        state = jax.eval_shape(optimizer.init, params)
+        state = map_named(lambda path, x: LeafPlan(path, x.shape, x.dtype, rule(x)), state, "")
+        sums = functools.partial(
+            scatter, topology, compressor.wire if options.shard_params else None
+        )
+        gatherer = Gatherer(tuple(leaf.dim for leaf in leaves.values()), topology.shards, sums)
+        plan = replace(plan, opt_state=state, sharding=rule, gatherer=gatherer)
+    # XLA's own pipelining suits gathers at each use better than a schedule of buckets.
+    if not (topology.link.gpu and scheduling_is_on()) or options.shard_params:
         return plan
     return replace(plan, order=Order.SCHEDULE if starts_early() and plan.overlaps else Order.CHAIN)
+
+
+def _sharding_rule(
+    options: Options, shards: int, params: Mapping[Path, Any], tables: Collection[Path]
+) -> ShardingRule | None:
+    lengths = frozenset(params[path].shape[0] for path in tables)
+    if options.shard_params:
+        smallest = smallest_sharded([x.size for x in params.values()], shards)
+        return ShardingRule(shards, smallest, longest_axis=True, table_lengths=lengths)
+    return ShardingRule(shards, shards, table_lengths=lengths) if options.shard_optimizer else None
 
 
 def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
     """`lookups` counts the rows that a micro-batch reads, in the tables that are only looked up."""
     leaves, parts = dict(plan.params), plan.topology.replicas * plan.accumulate
     for path in plan.tables:
-        whole = replace(leaves[path], reducer=_EXACT)
+        dim = leaves[path].dim
+        whole = replace(leaves[path], reducer=_EXACT if dim is None else ReducedAtUse(dim))
         if path not in lookups:
             leaves[path] = replace(whole, update=Update.DENSE, table=None)
         elif dense_is_cheaper(whole.shape[0], parts * lookups[path]):
@@ -234,8 +288,8 @@ def with_bfloat16(plan: StepPlan, paths: Collection[Path]) -> StepPlan:
 def uncompressed(plan: StepPlan) -> StepPlan:
     """For a line search, which needs whole and exact gradients in the middle of an update."""
     paths = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
-    plain = {path: replace(plan.params[path], reducer=_EXACT) for path in paths}
-    return replace(plan, params=plan.params | plain)
+    plain = {p: replace(plan.params[p], placement=REPLICATED, reducer=_EXACT) for p in paths}
+    return replace(plan, params=plan.params | plain, gatherer=Gatherer())
 
 
 def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
@@ -251,3 +305,32 @@ def leaf_records(plan: StepPlan) -> tuple[LeafRecord, ...]:
         LeafRecord(path, x.like.size, x.reducer.algorithm(plan.topology.link), x.update.value)
         for path, x in plan.params.items()
     )
+
+
+def storage_notes(plan: StepPlan) -> tuple[str, ...]:
+    """For `explain`."""
+    if not plan.gatherer.is_needed:
+        return ()
+    shards, sizes = plan.topology.shards, [x.like.size for x in plan.params.values()]
+    share = sum(x.like.size for x in plan.params.values() if x.dim is not None) / sum(sizes)
+    return (
+        f"Each device stores 1/{shards} of {share:.1%} of the parameters, and all of the rest.",
+    )
+
+
+def sharding_warnings(plan: StepPlan) -> list[str]:
+    """For parameters that matter, and that stay whole only because no axis divides evenly."""
+    rule, leaves = plan.sharding, plan.params.values()
+    if rule is None:
+        return []
+    wanted = [x for x in leaves if x.table or (rule.longest_axis and x.update is Update.ON_SHARDS)]
+    whole = sorted((x for x in wanted if x.dim is None), key=lambda x: -x.like.size)
+    size = sum(x.like.size for x in whole)
+    if size < max(1 << 20, 0.01 * sum(x.like.size for x in leaves) / rule.shards):
+        return []
+    lines = listing((f"params{x.path}: {list(x.shape)}" for x in whole), 4)
+    return [
+        f"every device stores all of these parameters, because JAX cannot cut them into "
+        f"{rule.shards} equal shards:{lines}Make one axis a multiple of {rule.shards} (of a sparse "
+        "table, the first), or shard within groups whose size divides one."
+    ]

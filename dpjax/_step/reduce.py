@@ -30,7 +30,7 @@ def reduce(
     sums, state = _in_buckets(plan, comm, local, state)
     grads, states = _run(Stage.SUMS, plan, comm, sums.grads, states)
     totals = sums.terms | _extremes(loss, local.extremes) | {ROWS: sums.rows}
-    finished = loss.fn.finish(objective.params, ctx, totals, sums.rows)
+    finished = objective.finish(totals)
     factor, sums = objective.factor(sums.loss, totals), sums._replace(grads={})
     if any(map(is_sparse, grads.values())):
         # Whatever reads a table must end before its update starts, or XLA copies the table.

@@ -122,6 +122,7 @@ def make_train_step(
     compression: Compression = None,
     sparse: Sequence[str] = (),
     shard_optimizer: bool = False,
+    shard_params: bool | int = False,
     skip_nonfinite: bool = False,
     donate: bool = True,
     global_batch: bool | None = None,
@@ -141,6 +142,9 @@ def make_train_step(
             gradients are all-gathered as rows, and only rows with a gradient are updated.
         shard_optimizer: Whether each device keeps and updates only a shard of the optimizer's
             state, as in ZeRO-1. The results are the same.
+        shard_params: Whether each device also stores only a shard of the parameters and their
+            gradients, as in FSDP or ZeRO-3. A number shards within groups of that many devices,
+            and replicates across the groups. The results are the same.
         skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
             state as it was. `metrics["skipped"]` tells when.
         donate: Whether a step reuses the memory of the state that it is given.
@@ -150,7 +154,8 @@ def make_train_step(
 
     Returns:
         `init(params, *, model_state=None, seed=0) -> TrainState` and
-        `step(state, batch, extra=None) -> (state, metrics)`.
+        `step(state, batch, extra=None) -> (state, metrics)`. `params` and `model_state` may be
+        functions of no arguments that return them, so that each device makes only its shards.
 
     Example:
         >>> init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
@@ -164,8 +169,8 @@ def make_train_step(
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
     def build(mesh: Mesh) -> tuple[Init, SpmdFunction]:
-        given = accumulate, bucket_bytes, compression, sparse, shard_optimizer, global_batch
-        options = Options(mesh, *given).checked()
+        given = accumulate, bucket_bytes, compression, sparse, global_batch
+        options = Options(mesh, *given, shard_optimizer, shard_params).checked()
         plans: dict[Any, StepPlan] = {}
 
         def plan_for(params: PyTree) -> StepPlan:
@@ -177,13 +182,17 @@ def make_train_step(
             given = checked_specs(plan_for(state.params), state)
             return given, (given, P())
 
-        def body(state: TrainState, *rest: Any) -> tuple[PyTree, Report]:
-            plan = plan_for(state.params)
-            step = functools.partial(_step, loss_fn, optimizer, plan, skip_nonfinite, state, *rest)
+        def body(
+            state: TrainState, batch: Batch, extra: PyTree, count: int | None, whole: TrainState
+        ) -> tuple[PyTree, Report]:
+            plan, args = plan_for(whole.params), (state, batch, extra, count)
+            step = functools.partial(_step, loss_fn, optimizer, plan, skip_nonfinite, *args)
             return in_order(plan, step)
 
         terms, loss = options.terms() | flags, lambda results: results[1]["loss"]
-        function = SpmdFunction(body, mesh, options=terms, loss=loss, specs=specs)
+        function = SpmdFunction(
+            body, mesh, options=terms, loss=loss, specs=specs, xla_options=options.compiler_options
+        )
         return functools.partial(first_state, optimizer, plan_for), function
 
     init, function = build(data_mesh(mesh))

@@ -16,6 +16,7 @@ from dpjax._core.state import TrainState
 from dpjax._core.trees import Path, PyTree, from_paths, map_named
 from dpjax._embeddings.lazy_update import ApplyGradients, lazily
 from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._step.layout import as_shards, as_stored
 from dpjax._step.plan import Update
 from dpjax._step.sharded_update import OBJECTIVE, on_shards
 from dpjax._step.value_and_grad import Gradients
@@ -27,7 +28,7 @@ def is_finite(gradients: Gradients, model_state: PyTree) -> jax.Array:
     checks = [jnp.isfinite(x).all() for x in jax.tree.leaves((output.loss, grads))]
     finite = jnp.stack(checks).all()
     if any(map(is_shard, grads)):
-        finite = lax.pmin(finite.astype(jnp.int32), gradients.plan.topology.shard_axis) > 0
+        finite = lax.pmin(finite.astype(jnp.int32), gradients.plan.topology.replica_axis) > 0
     checks = [finite | (output.weight == 0)]
     for old, new in zip(*map(jax.tree.leaves, (model_state, output.model_state)), strict=True):
         if is_inexact(old):
@@ -95,13 +96,15 @@ def update(
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)
 
     apply: ApplyGradients = guarded
-    if plan.tables:
-        apply = lazily(guarded, plain, optimizer, plan.tables, plan.topology.link.gpu)
     if plan.opt_state is not None:
         apply = on_shards(apply, plan)
+    if plan.tables:
+        # Chunks suit the CPU's cache, and would repeat the collectives of a sharded update.
+        chunked = not plan.topology.link.gpu and plan.opt_state is None
+        apply = lazily(apply, plain, optimizer, plan.tables, chunked)
     grads = for_optimizer(gradients, state.params)
     with jax.named_scope("dpjax_optimizer"):
-        params, opt_state = apply(grads, state.params, state.opt_state)
+        params, opt_state = as_stored(state, apply(grads, *as_shards(plan, state)))
     scales = plan.updated_by(Update.OVERWRITE)
 
     def overwrite(path: Path, new: jax.Array, old: jax.Array) -> jax.Array:

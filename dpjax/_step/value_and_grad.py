@@ -26,7 +26,16 @@ from dpjax._reducers.types import Communicator, Grads, States
 from dpjax._runtime.mesh import data_mesh
 from dpjax._schedule.order import scheduled
 from dpjax._step.backward import local_sums
-from dpjax._step.plan import Options, Order, StepPlan, Update, leaf_records, plan_step, with_lookups
+from dpjax._step.plan import (
+    Options,
+    Order,
+    StepPlan,
+    Update,
+    leaf_records,
+    plan_step,
+    storage_notes,
+    with_lookups,
+)
 from dpjax._step.reduce import reduce
 
 _SECOND_PASS = (
@@ -69,17 +78,18 @@ def global_gradients(
         differentiated=True,
         overwrites=bool(plan.updated_by(Update.OVERWRITE)),
     )
-    objective = make_objective(loss_fn, params, ctx, batch, setting)
+    objective = make_objective(loss_fn, params, plan.gatherer, ctx, batch, setting)
     loss, last = objective.loss, last_of(objective.micro_batches)
-    lookups, warnings = count_lookups(loss.jaxpr, (*last.args(params, ctx), last.part), plan.tables)
+    args = last.args(plan.gatherer.whole(params) if plan.tables else params, ctx)
+    lookups, warnings = count_lookups(loss.jaxpr, (*args, last.part), plan.tables)
     plan = with_lookups(plan, lookups)
 
-    comm = Communicator(plan.topology, plan.limits, plan.order is Order.CHAIN)
+    comm = Communicator(plan.topology, plan.limits, plan.order is Order.CHAIN, plan.sharding)
     local = local_sums(objective, plan, comm)
     output, grads, states = reduce(objective, comm, local, states)
 
     coupled, gathers = any(loss.fn.decision.coupling), loss.fn.decision.gathers
-    notes = (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers
+    notes = (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers + storage_notes(plan)
     summary = StepSummary(leaf_records(local.plan), tuple(comm.records), notes)
     report = Report(loss.hazards, loss.warnings + warnings, coupled, gathers, summary)
     has_weight = True if batch._filled and not loss.weighted else output.weight != 0
@@ -129,11 +139,11 @@ def value_and_grad(
         (4.0, 2.0)
     """
     mesh = data_mesh(mesh)
-    options = Options(mesh, accumulate, bucket_bytes, compression, sparse, False, global_batch)
+    options = Options(mesh, accumulate, bucket_bytes, compression, sparse, global_batch)
     options = options.checked(has_state=False)
 
     def body(
-        given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None
+        given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None, _: PyTree
     ) -> tuple[PyTree, Report]:
         plan = plan_step(options, given["params"])
         return in_order(plan, lambda: differentiate(plan, given, batch, extra, count))

@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax import lax
 
+from dpjax._collectives.groups import Groups
 from dpjax._collectives.shards import own_shard
 from dpjax._embeddings.optimizer_check import check_optimizer
 from dpjax._embeddings.row_grads import grad_with_rows
@@ -193,8 +194,8 @@ def test_an_update_on_shards_gathers_once(change):
     plan = plan_step(Options(mesh, shard_optimizer=True), params, optax.trace(1))
 
     def run(grads, params):
-        shard = own_shard(grads, plan.topology)
-        return on_shards(apply, plan)(shard, params, optax.TraceState(0 * shard.data))[0]
+        shard = own_shard(grads, None, Groups(4))
+        return on_shards(apply, plan)(shard, params, optax.TraceState(shard))[0]
 
     run = jax.jit(
         jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)

@@ -34,7 +34,7 @@ def test_imports_point_down_the_architecture_pages_list():
 
 def test_only_the_planner_reads_how_leaves_are_treated():
     """The public functions take the options, and may only hand them on."""
-    names = {"sparse", "compression", "shard_optimizer"}
+    names = {"sparse", "compression", "shard_optimizer", "shard_params"}
     readers = set()
     for module, tree in MODULES.items():
         for parent in ast.walk(tree):

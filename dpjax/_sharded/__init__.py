@@ -1,0 +1,1 @@
+"""Running a loss that was written for whole parameters on their shards."""
