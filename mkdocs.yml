@@ -17,6 +17,7 @@ nav:
       - collectives.md
       - sparse.md
       - communication.md
+      - sharding.md
       - language-model.md
   - Running:
       - jobs.md

@@ -7,7 +7,7 @@ import sys
 from benchmarks.harness import driver
 from dpjax._launch.resources import has_cuda_plugin
 
-COMPILED_FOR_GPUS = ["gpu.schedules", "gpu.xla_estimate", "gpu.scaling"]
+COMPILED_FOR_GPUS = ["gpu.schedules", "gpu.xla_estimate", "gpu.scaling", "gpu.sharded"]
 NAMES = [
     "step",
     "step.links",
@@ -18,6 +18,7 @@ NAMES = [
     *COMPILED_FOR_GPUS,
     "gather",
     "sparse",
+    "sharded",
     "losses",
     "faults",
     "plots",  # They read the others' results.

@@ -26,7 +26,7 @@ from dpjax._jaxpr.primitives import is_collective
 from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
 from dpjax._loss.types import Context, Output, call
-from dpjax._runtime.mesh import data_mesh, replicated
+from dpjax._runtime.mesh import data_mesh, replicated, using
 from dpjax._step.plan import Options, Update, plan_step
 from dpjax._step.train_step import make_train_step
 
@@ -107,7 +107,7 @@ def assert_matches_single_device(
     step_options["compression"] = None
     init, step = make_train_step(loss_fn, optax.chain(keep, optimizer), **step_options)
     state = init(params, model_state=model_state)
-    params, model_state = jax.tree.map(jnp.array, jax.device_get((state.params, state.model_state)))
+    params, model_state = _local(mesh, (state.params, state.model_state))
     batch, seed = shard(batch, mesh=mesh), jax.random.wrap_key_data(jnp.array(to_host(state.key)))
     try:
         state, metrics = step(state, batch, extra)
@@ -139,9 +139,7 @@ def assert_matches_single_device(
             "repeat it. Switch off dropout and other noise for this check, or draw them from "
             "ctx.row_keys."
         )
-    grads = jax.device_put(unpadded(state.opt_state[0], mesh), replicated(mesh))
-    actual = {"loss": metrics["loss"], "grads": grads, **after}
-    actual = jax.tree.map(jnp.array, jax.device_get(actual))
+    actual = _local(mesh, {"loss": metrics["loss"], "grads": state.opt_state[0], **after})
     compared = "loss", "grads", "model_state"
     found = {name: _mismatches(actual[name], expected[name], name, rtol) for name in compared}
     if lines := [line for own in found.values() for line in own]:
@@ -168,6 +166,14 @@ def assert_matches_single_device(
     moved |= {p: x if x.any() else by_path(params)[p] for p, x in replacements.items()}
     if lines := _mismatches(actual["params"], from_paths(params, moved), "params", rtol):
         _fail(lines, _OPTIMIZER)
+
+
+def _local(mesh: Mesh, tree: PyTree) -> PyTree:
+    """Whole copies, on this process's default device."""
+    tree = unpadded(tree, mesh)
+    with using(mesh):
+        tree = jax.jit(lambda tree: tree, out_shardings=replicated(mesh))(tree)
+    return jax.tree.map(jnp.array, jax.device_get(tree))
 
 
 def _tolerance(program: Any) -> float:

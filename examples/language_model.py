@@ -127,6 +127,7 @@ def parse() -> argparse.Namespace:
     add("--epochs", type=int, default=1)
     add("--batch-size", type=int, default=64, help="rows in a step, over all devices")
     add("--accumulate", type=int, default=2)
+    add("--shard-params", action="store_true", help="for a model too large for one device")
     add("--learning-rate", type=float, default=1e-3)
     add("--every", type=int, default=200, help="steps between evaluations and checkpoints")
     add("--checkpoint-dir", help="save there, and resume from there")
@@ -143,12 +144,19 @@ def main() -> None:
     # Evaluation does not accumulate, so its batches are the size of a micro-batch.
     held_out = dpjax.batches(test, max(1, args.batch_size // args.accumulate))
 
-    loss_fn, params, _ = dpjax.nnx.split(GPT(boundary + 1, args, nnx.Rngs(0)), token_mean)
-    optimizer = make_optimizer(args.learning_rate, steps)
+    def make_model() -> GPT:
+        return GPT(boundary + 1, args, nnx.Rngs(0))
+
+    # The model is only traced here, and `init` makes each device's part of it in place.
+    loss_fn, params, _ = dpjax.nnx.split(nnx.eval_shape(make_model), token_mean)
     init, step = dpjax.make_train_step(
-        loss_fn, optimizer, accumulate=args.accumulate, shard_optimizer=True
+        loss_fn,
+        make_optimizer(args.learning_rate, steps),
+        accumulate=args.accumulate,
+        shard_optimizer=True,
+        shard_params=args.shard_params,
     )
-    state = init(params)
+    state = init(lambda: nnx.state(make_model(), nnx.Param))
 
     with dpjax.Checkpoints(args.checkpoint_dir) as checkpoints:
         state = checkpoints.restore(state)

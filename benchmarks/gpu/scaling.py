@@ -12,15 +12,17 @@ NETWORKS = {"8 x 400 Gbit/s": 300e9, "400 Gbit/s": 50e9, "100 Gbit/s": 12e9}
 
 
 def efficiencies(model: str, sizes: list[int]) -> dict[str, dict[str, float]]:
-    """The step on one GPU over the step on many, with the same batch on each."""
+    """The step without communication over the step on many GPUs, with the same batch on each."""
     compiled = {gpus: programs.compiled(model, gpus, "dpjax") for gpus in [1, *sizes]}
 
     def step(gpus: int, between_hosts: float) -> float:
         nvlink = link_of("gpu", gpus).bandwidth
         return compiled[gpus].play(between_hosts if gpus > GPUS_PER_HOST else nvlink).step
 
+    # XLA may compile the slower kernels for one GPU, which would put efficiencies above 1.
+    ideal = min(program.play(1e12).compute for program in compiled.values())
     return {
-        network: {str(gpus): step(1, bandwidth) / step(gpus, bandwidth) for gpus in sizes}
+        network: {str(gpus): ideal / step(gpus, bandwidth) for gpus in sizes}
         for network, bandwidth in NETWORKS.items()
     }
 

@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 from dpjax._core.dtypes import is_inexact
 from dpjax._core.topology import AXIS, HYBRID_AXES, Topology
 
+_LONG_AXIS = 256  # Longer than any usual stack of layers.
+
 
 @dataclasses.dataclass(frozen=True)
 class Replicated:
@@ -54,9 +56,9 @@ class ShardingRule:
     shards: int
     smallest: int
     """The fewest numbers in a sharded leaf. Counters and other tiny leaves stay replicated."""
-    longest_axis: bool = False
-    """Whether to cut the longest axis that divides evenly, and not the first. The loss is not
-    traced yet, and the first axis may stack layers, which must be gathered one at a time."""
+    avoids_layers: bool = False
+    """Whether to pass over short axes. The loss is not traced yet, and a short axis may stack
+    layers, which must be gathered one at a time. Of the rest, the first needs no transposition."""
     table_lengths: frozenset[int] = frozenset()
     """What has a sparse table's rows is cut into whole rows, or not at all."""
 
@@ -67,8 +69,8 @@ class ShardingRule:
             return Sharded(0) if 0 in dims else REPLICATED
         if not is_inexact(x) or math.prod(shape) < self.smallest:
             return REPLICATED
-        if self.longest_axis:
-            dims.sort(key=lambda dim: (-shape[dim], dim == 0))
+        if self.avoids_layers:
+            dims.sort(key=lambda dim: -min(shape[dim], _LONG_AXIS))
         return Sharded(dims[0] if dims else None)
 
 

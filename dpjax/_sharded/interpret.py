@@ -1,8 +1,8 @@
 """Running a function of whole parameters on their shards, as in FSDP or ZeRO-3.
 
-The function is traced on whole shapes, and the trace is interpreted with a `Weight` for each sharded
-parameter. Casts, transposes, calls and scans pass it on (`weights.py`). The first operation that
-needs all of it gathers it (`gather.py`), or only the rows that it reads (`lookup.py`). So the
+The function is traced on whole shapes, and the trace is interpreted with a `Weight` for each
+sharded parameter. Casts, transposes, calls and scans pass it on (`weights.py`). The first operation
+that needs all of it gathers it (`gather.py`), or only the rows that it reads (`lookup.py`). So the
 gather comes after the model's own cast, and inside its loop over layers.
 
 JAX then differentiates the result, which puts each reduce-scatter where its gradient appears.

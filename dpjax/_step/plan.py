@@ -257,7 +257,7 @@ def _sharding_rule(
     lengths = frozenset(params[path].shape[0] for path in tables)
     if options.shard_params:
         smallest = smallest_sharded([x.size for x in params.values()], shards)
-        return ShardingRule(shards, smallest, longest_axis=True, table_lengths=lengths)
+        return ShardingRule(shards, smallest, avoids_layers=True, table_lengths=lengths)
     return ShardingRule(shards, shards, table_lengths=lengths) if options.shard_optimizer else None
 
 
@@ -323,7 +323,7 @@ def sharding_warnings(plan: StepPlan) -> list[str]:
     rule, leaves = plan.sharding, plan.params.values()
     if rule is None:
         return []
-    wanted = [x for x in leaves if x.table or (rule.longest_axis and x.update is Update.ON_SHARDS)]
+    wanted = [x for x in leaves if x.table or (rule.avoids_layers and x.update is Update.ON_SHARDS)]
     whole = sorted((x for x in wanted if x.dim is None), key=lambda x: -x.like.size)
     size = sum(x.like.size for x in whole)
     if size < max(1 << 20, 0.01 * sum(x.like.size for x in leaves) / rule.shards):

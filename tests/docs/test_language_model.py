@@ -31,7 +31,7 @@ def test_a_tokenizer_replaces_bytes(tmp_path):
 
 
 @pytest.mark.newest
-def test_two_processes_resume_one_device_and_go_on_alike(tmp_path):
+def test_two_processes_resume_one_device_sharded_and_go_on_alike(tmp_path):
     train, test = language_model.read(None)
     assert not set(train) & set(test)
     (tmp_path / "text").write_text("\n\n".join(train[:30]), "utf-8")
@@ -39,14 +39,14 @@ def test_two_processes_resume_one_device_and_go_on_alike(tmp_path):
     flags += ["--layers", 1, "--width", 16, "--context", 16, "--batch-size", 22]
     flags += ["--dtype", "float32", "--learning-rate", 3e-3, "--losses", tmp_path / "losses"]
 
-    def run(*job):
-        output = succeed(*job, "examples/language_model.py", *flags, cwd=ROOT)
+    def run(*job, more=()):
+        output = succeed(*job, "examples/language_model.py", *flags, *more, cwd=ROOT)
         perplexity = float(re.findall(r"perplexity ([\d.]+)", output)[-1])
         return np.loadtxt(tmp_path / "losses"), perplexity
 
     whole, expected = run()
     assert whole[0, 1] == pytest.approx(np.log(257), abs=0.1) and expected < 100
     shutil.rmtree(tmp_path / "run" / str(len(whole)))
-    resumed, perplexity = run("-n", 2, "--devices-per-process", 2)
+    resumed, perplexity = run("-n", 2, "--devices-per-process", 2, more=["--shard-params"])
     np.testing.assert_allclose(resumed, whole[20:], rtol=1e-5)
     assert perplexity == pytest.approx(expected, rel=1e-5)

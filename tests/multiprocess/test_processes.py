@@ -9,11 +9,11 @@ from tests.jobs import DPJAX, ROOT, finish, start
 
 pytestmark = pytest.mark.slow
 JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
-JOBS += [(2, 2, "nnx"), (2, 1, "options")]
+JOBS += [(2, 2, "nnx"), (2, 1, "options"), (2, 2, "training")]
 MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
 MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap", "schedule")]
 MORE += [(2, 1, name) for name in ("backward_rules", "own_collectives")]
-MORE += [(2, 2, "global_batch")]
+MORE += [(2, 2, name) for name in ("global_batch", "state", "tables")]
 MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
 
 

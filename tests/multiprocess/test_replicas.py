@@ -82,3 +82,12 @@ def test_shapes_alone_need_no_other_process():
     if dpjax.init().is_main:
         assert jax.eval_shape(init, PARAMS).params["w"].shape == (1024, 512)
     dpjax.host.barrier()
+
+
+def test_the_groups_of_hybrid_sharding():
+    if dpjax.init().device_count != 4:
+        pytest.skip("it needs two groups of two")
+    sgd = optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(9.0))
+    for x in jax.tree.leaves(train(losses, sgd, PARAMS, BATCHES, shard_params=2)[0].params):
+        own = [(str(shard.index), shard.data.tobytes()) for shard in x.addressable_shards]
+        assert len({copy for theirs in dpjax.host.all_gather_object(own) for copy in theirs}) == 2

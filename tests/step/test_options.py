@@ -35,11 +35,6 @@ def test_options_together_give_the_one_device_result(compression, option):
     assert_close(state.params, expected, TOLERANCES[compression])
 
 
-def test_a_sharded_optimizer_with_sparse_tables_is_refused():
-    with pytest.raises(ValueError, match="shard_optimizer=True does not work with sparse"):
-        dpjax.make_train_step(losses, CLIPPED, sparse=["table"], shard_optimizer=True)
-
-
 @pytest.mark.parametrize("name", ["shard_optimizer", "skip_nonfinite", "donate"])
 def test_a_flag_is_not_text(name):
     with pytest.raises(TypeError, match=f"{name}='False'"):

@@ -1,0 +1,1 @@
+"""Sharded parameters, beside plain `jit` and PyTorch."""

@@ -1,0 +1,73 @@
+"""Decoders with the shapes of Llama 2, that compute in bfloat16 from float32 parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+HEAD, VOCABULARY, TOKENS = 128, 32000, 2048
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
+
+
+class Decoder(NamedTuple):
+    layers: int
+    width: int
+    inner: int
+    key_heads: int
+    scanned: bool = True
+    """With `jax.checkpoint` around each layer. Otherwise it is unrolled, and has none."""
+
+
+DECODERS = {
+    "7B": Decoder(32, 4096, 11008, 32),
+    "70B": Decoder(80, 8192, 28672, 8),
+    "unrolled": Decoder(12, 4096, 11008, 32, scanned=False),
+}
+
+
+def shapes(model: Decoder) -> dict[str, Any]:
+    def array(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def layer(*stack: int) -> dict[str, Any]:
+        d, inner, keys = model.width, model.inner, model.key_heads * HEAD
+        own = {"q": (d, d), "k": (d, keys), "v": (d, keys), "out": (d, d), "norm": (d,)}
+        own |= {"gate": (d, inner), "up": (d, inner), "down": (inner, d), "second norm": (d,)}
+        return {name: array(*stack, *shape) for name, shape in own.items()}
+
+    return {
+        "table": array(VOCABULARY, model.width),
+        "layers": layer(model.layers) if model.scanned else [layer() for _ in range(model.layers)],
+        "norm": array(model.width),
+        "head": array(model.width, VOCABULARY),
+    }
+
+
+def loss(params: Any, batch: Any, by_rows: Callable[[jax.Array], jax.Array] = lambda x: x) -> Any:
+    """Under plain `jit`, `by_rows` must constrain the activations. dpjax does not pass it."""
+
+    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+        square = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
+        return (x * jax.lax.rsqrt(square + 1e-5) * scale).astype(x.dtype)
+
+    def dense(x: jax.Array, w: jax.Array) -> jax.Array:
+        return by_rows(x @ w.astype(jnp.bfloat16))
+
+    def layer(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
+        h = norm(x, p["norm"])
+        q, k, v = (dense(h, p[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
+        h = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += dense(h.reshape(x.shape), p["out"])
+        h = norm(x, p["second norm"])
+        return x + dense(jax.nn.silu(dense(h, p["gate"])) * dense(h, p["up"]), p["down"]), None
+
+    x = by_rows(params["table"].astype(jnp.bfloat16)[batch[0]])
+    if isinstance(params["layers"], list):
+        for own in params["layers"]:
+            x = layer(x, own)[0]
+    else:
+        x = jax.lax.scan(jax.checkpoint(layer, prevent_cse=False), x, params["layers"])[0]
+    logits = dense(norm(x, params["norm"]), params["head"]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
