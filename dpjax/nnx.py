@@ -72,7 +72,7 @@ def _reseeded(streams: PyTree, key: jax.Array) -> PyTree:
 def update(model: nnx.Module, state: TrainState) -> None:
     """Writes the trained values into `model`, as copies that later steps leave alone.
 
-    Sharded parameters stay sharded.
+    Sharded parameters stay sharded. A model from `nnx.eval_shape` also gets random streams.
 
     Example:
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -84,6 +84,9 @@ def update(model: nnx.Module, state: TrainState) -> None:
     for values in (state.params, state.model_state):
         if values is not None:
             nnx.update(model, jax.tree.map(_copy, values))
+    streams = nnx.state(model, nnx.RngState)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(streams)):
+        nnx.update(model, _reseeded(streams, jax.random.wrap_key_data(_copy(state.key))))
 
 
 def _copy(x: Any) -> jax.Array:

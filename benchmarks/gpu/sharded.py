@@ -24,10 +24,11 @@ from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
 CASES = [("7B", 8, 8), ("7B", 64, 64), ("7B", 64, 8), ("70B", 64, 64), ("unrolled", 8, 8)]
 OURS = {"dpjax": None, "dpjax, bf16 sums": "bf16"}
 PEERS = ["jit, default options", "jit, tuned, by inputs", "jit, tuned, by the longer axis"]
+HYBRID_PEERS = ["jit, tuned, by inputs, large collectives"]
 
 
 def plain(params: Any, batch: Any, mesh: Mesh, group: int, variant: str) -> Any:
-    """With constraints on every product's result. Tuned, it has the options that dpjax sets."""
+    """With constraints on every product's result. Tuned, it has dpjax's options for one group."""
     mesh = Mesh(mesh.devices.reshape(-1, group), ("group", "shard"))
     rows = NamedSharding(mesh, P(mesh.axis_names))
 
@@ -45,12 +46,13 @@ def plain(params: Any, batch: Any, mesh: Mesh, group: int, variant: str) -> Any:
 
     state = params, jax.eval_shape(OPTIMIZER.init, params)
     shardings = jax.tree.map(sharding, state)
+    options = compiler_options("gpu", mesh.size if "large" in variant else group)
     return jax.jit(
         step,
         in_shardings=(shardings, rows),
         out_shardings=(shardings, None),
         donate_argnums=0,
-        compiler_options=compiler_options("gpu", mesh.size) if "tuned" in variant else {},
+        compiler_options=options if "tuned" in variant else {},
     ).lower(state, batch)
 
 
@@ -72,7 +74,7 @@ def main() -> None:
     tables: Any = collections.defaultdict(lambda: collections.defaultdict(dict))
     for model, gpus, group in CASES[: 1 if args.quick else None]:
         column = f"{model} on {gpus}" + f", groups of {group}" * (group < gpus)
-        for variant in [*OURS, *PEERS]:
+        for variant in [*OURS, *PEERS, *HYBRID_PEERS * (group < gpus)]:
             program = compiled(model, gpus, group, variant)
             played = program.play(link_of("gpu", gpus).bandwidth)
             times = f"{1e3 * played.step:.1f} ({1e3 * played.exposed:.1f})"

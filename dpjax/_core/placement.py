@@ -61,11 +61,13 @@ class ShardingRule:
     layers, which must be gathered one at a time. Of the rest, the first needs no transposition."""
     table_lengths: frozenset[int] = frozenset()
     """What has a sparse table's rows is cut into whole rows, or not at all."""
+    other_shapes: frozenset[tuple[int, ...]] = frozenset()
+    """Of parameters that are no tables, and may be as long as one by chance."""
 
     def __call__(self, x: Any) -> Placement:
         shape = tuple(x.shape)
         dims = [dim for dim, length in enumerate(shape) if length % self.shards == 0]
-        if shape and shape[0] in self.table_lengths:
+        if shape and shape[0] in self.table_lengths and shape not in self.other_shapes:
             return Sharded(0) if 0 in dims else REPLICATED
         if not is_inexact(x) or math.prod(shape) < self.smallest:
             return REPLICATED

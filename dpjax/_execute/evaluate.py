@@ -295,7 +295,9 @@ def _function(
     def specs(given: PyTree) -> Specs:
         return (_Devices(mesh, gatherer).specs(given[0]), P(), P()), P(AXIS)
 
-    xla = compiler_options(mesh.devices.flat[0].platform, mesh.size if gatherer.is_needed else None)
+    xla = compiler_options(
+        mesh.devices.flat[0].platform, gatherer.shards if gatherer.is_needed else None
+    )
     options = {"global_batch": global_batch}
     return SpmdFunction(body, mesh, options=options, specs=specs, xla_options=xla)
 

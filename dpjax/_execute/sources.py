@@ -42,7 +42,12 @@ def source_of(given: PyTree, root: str) -> Source:
     # A callable that JAX can flatten, such as an Equinox module, is a tree of values.
     if callable(given) and jax.tree_util.all_leaves([given]):
         return _function(given, root)
-    tree = map_named(_checked, given, root)
+    try:
+        tree = map_named(_checked, given, root)
+    except TypeError as error:
+        if callable(given):
+            error.add_note(f"If this is a function that makes {root}, wrap it in a lambda.")
+        raise
     shapes = jax.tree.map(_outline, tree)
     return Source(shapes, describe(shapes, root), functools.partial(_place, tree, root))
 
@@ -73,7 +78,8 @@ def _checked(name: str, x: Any) -> Any:
     if isinstance(x, jax.ShapeDtypeStruct):
         raise TypeError(
             f"{name} is a shape, with no values. Pass init a function that makes the values: for "
-            "NNX, init(lambda: nnx.state(make_model(), nnx.Param))."
+            "NNX, init(lambda: nnx.state(make_model(), nnx.Param)), and with batch statistics also "
+            "model_state=lambda: nnx.state(make_model(), nnx.BatchStat)."
         )
     return x if _is_mapped(x) else as_array(name, x)
 

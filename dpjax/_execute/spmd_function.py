@@ -26,7 +26,7 @@ from dpjax._data.rows import count_rows
 from dpjax._data.shard import RowCounts, to_batch
 from dpjax._execute.per_device import per_device
 from dpjax._execute.replicate import digest, refuse_donated
-from dpjax._execute.xla_options import compiler_options
+from dpjax._execute.xla_options import compiler_options, for_program
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, mask_on_host, refuse_padding
@@ -94,20 +94,24 @@ class _Variant:
             function.warn_once(self.report)
             return out
 
-        def jits(*shardings: Any) -> tuple[Any, Any]:
+        def jits(options: dict[str, Any], *shardings: Any) -> tuple[Any, Any]:
             outermost = jax.jit(
                 dpjax_step,
                 in_shardings=shardings,
                 out_shardings=shardings_of(mesh, results),
                 donate_argnums=(0,) if function.options.get("donate") else (),
-                compiler_options=function.compiler_options,
+                compiler_options=options,
             )
             # Only the outermost jit may have options. Inside the user's, values may be typed with
             # a mesh whose axes are Explicit.
             return outermost, jax.jit(lambda *args: dpjax_step(*jax.device_put(args, shardings)))
 
-        shardings = self.shardings, by_rows(mesh)
-        self.jits = {2: jits(*shardings), 3: jits(*shardings, replicated(mesh))}
+        self._jits, self._shardings = jits, (self.shardings, by_rows(mesh), replicated(mesh))
+        self.compile_with(function.compiler_options)
+
+    def compile_with(self, options: dict[str, Any]) -> None:
+        """JAX keeps the trace."""
+        self.jits = {count: self._jits(options, *self._shardings[:count]) for count in (2, 3)}
 
     def jit(self, args: tuple[Any, ...]) -> Any:
         return self.jits[len(args)][is_tracing()]
@@ -201,7 +205,9 @@ class SpmdFunction:
         key = state, signature(args[1:]), count
         if key not in self._variants:
             variant = _Variant(self, self._specs(args[0]), state, count)
-            variant.jit(args).trace(*args)
+            options = for_program(self.compiler_options, variant.jit(args).trace(*args).jaxpr)
+            if options != self.compiler_options:
+                variant.compile_with(options)
             self._variants[key] = variant
         return self._variants[key]
 

@@ -4,8 +4,12 @@ import os
 import re
 from typing import Any
 
+from jax import lax
+from jax.extend import core
+
 from dpjax._core.topology import GPUS_PER_HOST
-from dpjax._runtime.compat import has_compiler_option
+from dpjax._jaxpr.interpret import equations
+from dpjax._runtime.compat import has_compiler_option, scan_layout
 
 _SWITCH = "DPJAX_SCHEDULING"
 _GPU = {
@@ -41,6 +45,12 @@ _SHARDED_PARAMS = {
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
     "xla_gpu_enable_triton_gemm": False,
 }
+_HYBRID = {
+    # The sum across groups then moves with the reduce-scatter before it. Pipelined by itself, it
+    # would keep that one where it is.
+    "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_OFF",
+    "xla_gpu_enable_pipelined_all_reduce": False,
+}
 
 
 def scheduling_is_on() -> bool:
@@ -55,10 +65,36 @@ def starts_early() -> bool:
     return scheduling_is_on() and all(has_compiler_option(*x) for x in _EARLY_STARTS.items())
 
 
-def compiler_options(platform: str, sharded_over: int | None = None) -> dict[str, Any]:
+def _allowed(wanted: dict[str, Any]) -> dict[str, Any]:
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {k: x for k, x in wanted.items() if f"--{k}" not in flags and has_compiler_option(k, x)}
+
+
+def for_program(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
+    """`options`, with early starts if scanned layers add their sharded gradients in float32.
+
+    XLA pipelines a reduce-scatter by itself, but not the all-to-all that then takes its place.
+    Unrolled layers must not start early: all their gathers would, and the model be whole.
+    """
+
+    def exchanges_layers(eqn: core.JaxprEqn) -> bool:
+        stacks = eqn.primitive is lax.scan_p and len(eqn.outvars) > scan_layout(eqn)[1]
+        return stacks and any(
+            x.primitive is lax.all_to_all_p for x in equations(eqn.params["jaxpr"])
+        )
+
+    is_sharded = "xla_gpu_enable_while_loop_double_buffering" in options
+    if is_sharded and starts_early() and any(map(exchanges_layers, equations(jaxpr))):
+        return options | _allowed(_EARLY_STARTS)
+    return options
+
+
+def compiler_options(
+    platform: str, sharded_over: int | None = None, hybrid: bool = False
+) -> dict[str, Any]:
     """The options for one compiled step. Whatever the user set in XLA_FLAGS wins.
 
-    `sharded_over` is the number of devices, if the parameters are sharded.
+    `sharded_over` is the number of devices in a group, if the parameters are sharded.
     """
     flags = os.environ.get("XLA_FLAGS", "")
 
@@ -77,6 +113,6 @@ def compiler_options(platform: str, sharded_over: int | None = None) -> dict[str
         # There are no buckets, so XLA combines a layer's collectives. Many GPUs need larger ones.
         size = 1 << 27 if sharded_over <= GPUS_PER_HOST else 1 << 30
         wanted = _SHARDED_PARAMS | {f"xla_gpu_{x}_combine_threshold_bytes": size for x in _KINDS}
+        wanted |= _HYBRID if hybrid else {}
         passes.append("rematerialization")
-    ours = {k: x for k, x in wanted.items() if f"--{k}" not in flags and has_compiler_option(k, x)}
-    return ours | without(*passes)
+    return _allowed(wanted) | without(*passes)

@@ -29,7 +29,13 @@ def imagined_mesh(gpus: int) -> Mesh:
             "`pip install 'dpjax[explain]'`."
         )
     target = resources.files(__package__).joinpath("h100.txtpb").read_text()
-    cluster = topologies.get_topology_desc(
-        platform="cuda", target_config=target, topology=f"{hosts}x1x{gpus // hosts}"
-    )
+    try:
+        cluster = topologies.get_topology_desc(
+            platform="cuda", target_config=target, topology=f"{hosts}x1x{gpus // hosts}"
+        )
+    except NotImplementedError as error:
+        raise RuntimeError(
+            "JAX's CUDA plugin did not load, since it looks for CUDA's libraries unless told that "
+            "there is no GPU. Run the script with JAX_PLATFORMS=cpu."
+        ) from error
     return Mesh(cluster.devices, (AXIS,))

@@ -70,9 +70,10 @@ class Objective:
         if not self.by_weight:
             return self.scale
         weight = lax.stop_gradient(abs(results.loss.weight))
-        # Where cotangents cross devices, all must have the same scale.
-        crosses = self.loss.couples or self.gatherer.is_needed
-        weight = lax.pmax(weight, AXIS) if crosses else weight
+        if self.gatherer.is_needed:  # A shard's gradient is the sum over devices, which must fit.
+            weight = lax.psum(weight, AXIS)
+        elif self.loss.couples:  # Where cotangents cross devices, all must have the same scale.
+            weight = lax.pmax(weight, AXIS)
         return jnp.ldexp(1.0, jnp.frexp(weight)[1])
 
     def target(self, results: Any) -> jax.Array:

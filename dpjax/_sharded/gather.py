@@ -66,9 +66,9 @@ def summed_across(x: jax.Array, groups: Groups) -> jax.Array:
     return rule(x)
 
 
-def total(weight: Weight) -> jax.Array:
-    """The sum of all entries, as in a penalty, for which nothing needs to be gathered."""
-    own = weight.cast().sum(dtype=accumulation_dtype(weight.dtype))
+def total(weight: Weight, axes: Sequence[int]) -> jax.Array:
+    """A sum over `axes`, the cut one among them, as in a penalty. Nothing needs to be gathered."""
+    own = weight.cast().sum(tuple(axes), dtype=accumulation_dtype(weight.dtype))
     with jax.named_scope("dpjax_params"):
         own = summed_across(own, weight.groups)
         return lax.psum(own, **weight.groups.within).astype(weight.dtype)

@@ -12,6 +12,7 @@ Every device must take part in a gather, so none is put inside a `cond` or a `wh
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,15 @@ from dpjax._jaxpr.propagate import Dependence
 from dpjax._runtime.compat import has_side_effects, remat_params, scan_layout
 from dpjax._sharded.gather import Scatter, all_gather, finite_grad_unless, regathering, total
 from dpjax._sharded.lookup import fetch_rows, look_up
-from dpjax._sharded.weights import Constant, Weight, bare, is_weight, on_shards, recut
+from dpjax._sharded.weights import (
+    Constant,
+    Weight,
+    bare,
+    inner_product_terms,
+    is_weight,
+    on_shards,
+    recut,
+)
 
 _MOST_GATHERS = 2  # Of one array. One that is used more often, as in an RNN, is kept whole.
 
@@ -82,6 +91,8 @@ class _Scope:
         """Under `jax.checkpoint`, the backward pass gathers again by itself."""
         self.uses = collections.Counter[Weight]()
         self.gathered: dict[Weight, jax.Array] = {}
+        self.keeps_whole = False
+        """Whether the backward pass may keep a whole weight, or an array as large made from one."""
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         return interpret(jaxpr, args, self.rule, _as_constant)
@@ -99,11 +110,11 @@ class _Scope:
             return bind(eqn, [], lambda: self.scan(eqn, args))
         if (shards := on_shards(eqn, args)) is not None:
             return shards
+        if (terms := inner_product_terms(eqn, args)) is not None:
+            return [_guarded(self.keep, total(terms, [0]))]
         if is_weight(first := args[0]) and not any(map(is_weight, args[1:])):
-            if eqn.primitive is lax.reduce_sum_p and not (
-                shape_of(eqn.outvars[0]) or first.is_padded
-            ):
-                return [_guarded(self.keep, total(first))]
+            if eqn.primitive is lax.reduce_sum_p and not first.is_padded:
+                return [_guarded(self.keep, total(first, eqn.params["axes"]))]
 
             def fetch(ids: jax.Array) -> jax.Array:
                 return _guarded(self.keep, fetch_rows(first, ids))
@@ -122,6 +133,7 @@ class _Scope:
     def on_whole(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         self.uses.update(filter(is_weight, args))
         own = {i: x for i, x in enumerate(args) if is_weight(x) and self.uses[x] <= _MOST_GATHERS}
+        self.keeps_whole |= len(own) < sum(map(is_weight, args)) or _remakes_a_weight(eqn, args)
         # What has effects must not run a second time.
         if not (own and self.regathers and eqn.outvars) or has_side_effects(eqn):
             return bind(eqn, list(map(self.whole, args)))
@@ -153,13 +165,34 @@ class _Scope:
 
         def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
             inner = _Scope(self.scatter, self.keep)
-            results = inner.run(jaxpr, [*consts, *map(_labelled, carry, labels), *xs])
-            return list(map(inner.whole, results[:carried])), list(map(bare, results[carried:]))
+
+            def run() -> tuple[list[Any], list[Any]]:
+                results = inner.run(jaxpr, [*consts, *map(_labelled, carry, labels), *xs])
+                return list(map(inner.whole, results[:carried])), list(map(bare, results[carried:]))
+
+            traced, shapes = jax.make_jaxpr(run, return_shape=True)()
+            fn = core.jaxpr_as_fun(traced)
+            # The scan would stack such arrays, and so hold all layers whole. Products are kept, so
+            # little is computed twice.
+            if inner.keeps_whole and self.regathers and not has_side_effects(eqn):
+                policy = jax.checkpoint_policies.dots_saveable
+                fn = jax.checkpoint(fn, prevent_cse=False, policy=policy)
+            return jax.tree.structure(shapes).unflatten(fn())
 
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         first, xs = args[start : start + carried], args[start + carried :]
         carry, ys = lax.scan(body, list(map(self.whole, first)), list(map(layers, xs)), **options)
         return [*carry, *(y.holding(y.data, y.dim + 1) if is_weight(y) else y for y in ys)]
+
+
+def _remakes_a_weight(eqn: core.JaxprEqn, args: list[Any]) -> bool:
+    """Whether it splits, rescales or rearranges a weight, and does not apply one to the rows."""
+    if eqn.primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
+        return False
+    sizes = [math.prod(shape_of(var)) for var in eqn.invars]
+    largest = max(size for size, x in zip(sizes, args, strict=True) if is_weight(x))
+    made = sum(math.prod(shape_of(var)) for var in eqn.outvars)
+    return largest == max(sizes) and 4 * made >= largest
 
 
 def _guarded(keep: Any, x: jax.Array) -> jax.Array:

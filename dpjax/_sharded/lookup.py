@@ -31,7 +31,7 @@ Fetch = Callable[[jax.Array], jax.Array]
 
 
 def look_up(eqn: core.JaxprEqn, table: Weight, indices: list[Any], fetch: Fetch) -> Any:
-    """The result, if the equation reads few whole rows. Otherwise None."""
+    """The result, if the equation reads few rows. Otherwise None."""
     length, params = table.shape[0], eqn.params
 
     def is_few(count: int) -> bool:
@@ -39,13 +39,10 @@ def look_up(eqn: core.JaxprEqn, table: Weight, indices: list[Any], fetch: Fetch)
 
     if eqn.primitive is lax.gather_p:
         dims, count = params["dimension_numbers"], math.prod(shape_of(eqn.invars[1])[:-1])
-        whole_rows = tuple(params["slice_sizes"]) == (1, *table.shape[1:])
         by_row = 0 in dims.start_index_map and not dims.operand_batching_dims
-        return (
-            _gather(eqn, length, indices[0], fetch)
-            if whole_rows and by_row and is_few(count)
-            else None
-        )
+        if by_row and params["slice_sizes"][0] == 1 and is_few(count):
+            return _gather(eqn, length, indices[0], fetch)
+        return None
     if eqn.primitive not in (lax.slice_p, lax.dynamic_slice_p):
         return None
     count, *row = shape_of(eqn.outvars[0])
@@ -61,7 +58,7 @@ def look_up(eqn: core.JaxprEqn, table: Weight, indices: list[Any], fetch: Fetch)
 def _gather(eqn: core.JaxprEqn, length: int, indices: jax.Array, fetch: Fetch) -> jax.Array:
     """The same operation on a small table, which holds only the rows that are needed."""
     column = eqn.params["dimension_numbers"].start_index_map.index(0)
-    indices = as_row_numbers(indices, -1, length)
+    indices = as_row_numbers(indices, -1, max(shape_of(eqn.invars[0])))
     ids = indices[..., column]
     # The small table starts and ends as the large one does, so ids out of range do the same in it.
     wanted = jnp.append(jnp.clip(ids, 0, length - 1), jnp.array([0, length - 1], jnp.int32))

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._collectives.groups import Groups
-from dpjax._core.dtypes import is_floating
+from dpjax._core.dtypes import accumulation_dtype, is_floating
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, shape_of
 
@@ -143,7 +143,38 @@ def _reshape(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
         if math.prod(shape[:dim]) == before and fits:
             data = weight.data.reshape(_with(shape, dim, -(-length // shards)))
             return [dataclasses.replace(weight, data=data, dim=dim, length=length)]
+    if len(shape) == 1 and weight.dim and not (weight.shape[0] % shards or weight.is_padded):
+        # Flattened, as for a norm. Cut along its first axis, each shard is contiguous.
+        axes = {"split_axis": 0, "concat_axis": weight.dim}
+        data = lax.all_to_all(weight.data, **axes, tiled=True, **weight.groups.within)
+        return [dataclasses.replace(weight, data=data.ravel(), dim=0, length=shape[0])]
     return None
+
+
+def _reverse(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
+    (weight,) = args
+    if weight.dim in eqn.params["dimensions"]:
+        return None
+    return [weight.holding(*bind(eqn, [weight.data]))]
+
+
+def _sum(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
+    (weight,), axes = args, eqn.params["axes"]
+    if weight.dim in axes:
+        return None
+    dim = weight.dim - sum(axis < weight.dim for axis in axes)
+    return [dataclasses.replace(weight.computed(*bind(eqn, [weight.cast()])), dim=dim)]
+
+
+def inner_product_terms(eqn: core.JaxprEqn, args: list[Any]) -> Weight | None:
+    """The products that it adds, if it is `jnp.vdot` of two vectors that are cut alike."""
+    if eqn.primitive is not lax.dot_general_p or shape_of(eqn.outvars[0]):
+        return None
+    if not all(is_weight(x) and len(x.shape) == 1 and not x.is_padded for x in args):
+        return None
+    dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    left, right = (x.cast().astype(accumulation_dtype(dtype)) for x in args)
+    return dataclasses.replace(args[0], data=left * right, dtype=dtype)
 
 
 def _slice(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
@@ -185,6 +216,8 @@ _RULES: dict[str, Callable[[core.JaxprEqn, list[Any]], list[Any] | None]] = {
     lax.reshape_p.name: _reshape,
     lax.squeeze_p.name: _reshape,
     lax.broadcast_in_dim_p.name: _reshape,
+    lax.rev_p.name: _reverse,
+    lax.reduce_sum_p.name: _sum,
     lax.slice_p.name: _slice,
     lax.dynamic_slice_p.name: _slice,
     lax.split_p.name: _split,

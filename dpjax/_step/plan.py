@@ -139,7 +139,7 @@ class Options:
     @property
     def compiler_options(self) -> dict[str, Any]:
         platform = self.mesh.devices.flat[0].platform
-        return compiler_options(platform, self.mesh.size if self.shard_params else None)
+        return compiler_options(platform, self.shard_params, self.shard_params < self.mesh.size)
 
     def terms(self) -> dict[str, Any]:
         """What all processes must agree on before they compile."""
@@ -254,11 +254,13 @@ def plan_step(
 def _sharding_rule(
     options: Options, shards: int, params: Mapping[Path, Any], tables: Collection[Path]
 ) -> ShardingRule | None:
-    lengths = frozenset(params[path].shape[0] for path in tables)
+    shapes = {params[path].shape for path in tables}
+    others = frozenset(x.shape for x in params.values()) - shapes
+    rule = ShardingRule(shards, shards, False, frozenset(shape[0] for shape in shapes), others)
     if options.shard_params:
         smallest = smallest_sharded([x.size for x in params.values()], shards)
-        return ShardingRule(shards, smallest, avoids_layers=True, table_lengths=lengths)
-    return ShardingRule(shards, shards, table_lengths=lengths) if options.shard_optimizer else None
+        return replace(rule, smallest=smallest, avoids_layers=True)
+    return rule if options.shard_optimizer else None
 
 
 def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
@@ -323,7 +325,7 @@ def sharding_warnings(plan: StepPlan) -> list[str]:
     rule, leaves = plan.sharding, plan.params.values()
     if rule is None:
         return []
-    wanted = [x for x in leaves if x.table or (rule.avoids_layers and x.update is Update.ON_SHARDS)]
+    wanted = [x for x in leaves if x.table or (rule.avoids_layers and x.like.size >= rule.smallest)]
     whole = sorted((x for x in wanted if x.dim is None), key=lambda x: -x.like.size)
     size = sum(x.like.size for x in whole)
     if size < max(1 << 20, 0.01 * sum(x.like.size for x in leaves) / rule.shards):

@@ -210,6 +210,36 @@ def test_in_batch_negatives_gather_the_embeddings_and_not_the_similarities():
     assert max(c.nbytes for c in found) == 8 * 512 * 16 * 4
 
 
+def sharded(gpus, loss_fn, params, **options):
+    """The bytes of temporaries and the timeline of a step in bfloat16, on few rows."""
+    options = {"mesh": imagined_mesh(gpus), "shard_params": True} | options
+    init, step = dpjax.make_train_step(in_bfloat16(loss_fn), optax.sgd(0.1, 0.9), **options)
+    lowered = step.lower(jax.eval_shape(init, params), array(gpus * 256, 4096))
+    program = lowered.compile(QUICK_COMPILE)
+    return program.memory_analysis().temp_size_in_bytes, parse(program.as_text())
+
+
+@plugin
+@pytest.mark.parametrize("options", [{}, {"compression": "bf16"}, {"shard_params": 8}], ids=str)
+def test_sharded_layers_are_gathered_a_few_at_a_time_after_their_cast(options):
+    whole = 48 * 4096 * 4096 * 2
+    temporaries, module = sharded(64, scanned, array(48, 4096, 4096), **options)
+    assert temporaries < 0.6 * whole
+    assert 1.9 * whole < sent(module, "all-gather") < 2.4 * whole
+
+
+@plugin
+@pytest.mark.parametrize("compression", [None, "bf16"])
+@pytest.mark.parametrize("gpus", [8, 16], ids=["one group", "hybrid"])
+def test_a_sharded_stack_hides_its_collectives(gpus, compression):
+    params, batch = array(16, 2048, 2048), array(gpus * 32768, 2048)
+    options = {"shard_params": 8, "compression": compression}
+    hidden = play(
+        compiled(gpus, in_bfloat16(scanned), params, batch, **options), gpus, 300e9
+    ).hidden
+    assert hidden > (0.6 if starts_early() else 0.2)
+
+
 @plugin
 def test_explain_shows_a_cluster_that_is_not_there():
     init, step = dpjax.make_train_step(layers, optax.adam(0.1), shard_optimizer=True)
@@ -238,4 +268,14 @@ def test_an_impossible_cluster_is_refused(gpus):
 def test_a_missing_plugin_is_named(monkeypatch):
     monkeypatch.setattr("dpjax._inspect.h100.has_cuda_plugin", lambda: False)
     with pytest.raises(RuntimeError, match=r"dpjax\[explain\]"):
+        imagined_mesh(8)
+
+
+def test_a_plugin_that_did_not_load_is_named(monkeypatch):
+    def missing(**_):
+        raise NotImplementedError("topology not implemented for cuda")
+
+    monkeypatch.setattr("dpjax._inspect.h100.has_cuda_plugin", lambda: True)
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", missing)
+    with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cpu"):
         imagined_mesh(8)

@@ -261,6 +261,7 @@ def test_an_abstract_nnx_model():
     state = check_model(loss_fn, lambda: nnx.state(Model(), nnx.Param), oracle)
     dpjax.nnx.update(model, dataclasses.replace(state, model_state=None))
     assert share(model.embed.embedding[...]) == 1 / 4
+    assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(nnx.state(model)))
 
 
 @pytest.mark.parametrize(

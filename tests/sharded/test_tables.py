@@ -17,6 +17,7 @@ LOOKUPS = {
     "take": lambda table, ids: jnp.take(table, ids, axis=0, fill_value=0.5),
     "clip": lambda table, ids: jnp.take(table, ids, axis=0, mode="clip"),
     "one by one": lambda table, ids: lax.map(lambda i: table[i], ids.ravel()).reshape(-1, 3, 4),
+    "parts of rows": lambda table, ids: table[ids, :2].repeat(2, -1) * table[ids, 3][..., None],
     "positions": lambda table, ids: table[ids] + table[58:64:2],
     "in bfloat16": lambda table, ids: (
         lax.stop_gradient(table).astype(jnp.bfloat16)[ids] * table[ids]
@@ -111,3 +112,12 @@ def test_no_collective_or_temporary_grows_with_the_table(sparse):
         return sizes, memory if sparse else None
 
     assert compiled(1 << 16) == compiled(1 << 30)
+
+
+def test_a_leaf_as_long_as_a_table_is_cut_like_any_other():
+    init, _ = dpjax.make_train_step(
+        lambda p, ids: p["kind"][ids], optax.adam(0.1), sparse=["kind"], shard_params=True
+    )
+    state = init({"kind": np.zeros((7, 24)), "layers": np.zeros((7, 24, 24))})
+    for x in state.params["layers"], state.opt_state[0].mu["layers"]:
+        assert x.addressable_data(0).size == x.size // jax.device_count()

@@ -63,6 +63,14 @@ def returned(x, layers):
     return scan(x, layers | {"w": doubled})
 
 
+def remade(x, own):
+    """Weights that are split, normalised and used three times, none of which stays a shard."""
+    w = jnp.concatenate(
+        [part / jnp.linalg.norm(part, axis=0) for part in jnp.split(own["w"], 2, 1)], 1
+    )
+    return layer(x + x @ own["v"] @ own["v"].T / 9, own | {"w": w})
+
+
 STACKS = {
     "scan": scan,
     "remat": lambda x, layers: scan(x, layers, jax.checkpoint(layer)),
@@ -78,6 +86,8 @@ STACKS = {
     ),
     "custom rule": lambda x, ws: scan(x, ws, lambda x, w: layer(x, jax.tree.map(halved, w))),
     "masked": lambda x, ws: scan(x, ws | {"w": jnp.tanh(ws["w"]) * np.tri(*ws["w"].shape[1:])}),
+    "reversed": lambda x, ws: scan(x, jax.tree.map(lambda w: w[::-1], ws)),
+    "remade": lambda x, ws: scan(x, ws, remade),
     "by row": by_row,
     "returned": returned,
 }
@@ -315,3 +325,44 @@ def test_a_large_parameter_that_cannot_be_cut_is_named():
     with pytest.warns(UserWarning, match=r"params\['w'\]: \[1024, 1024\]"):
         state = init({"w": np.ones((1024, 1024), np.float32)})
     assert jax.tree.leaves(state.opt_state)[0].addressable_data(0).size == -(-(1 << 20) // 3)
+
+
+PENALTIES = {
+    "vdot": lambda w: jnp.vdot(w, w),
+    "ravel": lambda w: (w.ravel() ** 2).sum(),
+    "by layer": lambda w: jnp.sqrt((w**2).sum((1, 2))).sum(),
+    "across layers": lambda w: (w.sum(0) ** 2).sum(),
+}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("penalty", PENALTIES)
+def test_penalties(penalty):
+    def loss_fn(params, ids):
+        return decoder()(params, ids).mean() + 0.01 * PENALTIES[penalty](params["layers"]["w"])
+
+    check(loss_fn, weights(), shard_params=2)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", ["remade", "reversed", *PENALTIES])
+def test_a_deep_stack_is_never_held_whole(name):
+    def loss_fn(layers, x):
+        penalty = PENALTIES.get(name, lambda _: 0)(layers["w"])
+        return (STACKS.get(name, scan)(x, layers) ** 2).mean() + penalty
+
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1), mesh=mesh_of(8), shard_params=True)
+    shapes = {"w": (64, 128, 256), "v": (64, 128, 256), "b": (64, 256)}
+    state = jax.eval_shape(lambda: init(lambda: {k: jnp.zeros(x) for k, x in shapes.items()}))
+    memory = step.lower(state, np.zeros((8, 128))).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * 64 * 128 * 256
+
+
+@pytest.mark.parametrize("stored", [np.float16, np.float32])
+def test_a_float16_gradient_that_fits_one_device_fits_its_shards(stored):
+    def loss_fn(w, x):
+        return 2.0**15 * (x.astype("float16") @ (w.astype("float16") * 1)).astype(float).sum(1)
+
+    w, x = np.full((16, 16), 0.1, stored), 1 + normal(0, 16, 16) / 10
+    state, _ = train(loss_fn, optax.sgd(2.0**-14), w, [x], mesh=mesh_of(4), shard_params=True)
+    assert_close(whole(state.params), w - 2 * x.mean(0)[:, None], 1e-2)
