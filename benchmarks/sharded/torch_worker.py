@@ -21,7 +21,8 @@ class Gathered(Model):
 def build(name: str, variant: str) -> np.ndarray:
     model, mesh = Gathered(name).to(DEVICE), init_device_mesh(DEVICE.type, (dist.get_world_size(),))
     fully_shard(model, mesh=mesh, reshard_after_forward=False)
-    optimizer = torch.optim.SGD(model.parameters(), models.RATE, models.MOMENTUM, fused=True)
+    # The fused SGD has no rule for sharded tensors.
+    optimizer = torch.optim.SGD(model.parameters(), models.RATE, models.MOMENTUM, foreach=True)
     x, y = (torch.from_numpy(a).to(DEVICE) for a in models.rows(name, dist.get_rank(), ON_GPU))
     built[variant] = model, optimizer, x, y.long().ravel()
     run(variant, models.first_steps(name))
