@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dpjax._collectives.all_reduce import all_reduce
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
     from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
+    from dpjax._core.per_row import PerRow
     from dpjax._core.state import TrainState
     from dpjax._data.batch import Batch
     from dpjax._data.batches import batches
@@ -28,6 +29,7 @@ _HOMES = {
     "Checkpoints": "_checkpoints.manager",
     "Context": "_loss.types",
     "Output": "_loss.types",
+    "PerRow": "_core.per_row",
     "PowerSGD": "_reducers.powersgd",
     "Ragged": "_collectives.ragged",
     "SparseRows": "_collectives.sparse_rows",
@@ -53,6 +55,7 @@ __all__ = [
     "Checkpoints",
     "Context",
     "Output",
+    "PerRow",
     "PowerSGD",
     "Ragged",
     "SparseRows",

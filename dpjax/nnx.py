@@ -9,22 +9,28 @@ import jax.numpy as jnp
 from flax import nnx
 
 from dpjax import _batch_norm
-from dpjax._core.dtypes import is_key
+from dpjax._core.dtypes import is_inexact, is_key
+from dpjax._core.filters import FROZEN
 from dpjax._core.placement import stored_shards
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, by_path
 from dpjax._execute.replicate import refuse_donated
 from dpjax._loss.types import Context, Output, call
 
 __all__ = ["BatchNorm", "split", "update"]
 
 
-def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any], PyTree, PyTree]:
+def split(
+    model: nnx.Module, fn: Callable[..., Any], wrt: Any = nnx.Param
+) -> tuple[Callable[..., Any], PyTree, PyTree]:
     """Turns `fn(model, batch[, ctx])` into `(loss_fn, params, model_state)`.
 
     The model's `nnx.Param`s are the parameters. Its random streams are drawn from `ctx.key`, and
     its other variables, such as batch statistics, are the model state. Whether it is in training
     or evaluation mode is fixed here. A model from `nnx.eval_shape` gives shapes in place of arrays.
+
+    `wrt` is an NNX filter for what is trained, such as `nnx.LoRAParam`. The other parameters stay
+    in `params`, and a step that is built from this `loss_fn` freezes them.
 
     Example:
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -32,12 +38,21 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
         >>> init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1))
         >>> state, _ = step(init(params, model_state=model_state), np.ones((4, 2)))
     """
-    graph, *variables = nnx.split(model, nnx.Param, nnx.RngState, ...)
+    # A filter by path would match batch statistics too, so only a type adds to the parameters.
+    types = [x for x in (wrt if isinstance(wrt, list | tuple) else [wrt]) if isinstance(x, type)]
+    graph, *variables = nnx.split(model, (nnx.Param, *types), nnx.RngState, ...)
     # Mapping makes new Variable objects, so later changes to `model` do not reach these.
     params, streams, model_state = jax.tree.map(lambda x: x, variables)
     carried = {path for path, _ in nnx.to_flat_state(model_state)}
+    frozen = by_path(nnx.split_state(params, wrt, ...)[1])
+    if frozen and len(frozen) == len(by_path(params)):
+        raise ValueError(f"wrt={wrt!r} matches no parameter of the model.")
+    floats = [path for path, x in frozen.items() if is_inexact(jax.typeof(x))]
+    watched = min(floats, key=lambda path: jax.typeof(frozen[path]).size, default=None)
 
     def loss_fn(params: PyTree, batch: PyTree, ctx: Context) -> Output:
+        if watched:
+            _must_be_frozen(by_path(params)[watched])
         if carried and ctx.model_state is None:
             raise ValueError(
                 "the model has variables besides its parameters. Pass the third result of "
@@ -54,7 +69,23 @@ def split(model: nnx.Module, fn: Callable[..., Any]) -> tuple[Callable[..., Any]
             return out
         return out._replace(model_state=nnx.state(model, lambda path, _: path in carried))
 
+    setattr(loss_fn, FROZEN, frozenset(frozen))
     return loss_fn, params, model_state
+
+
+@jax.custom_jvp
+def _must_be_frozen(x: jax.Array) -> jax.Array:
+    """A wrapper around `loss_fn` hides what it freezes, and would train everything in silence."""
+    return x
+
+
+@_must_be_frozen.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise ValueError(
+        "this differentiates parameters that dpjax.nnx.split(wrt=...) froze. If you have wrapped "
+        "its loss_fn, decorate the wrapper with functools.wraps(loss_fn), or name what is trained "
+        "in make_train_step(trainable=...)."
+    )
 
 
 def _reseeded(streams: PyTree, key: jax.Array) -> PyTree:

@@ -14,8 +14,9 @@ from jax.sharding import PartitionSpec as P
 from dpjax import host
 from dpjax._collectives.shards import unpadded
 from dpjax._core.dtypes import is_inexact
+from dpjax._core.optimizers import updates_of
 from dpjax._core.topology import AXIS
-from dpjax._core.trees import PyTree, by_path, from_paths, listing, named_leaves
+from dpjax._core.trees import PyTree, by_path, from_paths, listing, named_leaves, overlaid, without
 from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
 from dpjax._embeddings.lazy_update import touched
@@ -121,14 +122,19 @@ def assert_matches_single_device(
     keys = row_keys(jax.random.fold_in(seed, 0), places)
     extra = jax.device_get(extra)
     ctx = Context(jax.random.key(0), model_state, places >= 0, keys, jnp.int32(0), extra)
-    reference = _one_device(loss_fn, mesh)
+    others = "mesh", "skip_nonfinite", "donate", "norms", "trainable"
+    options = Options(mesh, **{name: x for name, x in step_options.items() if name not in others})
+    plan = plan_step(options.training(step_options.get("trainable"), loss_fn).checked(), params)
+    whole, params = params, without(params, plan.frozen)
+
+    def of_trained(params: PyTree, rows: PyTree, ctx: Context) -> Any:
+        return call(loss_fn, overlaid(whole, params), rows, ctx)
+
+    reference = _one_device(of_trained, mesh)
     program = jax.make_jaxpr(reference)(params, rows, ctx)
     rtol = _tolerance(program) if rtol is None else rtol
     expected = reference(params, rows, ctx)
     other = reference(params, rows, dataclasses.replace(ctx, key=jax.random.key(1)))
-    others = "mesh", "skip_nonfinite", "donate"
-    planned = {name: value for name, value in step_options.items() if name not in others}
-    plan = plan_step(Options(mesh, **planned).checked(), params)
     wanted = by_path(expected["grads"])
     # These leaves are not optimised, but replaced by their gradients.
     replacements = {path: wanted[path] for path in plan.updated_by(Update.OVERWRITE)}
@@ -152,11 +158,9 @@ def assert_matches_single_device(
 
     def apply(params: PyTree, grads: PyTree, loss: jax.Array) -> PyTree:
         def value_fn(params: PyTree) -> jax.Array:
-            return _objective(params, loss_fn, rows, ctx)[0]
+            return _objective(params, of_trained, rows, ctx)[0]
 
-        updates, _ = optax.with_extra_args_support(optimizer).update(
-            grads, optimizer.init(params), params, value=loss, grad=grads, value_fn=value_fn
-        )
+        updates, _ = updates_of(optimizer, grads, optimizer.init(params), params, loss, value_fn)
         return optax.apply_updates(params, updates)
 
     moved = by_path(_alone(apply, mesh)(params, actual["grads"], actual["loss"]))
@@ -164,7 +168,9 @@ def assert_matches_single_device(
         grad, own = (by_path(actual[name])[path] for name in ("grads", "params"))
         moved[path] = jnp.where(on_rows(touched(grad), own), moved[path], own)
     moved |= {p: x if x.any() else by_path(params)[p] for p, x in replacements.items()}
-    if lines := _mismatches(actual["params"], from_paths(params, moved), "params", rtol):
+    if lines := _mismatches(
+        actual["params"], from_paths(whole, by_path(whole) | moved), "params", rtol
+    ):
         _fail(lines, _OPTIMIZER)
 
 

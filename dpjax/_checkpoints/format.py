@@ -103,6 +103,8 @@ def _checksums(arrays: list[jax.Array]) -> jax.Array:
     def one(x: jax.Array) -> jax.Array:
         x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
         x = x.astype(jnp.uint8) if x.dtype == bool else x
+        if jax.dtypes.itemsize_bits(x.dtype) < 8:  # Such as int4, which float32 holds exactly.
+            x = x.astype(jnp.float32)
         words = lax.bitcast_convert_type(x, f"uint{min(32, 8 * x.dtype.itemsize)}")
         # Each word's place in the flattened array. Flattening would gather one that is sharded.
         places = jnp.zeros((), jnp.uint32)

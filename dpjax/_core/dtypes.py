@@ -35,3 +35,8 @@ def accumulation_dtype(dtype: Any) -> np.dtype:
 
 def accumulation_bytes(x: Any) -> int:
     return math.prod(x.shape) * accumulation_dtype(x.dtype).itemsize
+
+
+def strongly_typed(x: Any) -> Any:
+    """A weakly typed array, as from a Python number, would compile a program of its own."""
+    return x.astype(x.dtype) if isinstance(x, jax.Array) and jax.typeof(x).weak_type else x

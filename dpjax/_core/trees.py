@@ -1,6 +1,6 @@
 """Addressing, naming and comparing the leaves of pytrees."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +18,16 @@ def by_path(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[
 def from_paths(like: PyTree, leaves: Mapping[Path, Any]) -> PyTree:
     """A tree with the structure of `like`. JAX reorders dicts, so `leaves` may be in any order."""
     return map_named(lambda path, _: leaves[path], like, "")
+
+
+def without(tree: PyTree, paths: Collection[Path]) -> PyTree:
+    """`tree` with None at `paths`. The other leaves keep their paths."""
+    return map_named(lambda path, x: None if path in paths else x, tree, "") if paths else tree
+
+
+def overlaid(tree: PyTree, part: PyTree) -> PyTree:
+    """`tree` with the leaves of `part`, which came from `without`."""
+    return from_paths(tree, by_path(tree) | by_path(part))
 
 
 def named_leaves(

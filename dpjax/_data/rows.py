@@ -1,7 +1,8 @@
 """Users' data as pytrees of arrays with a common first axis."""
 
 import numbers
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,17 +13,37 @@ from dpjax._core.dtypes import is_key
 from dpjax._core.trees import PyTree, listing, map_named, named_leaves
 
 
+def _is_text(node: Any) -> bool:
+    """Whether `node` is text, or a column of it in which some entries may be missing."""
+    if isinstance(node, str | bytes | os.PathLike):
+        return True
+    if isinstance(node, np.ndarray) and node.dtype != object:
+        return node.dtype.kind in "UST"
+    if not isinstance(node, list | tuple | np.ndarray):
+        return False
+    present = (x for x in (node.flat if isinstance(node, np.ndarray) else node) if not _is_gap(x))
+    return _is_text(next(present, None)) and all(map(_is_text, present))
+
+
+def _is_gap(x: Any) -> bool:
+    return x is None or (isinstance(x, float) and x != x) or (isinstance(x, list) and not x)
+
+
 def _is_column(node: Any) -> bool:
-    """Whether `node` is a list, perhaps of lists, of plain values, and so stands for an array."""
-    if isinstance(node, tuple):  # As PyTorch collates strings.
-        return bool(node) and all(isinstance(x, str) for x in node)
+    """Whether `node` is a list, perhaps of lists, of numbers, and so stands for an array."""
     if not isinstance(node, list):
         return False
-    return not node or isinstance(node[0], numbers.Number | np.generic | str) or _is_column(node[0])
+    first = node[0] if node else 0
+    return (isinstance(first, numbers.Number | np.generic) and not _is_text(first)) or _is_column(
+        first
+    )
 
 
 def as_arrays(tree: PyTree, root: str) -> PyTree:
-    """`tree` with lists, tensors and series as NumPy arrays. Nothing is copied that need not be."""
+    """`tree` with lists, tensors and series as NumPy arrays, and None in the place of text.
+
+    Nothing is copied that need not be.
+    """
 
     def convert(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
@@ -30,14 +51,14 @@ def as_arrays(tree: PyTree, root: str) -> PyTree:
         if isinstance(leaf, Mapping):  # One that JAX does not know: a tokenizer's, or an .npz file.
             return as_arrays(dict(leaf), root + jax.tree_util.keystr(path))
         try:
-            return np.asarray(leaf)
+            return None if _is_text(leaf) or _is_text(array := np.asarray(leaf)) else array
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 f"{root}{jax.tree_util.keystr(path)} is not an array that NumPy can read ({error}) "
                 "Pad its rows to one shape, and pass tensors on the CPU, in a dtype that NumPy has."
             ) from None
 
-    return jax.tree.map_with_path(convert, tree, is_leaf=_is_column)
+    return jax.tree.map_with_path(convert, tree, is_leaf=lambda x: _is_column(x) or _is_text(x))
 
 
 def count_rows(tree: PyTree, root: str) -> int:
@@ -52,7 +73,7 @@ def count_rows(tree: PyTree, root: str) -> int:
     counts = [f"{name}: {x.shape[0] if x.shape else 'a scalar'}" for name, x in named.items()]
     raise ValueError(
         f"the {root}'s leaves disagree on the number of rows:{listing(counts)}"
-        "Every leaf needs the same first axis. Pass values that have no rows through model_state."
+        "Every leaf needs the same first axis. Pass values that have no rows as extra=."
     )
 
 
@@ -76,10 +97,14 @@ def row_count(rows: PyTree) -> int:
     return jax.tree.leaves(rows)[0].shape[0]
 
 
-def row_types(rows: PyTree) -> dict[str, str]:
+def row_types(rows: PyTree, any_length: Collection[str] = ()) -> dict[str, str]:
     """What one row of each leaf is, by name."""
+
+    def shape(name: str, x: Any) -> str:
+        return ", ".join("*" if name in any_length else str(n) for n in x.shape[1:])
+
     named = named_leaves(rows, "batch")
-    return {name: f"rows of {x.dtype}{list(x.shape[1:])}" for name, x in named.items()}
+    return {name: f"rows of {x.dtype}[{shape(name, x)}]" for name, x in named.items()}
 
 
 def repeat_to(x: Any, size: int) -> Any:

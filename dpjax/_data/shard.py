@@ -22,6 +22,7 @@ from dpjax._core.agreement import require_same
 from dpjax._core.checks import check_count
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
+from dpjax._data.lengths import Padder, Shapes
 from dpjax._data.prefetch import prefetched
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
 from dpjax._host.exchange import exchange
@@ -34,13 +35,18 @@ RowCounts = dict[Any, set[int]]
 """The rows per device that have been used so far, for each type of row."""
 
 
-def shard(batch: PyTree, *, size: int | None = None, mesh: Mesh | None = None) -> Batch:
+def shard(
+    batch: PyTree, *, size: int | None = None, pad: PyTree = None, mesh: Mesh | None = None
+) -> Batch:
     """Pads this process's rows and places them on its devices. Every process calls it.
 
     Args:
         batch: A pytree of arrays with the same first axis: any number of rows, zero too.
         size: The most rows that any process passes. It fixes the shape, and saves the exchange of
-            counts between processes.
+            counts between processes, unless there is a `pad`.
+        pad: A fill value for sequences of any length, or a pytree prefix of them, in which None
+            or a missing key leaves a leaf alone. Further axes are padded to the longest on any
+            process. The second axis is rounded up, so that few shapes compile.
         mesh: The devices to use, if not all of the job's.
 
     Example:
@@ -48,11 +54,16 @@ def shard(batch: PyTree, *, size: int | None = None, mesh: Mesh | None = None) -
         5
     """
     size = None if size is None else check_count("size", size)
-    return to_batch(batch, data_mesh(mesh), size=size)
+    padder = None if pad is None else Padder(pad, single_batch=True)
+    return to_batch(batch, data_mesh(mesh), size=size, padder=padder)
 
 
 def shard_batches(
-    iterable: Iterable[PyTree], *, size: int | None = None, mesh: Mesh | None = None
+    iterable: Iterable[PyTree],
+    *,
+    size: int | None = None,
+    pad: PyTree = None,
+    mesh: Mesh | None = None,
 ) -> Iterator[Batch]:
     """`Batch`es from this process's own loader, which is read ahead in a thread.
 
@@ -63,6 +74,9 @@ def shard_batches(
         iterable: Pytrees of arrays or tensors: a Grain or PyTorch loader, or a generator.
         size: The most rows in any batch of any process. By default short batches are padded to an
             earlier size, and a larger one compiles anew.
+        pad: A fill value for sequences of any length, or a pytree prefix of them, in which None
+            or a missing key leaves a leaf alone. Further axes are padded to the longest on any
+            process. Those that vary are rounded up, so that few shapes compile.
         mesh: The devices to use, if not all of the job's.
 
     Example:
@@ -72,13 +86,20 @@ def shard_batches(
     """
     size = None if size is None else check_count("size", size)
     sizes: RowCounts = {}
+    padder = None if pad is None else Padder(pad, single_batch=False)
     # `map` starts the loader here, so that its worker processes fork from the caller's thread.
     fetch = functools.partial(next, prefetched(map(own_rows, iterable)), None)
-    return iter(functools.partial(_shard_together, fetch, data_mesh(mesh), size, sizes), None)
+    together = functools.partial(_shard_together, fetch, data_mesh(mesh), size, sizes, padder)
+    return iter(together, None)
 
 
 def to_batch(
-    batch: PyTree, mesh: Mesh, *, size: int | None = None, sizes: RowCounts | None = None
+    batch: PyTree,
+    mesh: Mesh,
+    *,
+    size: int | None = None,
+    sizes: RowCounts | None = None,
+    padder: Padder | None = None,
 ) -> Batch:
     """Whatever a step accepts, as a `Batch` on `mesh`."""
     if isinstance(batch, Batch):
@@ -87,8 +108,8 @@ def to_batch(
         batch = _real_rows(batch)
     if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
         return _from_global(batch, mesh)
-    if size is None or init().size == 1:
-        return _shard_together(lambda: own_rows(batch), mesh, size, sizes)  # type: ignore[return-value]
+    if size is None or padder or init().size == 1:
+        return _shard_together(lambda: own_rows(batch), mesh, size, sizes, padder)  # type: ignore[return-value]
     # `size` fixes the shape, so no counts are exchanged, and the other processes' stay unknown.
     rows = _at_most(own_rows(batch), size)
     counts = [size] * init().size
@@ -98,7 +119,11 @@ def to_batch(
 
 
 def _shard_together(
-    fetch: Callable[[], PyTree | None], mesh: Mesh, size: int | None, sizes: RowCounts | None
+    fetch: Callable[[], PyTree | None],
+    mesh: Mesh,
+    size: int | None,
+    sizes: RowCounts | None,
+    padder: Padder | None,
 ) -> Batch | None:
     """Exchanges counts, then places the rows that `fetch` returns. None if no process has any.
 
@@ -106,16 +131,18 @@ def _shard_together(
     """
     rows = None
 
-    def offer() -> tuple[int, dict[str, str]] | None:
+    def offer() -> tuple[int, dict[str, str], Shapes] | None:
         nonlocal rows
-        rows = fetch()
-        return None if rows is None else (row_count(_at_most(rows, size)), row_types(rows))
+        if (rows := fetch()) is None:
+            return None
+        shapes = padder.shapes(rows) if padder else {}
+        return row_count(_at_most(rows, size)), row_types(rows, shapes), shapes
 
     if init().size == 1:
         offers = [offer()]
     else:
         call = "shard (for loaders of different lengths, use shard_batches)"
-        terms = {"call": call, "size": str(size)}
+        terms = {"call": call, "size": str(size), "pad": repr(padder)}
         offers = [decode(p) for p in exchange(lambda: (terms, encode(offer())))]
     if not any(offers):
         return None
@@ -123,14 +150,16 @@ def _shard_together(
     # An empty array's dtype is often accidental, so it counts only if no process has rows.
     types = {r: o[1] for r, o in enumerate(offers) if o and (o[0] or not any(counts))}
     require_same(
-        types, "Give rows the same dtypes and shapes everywhere: pad sequences to a fixed length."
+        types, "Give rows the same dtypes and shapes everywhere. For sequences, pass pad=."
     )
     if len(types) < len(offers):
         borrowed = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=min(types))
         rows = rows if init().rank in types else borrowed
+    if padder:
+        rows = padder.padded(rows, [own[2] for r, own in enumerate(offers) if own and r in types])
     per_device = _rows_per_device(counts if size is None else [size] * len(counts), mesh)
     if sizes is not None:
-        used = sizes.setdefault(tuple(types[min(types)].items()), set())
+        used = sizes.setdefault(tuple(row_types(rows).items()), set())
         per_device = min((n for n in used if n >= per_device), default=per_device)
         used.add(per_device)
     return place(rows, mesh, per_device, _real_counts(counts, per_device, mesh), known=True)

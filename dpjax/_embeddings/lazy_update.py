@@ -43,7 +43,7 @@ def lazily(
 
     def run(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         given, stored = by_path(grads, _is_node), by_path(params, is_shard)
-        given |= {path: _own_rows(given[path], stored[path]) for path in tables}
+        given |= {path: owned_rows(given[path], stored[path]) for path in tables}
         counts = {path: _seen(given[path], stored[path]).shape[0] for path in tables}
         chunks = {p: size for p in tables if chunked and (size := chunk_rows(given[p]))}
         like = outline(params)
@@ -82,7 +82,7 @@ def _is_node(x: Any) -> bool:
     return is_sparse(x) or is_shard(x)
 
 
-def _own_rows(grad: Any, table: Any) -> Any:
+def owned_rows(grad: Any, table: Any) -> Any:
     """Of a sharded table, the rows of this device's shard, numbered from its start."""
     if not (is_sparse(grad) and is_shard(table)):
         return grad

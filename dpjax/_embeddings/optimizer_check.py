@@ -24,6 +24,9 @@ from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
 
 # These apply a gradient at a later step, which may not show the optimizer that row.
 _DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
+_SAM = (
+    "optax.contrib.sam moves the parameters away and back, over gradients that may touch other rows"
+)
 _NEUTRAL = {lax.reduce_sum_p: 0, lax.reduce_or_p: False, lax.reduce_and_p: True}
 
 
@@ -73,6 +76,10 @@ def check_optimizer(
             if isinstance(node, _DEFERRING) and _owns(node, whole, owners, path):
                 advice = "(to add up batches, use accumulate)"
                 _refuse(name, f"{type(node).__name__} holds gradients back {advice}")
+        for node in jax.tree.leaves(whole, _is_sam):
+            # Its opaque form needs the loss's gradient at other parameters, whichever it moves.
+            if _is_sam(node) and (node.cache is None or _owns(node, whole, owners, path)):
+                _refuse(name, _SAM)
 
     def trace(params: PyTree) -> Any:
         return jax.make_jaxpr(update)(params, params, jax.eval_shape(optimizer.init, params))
@@ -87,6 +94,10 @@ def check_optimizer(
     if takes_norms or full.effects or not chunks:
         return owners, False
     return owners, not _first_difference(full, trace(resized(counts | chunks)))
+
+
+def _is_sam(node: Any) -> bool:
+    return isinstance(node, optax.contrib.SAMState)
 
 
 def _first_difference(*jaxprs: Any) -> tuple[Any, ...] | None:

@@ -61,6 +61,7 @@ def grad_with_rows(
     objective: Callable[[list[Any]], tuple[jax.Array, PyTree]],
     args: tuple[PyTree, ...],
     tables: Collection[Path],
+    frozen: Collection[Path],
     gatherer: Gatherer,
     keep: Any,
 ) -> tuple[dict[Path, Any], PyTree]:
@@ -79,7 +80,7 @@ def grad_with_rows(
 
     shapes = find_sites(jaxpr, (whole, *args[1:]), tables)
     probes = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    dense = {path: x for path, x in params.items() if path not in tables}
+    dense = {path: x for path, x in params.items() if path not in tables and path not in frozen}
     gradient = jax.grad(run, argnums=(0, 1), has_aux=True, allow_int=True)
     (grads, row_grads), (aux, sites) = gradient(dense, probes)
     for path in tables:

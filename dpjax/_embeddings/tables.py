@@ -1,36 +1,25 @@
 """Finding the embedding tables that the user named, and their lookups in the traced loss."""
 
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-
-from dpjax._core.trees import Path, PyTree, listing
+from dpjax._core.filters import no_such_path, slash_names, spellings
+from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._embeddings.row_grads import NotOnlyLookedUp, find_sites, lookups_of
-
-
-def _slash_name(keys: Sequence[Any]) -> str:
-    """A leaf's keys as users write them: `embed/embedding`, without the box that Flax adds."""
-    boxed = keys and str(keys[-1]) in (".value", "[.value]", "['.value']")
-    return jax.tree_util.keystr(tuple(keys[:-1] if boxed else keys), simple=True, separator="/")
 
 
 def find_tables(params: PyTree, names: Sequence[str]) -> dict[Path, str]:
     """The user's name for each table."""
-    leaves = jax.tree.leaves_with_path(params) if names else []
-    known, tables = {_slash_name(keys): (keys, x) for keys, x in leaves}, {}
+    known, tables = {name: path for path, name in slash_names(params).items()}, {}
     for name in names:
-        found = known.get(name.strip("/"), known.get(name.removesuffix("/value")))
-        if found is None:
-            nearest = difflib.get_close_matches(name, known, n=5, cutoff=0)
-            raise ValueError(
-                f"sparse names {name!r}, which is no array in params. The nearest paths are:"
-                f"{listing(nearest)}Name each table by its keys, joined with '/'."
+        path = next((known[text] for text in spellings(name) if text in known), None)
+        if path is None:
+            raise no_such_path(
+                "sparse", name, known, "Name each table by its keys, joined with '/'."
             )
-        if not found[1].ndim:
+        if not by_path(params)[path].ndim:
             raise ValueError(f"sparse names {name!r}, which is a scalar. Name a table of rows.")
-        tables[jax.tree_util.keystr(found[0])] = name
+        tables[path] = name
     return tables
 
 

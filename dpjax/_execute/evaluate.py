@@ -17,6 +17,14 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax import host
 from dpjax._core.checks import check_global_batch, narrow
+from dpjax._core.per_row import (
+    PER_ROW,
+    carried_rows,
+    put_back,
+    take_out,
+    with_rows_apart,
+    without_rows,
+)
 from dpjax._core.placement import Sharded
 from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
@@ -24,13 +32,19 @@ from dpjax._core.trees import PyTree, map_named, named_leaves
 from dpjax._data.batch import Batch, local_blocks
 from dpjax._execute.per_device import per_device
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
+from dpjax._execute.row_results import RowResults
 from dpjax._execute.spmd_function import Report, Specs, SpmdFunction
 from dpjax._execute.xla_options import compiler_options
+from dpjax._jaxpr.propagate import Dependence
+from dpjax._jaxpr.taint import label
 from dpjax._loss.global_batch import How, Setting
 from dpjax._loss.means import Mean, check_rows, either, is_mean
 from dpjax._loss.micro_batches import last_of, micro_batches, prepare, row_keys
+from dpjax._loss.row_values import read_carried
 from dpjax._loss.trace import Results, TracedLoss, trace_loss
+from dpjax._loss.traces import Args
 from dpjax._loss.types import Context, Output, call, checked_metrics, checked_output
+from dpjax._rows.parts import Part
 from dpjax._runtime.mesh import topology_of, using
 from dpjax._sharded.interpret import Gatherer
 
@@ -53,8 +67,8 @@ def evaluate(
     Args:
         fn: `fn(params, batch[, ctx])`, returning a dict. Per-row values and `(values, weight)`
             pairs are averaged. Anything else is written as for one device: a count, a maximum, a
-            confusion matrix. A loss function works too. Pass the same function object each time:
-            as with `jax.jit`, a new one compiles anew.
+            confusion matrix. A `PerRow` comes back row by row. A loss function works too. Pass the
+            same function object each time: as with `jax.jit`, a new one compiles anew.
         state: A `TrainState`, or parameters.
         batches: From `batches` or `shard_batches`.
         global_batch: As for `make_train_step`. With True, rows see the rows of their own batch.
@@ -70,7 +84,10 @@ def evaluate(
     """
     run = _Run(_SCORING, fn, state, global_batch, extra)
     totals, summaries, count = None, {}, 0
-    for _, sums, report in run.over(batches, _SUMS_AHEAD):
+    listed = RowResults()
+    for mask, (sums, per_row), report in run.over(batches):
+        if per_row:
+            listed.add(per_row, mask)
         summary = summaries[id(report.summary)] = report.summary
         own = jax.tree.map(_over_devices, summary.ops, sums)
         totals = own if totals is None else _combined(summary.ops, totals, own)
@@ -91,6 +108,8 @@ def evaluate(
             if not np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True):
                 raise ValueError(f"{name} depends on the shape of the rows. {_ONE_SHAPE}")
     results = either(jax.tree.map(_divided, means, is_leaf=is_mean), first)
+    if per_row:
+        results = put_back(without_rows(results), listed.joined(""), bare=True)
     return jax.tree.map(lambda x: np.asarray(x) if np.ndim(x) else np.asarray(x).item(), results)
 
 
@@ -105,28 +124,17 @@ def predict(
     """`fn`'s per-row outputs as NumPy arrays, in data order, each row once, on every process.
 
     The arguments are those of `evaluate`, but `fn` returns any pytree of per-row arrays. The order
-    from `shard_batches` is batch by batch, and by rank within a batch.
+    from `shard_batches` is batch by batch, and by rank within a batch. Further axes that differ
+    between batches are padded with zeros to the longest.
 
     Example:
         >>> dpjax.predict(lambda w, x: w * x, 2.0, dpjax.batches(np.arange(5), 4))
         array([0., 2., 4., 6., 8.], dtype=float32)
     """
-    own, run = {}, _Run(_PREDICTING, fn, state, global_batch, extra)
-    for number, (mask, outputs, _) in enumerate(run.over(batches, _ROWS_AHEAD)):
-        leaves, structure = jax.tree.flatten(outputs)
-        blocks = [local_blocks(x) for x in leaves]
-        for start, real in local_blocks(mask).items():
-            own[number, start] = [block[start][real] for block in blocks]
-    parts = {place: rows for part in host.all_gather_object(own) for place, rows in part.items()}
-    columns = structure.unflatten(range(structure.num_leaves))
-
-    def join(name: str, i: int) -> np.ndarray:
-        rows = [parts[place][i] for place in sorted(parts)]
-        if len(shapes := {x.shape[1:] for x in rows}) > 1:
-            raise ValueError(f"{name} has rows of shapes {shapes}. Pad them to one shape in fn.")
-        return np.concatenate(rows)
-
-    return map_named(join, columns, _RESULT)
+    results = RowResults()
+    for mask, (_, outputs), _ in _Run(_PREDICTING, fn, state, global_batch, extra).over(batches):
+        results.add(outputs, mask)
+    return results.joined(_RESULT)
 
 
 _ONE_SHAPE = "Pad the rows of all batches to one shape, or return per-row values."
@@ -179,7 +187,8 @@ class _Summary:
         like = jax.tree.map(lambda _: 0, ctx)
 
         def finish(given: dict[str, PyTree], extra: PyTree, terms: Any, rows: Any) -> PyTree:
-            own = {"model_state": given["model_state"], "step": given["step"], "extra": extra}
+            shared = take_out(given["model_state"], "model_state")[0]
+            own = {"model_state": shared, "step": given["step"], "extra": extra}
             totals = dict(zip(self._numbers, terms, strict=True))
             ctx = dataclasses.replace(like, **own)
             rest = functools.partial(fn.finish, ctx=ctx, totals=totals, count=rows)
@@ -207,7 +216,8 @@ def _named(out: Any, has_loss: bool) -> dict[str, Any]:
 def _scores(result: Any, global_batch: bool | None) -> Output:
     values = result.loss if isinstance(result, Output) else result
     if not isinstance(values, Mapping):
-        return checked_output(result)._replace(model_state=None)
+        out = checked_output(result)
+        return out._replace(metrics=with_rows_apart(out.metrics, _RESULT), model_state=None)
     if isinstance(result, Output) and not (result.weight is result.metrics is None):
         raise TypeError("an Output's loss is a dict. Return the dict, with (values, weight) pairs.")
     metrics = checked_metrics(values, _RESULT)
@@ -217,7 +227,7 @@ def _scores(result: Any, global_batch: bool | None) -> Output:
                 f"{name} is a scalar, of one device's rows. Return one value for each row, and "
                 "evaluate takes their mean, or leave out global_batch=False."
             )
-    return Output(None, None, metrics)
+    return Output(None, None, with_rows_apart(metrics, _RESULT))
 
 
 def _sums(
@@ -226,12 +236,13 @@ def _sums(
     means = _named(results, loss.fn.results.loss is not None)
     terms = [results.terms[n].value for n in sorted(results.terms)]
     sums = jax.tree.map(lambda x: x[None], (means, terms, ctx.mask.sum()))
-    return sums, _Summary(loss, means, devices, ctx)
+    per_row = {name: x[: len(ctx.mask)] for name, x in results.raw.metrics.get(PER_ROW, {}).items()}
+    return (sums, per_row), _Summary(loss, means, devices, ctx)
 
 
 def _predictions(result: Any, _: bool | None) -> Output:
     result = result.loss if isinstance(result, Output) else result
-    return Output(None, None, jax.tree.map(jnp.asarray, result))
+    return Output(None, None, put_back(*take_out(jax.tree.map(jnp.asarray, result), _RESULT), True))
 
 
 def _rows(loss: TracedLoss, results: Results, _: _Devices, ctx: Context) -> tuple[PyTree, Any]:
@@ -241,7 +252,7 @@ def _rows(loss: TracedLoss, results: Results, _: _Devices, ctx: Context) -> tupl
         check_rows(name, x, result, loss.fn.rows)
         return x[: len(ctx.mask)]
 
-    return map_named(checked, results.raw.metrics, _RESULT, loss.fn.results.metrics), None
+    return (None, map_named(checked, results.raw.metrics, _RESULT, loss.fn.results.metrics)), None
 
 
 class _Task(NamedTuple):
@@ -249,7 +260,7 @@ class _Task(NamedTuple):
     """From what the user's function returned."""
     root: str | None
     keep: Callable[[TracedLoss, Results, _Devices, Context], tuple[PyTree, Any]]
-    """What a device hands to the host, and what the host needs to read it."""
+    """The sums and the rows that a device hands to the host, and what that needs to read them."""
 
 
 _SCORING = _Task(_scores, _RESULT, _sums)
@@ -260,8 +271,9 @@ _PREDICTING = _Task(_predictions, None, _rows)
 def _function(
     task: _Task, fn: Callable[..., Any], mesh: Mesh, gatherer: Gatherer, global_batch: bool | None
 ) -> SpmdFunction:
-    def read(params: PyTree, data: PyTree, ctx: Context) -> Output:
-        return task.read(call(fn, params, data, ctx), global_batch)
+    def read(params: PyTree, rows: PyTree, ctx: Context) -> Output:
+        ctx = dataclasses.replace(ctx, model_state=put_back(ctx.model_state, rows[1]))
+        return task.read(call(fn, params, rows[0], ctx), global_batch)
 
     def body(
         given: PyTree, batch: Batch, extra: PyTree, count: int | None, _: PyTree
@@ -270,12 +282,15 @@ def _function(
         key = jax.random.key(0) if state["key"] is None else jax.random.wrap_key_data(state["key"])
         key = jax.random.fold_in(key, np.uint32(2**32 - 1))  # No step has this number.
         device = 0 if global_batch else lax.axis_index(AXIS)
+        shared, stored = take_out(state["model_state"], "model_state")
+        carried = carried_rows(state["model_state"])
+        batch = Batch((batch.data, read_carried(stored, batch.mask, carried)), batch.mask)
         micro = micro_batches(batch, key, 1, bool(global_batch))
         micro = micro._replace(
             key=jax.random.fold_in(jax.random.fold_in(key, number), device)[None],
             row_keys=row_keys(key, start + micro.part.places.astype(np.uint32)),
         )
-        ctx = Context(key, state["model_state"], None, step=state["step"], extra=extra)
+        ctx = Context(key, shared, None, step=state["step"], extra=extra)
         rows = mesh.size * len(batch.mask)
         setting = Setting(global_batch, mesh.size, rows, count, per_row=not task.root)
         whole = gatherer.whole(state["params"])
@@ -290,7 +305,9 @@ def _function(
         results = loss.unflatten(gatherer.call(run, state["params"]))
         kept, summary = task.keep(loss, results, _Devices(mesh, gatherer), args[2])
         coupled, gathers = any(partial.decision.coupling), partial.decision.gathers
-        return kept, Report(loss.hazards, loss.warnings, coupled, gathers, summary)
+        # A function that ignores what the rows carry takes batches of any size.
+        carried = carried if carried and _reads_carried(loss, args, own.part) else None
+        return kept, Report(loss.hazards, loss.warnings, coupled, gathers, summary, carried)
 
     def specs(given: PyTree) -> Specs:
         return (_Devices(mesh, gatherer).specs(given[0]), P(), P()), P(AXIS)
@@ -300,6 +317,12 @@ def _function(
     )
     options = {"global_batch": global_batch}
     return SpmdFunction(body, mesh, options=options, specs=specs, xla_options=xla)
+
+
+def _reads_carried(loss: TracedLoss, args: Args, part: Part) -> bool:
+    params, (data, carried), ctx = args
+    labels = label((params, data), 0), label(carried, 1), label((ctx, part), 0)
+    return any(Dependence().run(loss.jaxpr, jax.tree.leaves(labels)))
 
 
 class _Run:
@@ -320,8 +343,8 @@ class _Run:
         gatherer = Gatherer(dims, shards) if shards > 1 else Gatherer()
         self._function = _function(task, fn, mesh, gatherer, check_global_batch(global_batch))
 
-    def over(self, batches: Iterable[PyTree], ahead: int) -> Iterator[tuple[Any, PyTree, Report]]:
-        """Each batch's mask, results and report, once `ahead` later ones have been started."""
+    def over(self, batches: Iterable[PyTree]) -> Iterator[tuple[Any, PyTree, Report]]:
+        """Each batch's mask, results and report, once some later ones have been started."""
         if isinstance(batches, Mapping | Batch) or hasattr(batches, "shape"):
             raise TypeError(
                 f"batches is a {type(batches).__name__}. Pass dpjax.batches(data, batch_size), "
@@ -335,7 +358,8 @@ class _Run:
             started.append((batch.mask, *self._function(given, batch, self.extra)))
             real = batch.mask if batch._real is None else np.array(batch._real)
             start = start + real.sum(dtype=np.uint32)
-            if len(started) > ahead:
+            _, (_, per_row), _ = started[-1]
+            if len(started) > (_ROWS_AHEAD if jax.tree.leaves(per_row) else _SUMS_AHEAD):
                 yield started.popleft()
         if not started:
             raise ValueError("batches is empty. A generator can be used only once: make a new one.")

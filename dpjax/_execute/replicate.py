@@ -11,7 +11,7 @@ from dpjax import host
 from dpjax._collectives.shards import unpadded
 from dpjax._core.agreement import checksum
 from dpjax._core.checks import narrow
-from dpjax._core.dtypes import is_inexact, is_key
+from dpjax._core.dtypes import is_inexact, is_key, strongly_typed
 from dpjax._core.placement import Sharded, stored_shards
 from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
@@ -41,7 +41,8 @@ def check_trainable(params: PyTree) -> None:
     if wrong := [f"{name}: {x.dtype}" for name, x in named.items() if not is_inexact(x)]:
         raise TypeError(
             f"these parameters are not floating-point, so they have no gradient:{listing(wrong)}"
-            "Convert them to floats, or pass them through model_state."
+            "Convert them to floats, or freeze them: name the others in trainable=, or for NNX in "
+            "dpjax.nnx.split(wrt=)."
         )
 
 
@@ -149,7 +150,7 @@ def mesh_of(state: TrainState) -> Mesh:
 
 def placed_extra(mesh: Mesh, extra: PyTree) -> PyTree:
     refuse_donated(extra, "extra")
-    return on_mesh(mesh, extra=extra)["extra"]
+    return jax.tree.map(strongly_typed, on_mesh(mesh, extra=extra)["extra"])
 
 
 def refuse_donated(state: PyTree, root: str = "state") -> None:

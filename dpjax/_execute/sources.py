@@ -20,6 +20,7 @@ from jax.extend import core
 from jax.sharding import Mesh, NamedSharding
 
 from dpjax._core.checks import narrow
+from dpjax._core.dtypes import strongly_typed
 from dpjax._core.trees import PyTree, describe, map_named, named_leaves
 from dpjax._execute.replicate import as_array, digest, from_main
 from dpjax._execute.spmd_function import fingerprint
@@ -70,8 +71,7 @@ def _function(make: Callable[[], PyTree], root: str) -> Source:
 
 
 def _result(name: str, x: Any) -> jax.Array:
-    x = jnp.asarray(_checked(name, x))
-    return x.astype(x.dtype) if x.weak_type else x
+    return strongly_typed(jnp.asarray(_checked(name, x)))
 
 
 def _checked(name: str, x: Any) -> Any:

@@ -30,6 +30,7 @@ from dpjax._execute.xla_options import compiler_options, for_program
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, mask_on_host, refuse_padding
+from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
@@ -55,6 +56,10 @@ class Report:
     """Whether the program holds for one number of real rows only."""
     summary: Any = None
     """For whoever built the function, such as what `explain` prints."""
+    carried: int | None = None
+    """The number of rows for which it reads `PerRow` values from the model state."""
+    lists_rows: bool = False
+    """Whether its results hold `PaddedRows`."""
 
 
 Body = Callable[[PyTree, Batch, PyTree, int | None, PyTree], tuple[PyTree, Report]]
@@ -149,7 +154,7 @@ class SpmdFunction:
                 variant = self._traced(args)
                 results = variant.jit(args)(*args)
                 self._refuse_padding(variant.report, args[1])
-            return results, variant.report
+            return self._finished(results, variant.report, args[1])
         if type(batch) is not Batch or getattr(batch.mask, "sharding", None) is not self._rows:
             batch = self.place(batch)
         args = _arguments(state, batch, extra)
@@ -169,7 +174,7 @@ class SpmdFunction:
         return self._run(variant, args)
 
     def _run(self, variant: _Variant, args: tuple[Any, ...]) -> tuple[PyTree, Report]:
-        if variant.report.hazards:
+        if variant.report.hazards or variant.report.carried:
             with using(self.mesh):
                 self._refuse_padding(variant.report, args[1])
         if self._loss:
@@ -186,7 +191,13 @@ class SpmdFunction:
             raise
         if self._loss:
             activity.running(self._loss(results))
-        return results, variant.report
+        return self._finished(results, variant.report, args[1])
+
+    def _finished(self, results: PyTree, report: Report, batch: Batch) -> tuple[PyTree, Report]:
+        if report.lists_rows:
+            with using(self.mesh):
+                results = without_padding(results, batch, self.mesh)
+        return results, report
 
     def place(self, batch: PyTree) -> Batch:
         return to_batch(batch, self.mesh, sizes=self._sizes)
@@ -234,6 +245,8 @@ class SpmdFunction:
     def _refuse_padding(self, report: Report, batch: Batch) -> None:
         if report.hazards:
             refuse_padding(report.hazards, batch, self.mesh, self.options.get("accumulate", 1))
+        if report.carried:
+            refuse_other_rows(report.carried, batch, self.mesh)
         if report.needs_count and batch._real is None and is_tracing():
             refuse_padding([UNKNOWN_COUNT], batch, self.mesh, 1)
 

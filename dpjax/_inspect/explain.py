@@ -13,6 +13,7 @@ from dpjax._core.state import TrainState
 from dpjax._core.topology import Link
 from dpjax._core.trees import Path, PyTree
 from dpjax._data.batch import Batch
+from dpjax._data.rows import as_arrays
 from dpjax._inspect.h100 import MEMORY_BYTES, QUICK_COMPILE
 from dpjax._inspect.hlo import Collective, collectives_of, parse
 from dpjax._inspect.timeline import Timeline, play
@@ -109,7 +110,8 @@ def _bytes(line: BucketRecord | Collective) -> str:
 
 def outline_for(init: Any, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
     """The shapes of the state that `init` would make for this model, and of the batch's rows."""
-    given = state.params, state.model_state, batch.data if isinstance(batch, Batch) else batch
+    data = batch.data if isinstance(batch, Batch) else as_arrays(batch, "batch")
+    given = state.params, state.model_state, data
     params, model_state, rows = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(jax.typeof(x).shape, jax.typeof(x).dtype), given
     )

@@ -5,9 +5,10 @@ The analysis of the row axis says where a function combines rows. This module ap
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from dpjax._core.trees import Path
 from dpjax._jaxpr.linearity import Form
 from dpjax._jaxpr.propagate import union
 from dpjax._rows.analysis import RowAnalysis
@@ -39,6 +40,8 @@ class Setting(NamedTuple):
     """Whether some gradients are the next values of their leaves, and must not be scaled."""
     per_row: bool = False
     """Whether every result must have rows, as in `predict`."""
+    frozen: Collection[Path] = ()
+    """The parameters that are not differentiated."""
 
     @property
     def threads_state(self) -> bool:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from dpjax._core.dtypes import accumulation_dtype, is_inexact
+from dpjax._core.per_row import PER_ROW
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import on_rows
 from dpjax._loss.global_batch import How
@@ -93,6 +94,9 @@ def means_of(
         loss = mean("the loss", out.loss, results.loss, weight)
 
     def metric(path: Any, values: Any, result: Any) -> Mean | None:
+        if path[0] == jax.tree_util.DictKey(PER_ROW):
+            check_rows(path[1].key, values, result, len(mask))
+            return None
         name, own = root + jax.tree_util.keystr(path), None
         if is_pair(values):
             (values, given), (result, known) = values, result

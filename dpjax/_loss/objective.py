@@ -20,8 +20,9 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._core.dtypes import accumulation_dtype
+from dpjax._core.per_row import put_back, take_out, with_rows_apart
 from dpjax._core.topology import AXIS
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, overlaid, without
 from dpjax._data.batch import Batch
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, equations, interpret
@@ -131,10 +132,15 @@ def make_objective(
     batch: Batch,
     setting: Setting,
 ) -> Objective:
-    def fn(params: PyTree, data: PyTree, ctx: Context) -> Output:
+    """The data of `batch` is a pair: the user's, and the values that those rows carry."""
+
+    def fn(params: PyTree, rows: PyTree, ctx: Context) -> Output:
+        ctx = dataclasses.replace(ctx, model_state=put_back(ctx.model_state, rows[1]))
         # A loss may edit the containers that it is given, so it gets its own.
-        out = checked_output(call(loss_fn, params, data, jax.tree.map(lambda x: x, ctx)))
-        return out._replace(model_state=checked_state(out.model_state, ctx.model_state))
+        out = checked_output(call(loss_fn, params, rows[0], jax.tree.map(lambda x: x, ctx)))
+        state, carried = take_out(checked_state(out.model_state, ctx.model_state), "model_state")
+        metrics = with_rows_apart(out.metrics, "metrics", carried)
+        return out._replace(metrics=metrics, model_state=state)
 
     params = gatherer.whole(stored)
     micro = micro_batches(batch, ctx.key, setting.accumulate, bool(setting.global_batch))
@@ -225,7 +231,11 @@ def _zeros(loss: TracedLoss) -> Totals:
 
 def _plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
     def gradients(totals: Totals, params: PyTree, ctx: Context) -> PyTree:
-        direct = jax.grad(_value, 1)(loss, params, ctx, totals) if _is_direct(loss) else None
+        def value(trained: PyTree) -> jax.Array:
+            return _value(loss, overlaid(params, trained), ctx, totals)
+
+        trained = without(params, loss.fn.setting.frozen)
+        direct = jax.grad(value)(trained) if _is_direct(loss) else None
         return _slopes(loss, params, ctx, totals), direct
 
     zeros, params, ctx = _zeros(loss), args[0], args[2]

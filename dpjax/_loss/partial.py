@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, by_path
 from dpjax._jaxpr.propagate import union
 from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
 from dpjax._loss.traces import Args, Function, Traces, with_rows
@@ -128,9 +128,10 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
     working = next((n for n in (rows, probe, *[count] * exact) if traces.get(n)), rows)
     shapes = traces[working].shapes
     roles = jax.tree.leaves(_roles(shapes))
+    trained = by_path(args[0]).keys() - setting.frozen if setting.differentiated else set()
 
     def read(sizes: list[int], sure: int) -> tuple[Any, Plan, Decision]:
-        analysis, plan = traces.analyse(sizes, sure, exact, setting.differentiated)
+        analysis, plan = traces.analyse(sizes, sure, exact, trained)
         where = next((failing_line(traces.errors[n]) for n in sizes if n in traces.errors), None)
         return analysis, plan, decide(analysis, plan, roles, setting, where)
 

@@ -1,7 +1,7 @@
 """Tracing a user's function at several row counts, and reading the traces side by side."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -49,15 +49,15 @@ def overwritten(params: PyTree) -> list[Path]:
     ]
 
 
-def _facts(args: Args, differentiated: bool) -> list[Fact]:
+def _facts(args: Args, trained: Collection[Path]) -> list[Fact]:
     params, data, ctx = args
     special, rows = overwritten(params), Fact(RowAxis(0))
-    flags = [Flag.PARAMS] * len(jax.tree.leaves(params))
-    if differentiated:
-        flags = [
-            Flag.PARAMS | Flag.DIRECT | (Flag.OVERWRITE if path in special else Flag.GRAD)
-            for path in by_path(params)
-        ]
+    flags = [
+        Flag.PARAMS | Flag.DIRECT | (Flag.OVERWRITE if path in special else Flag.GRAD)
+        if path in trained
+        else Flag.PARAMS
+        for path in by_path(params)
+    ]
     context = dataclasses.replace(
         jax.tree.map(lambda _: Fact(), ctx),
         key=Fact(flags=Flag.KEY | Flag.INLINE),
@@ -111,12 +111,12 @@ class Traces:
                 return Trace(*jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(_bare, args)))
 
     def analyse(
-        self, sizes: Sequence[int], sure: int, shared_key: bool, differentiated: bool
+        self, sizes: Sequence[int], sure: int, shared_key: bool, trained: Collection[Path]
     ) -> tuple[RowAnalysis, Plan]:
         """The plan for `sizes[0]` rows. The function must work on `sure` rows."""
         structure = jax.tree.structure(self[sure].shapes)
         by_hand = gathers_by_hand(equations(self[sure].jaxpr))
-        facts, traces = _facts(self._args, differentiated), [self.get(rows) for rows in sizes]
+        facts, traces = _facts(self._args, trained), [self.get(rows) for rows in sizes]
         traces = [t if t and jax.tree.structure(t.shapes) == structure else None for t in traces]
         if all(traces):
             analysis = RowAnalysis(sizes, shared_key, by_hand)

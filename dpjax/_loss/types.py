@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dpjax._core.per_row import is_per_row
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
 
@@ -21,6 +22,7 @@ class Output(NamedTuple):
             Σ(weight·loss) / Σweight over all real rows of all devices.
         metrics: A dict of values as one device would compute them, or of per-row values or
             `(values, weight)` pairs to be averaged. Those of the loss's shape get its weight.
+            A `PerRow` is returned row by row.
         model_state: The next model state, or None to keep it.
 
     Example:
@@ -104,7 +106,7 @@ def checked_metrics(metrics: Mapping[Any, Any], root: str) -> dict[Any, Any]:
     def one(path: Any, metric: Any) -> Any:
         name = root + jax.tree_util.keystr(path)
         if not is_pair(metric):
-            return jnp.asarray(metric)
+            return jax.tree.map(jnp.asarray, metric)
         if len(metric) != 2:
             raise ValueError(
                 f"{name} is a tuple of {len(metric)}. Pass values or (values, weight)."
@@ -114,7 +116,7 @@ def checked_metrics(metrics: Mapping[Any, Any], root: str) -> dict[Any, Any]:
             return values
         return values, _checked_weight(f"the weight of {name}", weight, values)
 
-    return jax.tree.map_with_path(one, dict(metrics), is_leaf=is_pair)
+    return jax.tree.map_with_path(one, dict(metrics), is_leaf=lambda x: is_pair(x) or is_per_row(x))
 
 
 def _checked_weight(name: str, weight: Any, values: jax.Array) -> jax.Array:

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from dpjax._collectives.buckets import plan_buckets
 from dpjax._collectives.sparse_rows import is_sparse, map_values
 from dpjax._core.dtypes import accumulation_dtype
-from dpjax._core.trees import Path, PyTree, by_path
+from dpjax._core.per_row import PER_ROW, Rows
+from dpjax._core.trees import Path, PyTree, by_path, overlaid, without
 from dpjax._embeddings.row_grads import grad_with_rows
 from dpjax._jaxpr.grad_order import Origin, origins
 from dpjax._jaxpr.interpret import as_function
@@ -49,6 +50,8 @@ class LocalSums(NamedTuple):
     """Its `grads` has every parameter, in the order that the backward pass computes them."""
     extremes: dict[int, jax.Array]
     """The loss's maxima and minima over rows, stacked by micro-batch."""
+    per_row: Rows
+    """The `PerRow` values of all micro-batches' rows."""
     model_state: PyTree
     reduced: Collection[Path]
     """The gradients that are summed over devices already, inside their scan."""
@@ -87,11 +90,11 @@ def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> Loca
 
     # With a single bucket nothing can overlap, and a round after the loop only adds compile time.
     last = after_loop if plan.overlaps or len(micro_batches.key) == 1 else None
-    sums, (stacked, extremes), state = accumulate(one, first, micro_batches, last)
+    sums, (stacked, extremes, per_row), state = accumulate(one, first, micro_batches, last)
     order = sorted(plan.params, key=lambda path: made[path].time)
     grads = sums.grads | stacked
     sums = sums._replace(grads={path: grads[path] for path in order})
-    return LocalSums(sums, extremes, state, stacks, plan)
+    return LocalSums(sums, extremes, per_row, state, stacks, plan)
 
 
 def _stacks(
@@ -140,7 +143,9 @@ def _one_micro_batch(
     terms = {n: term.value for n, term in results.terms.items()}
     extremes = {n: terms.pop(n)[None] for n in list(terms) if op_of(loss, n) != "sum"}
     sums = Sums(grads, results.loss, results.metrics, mask.sum(dtype=jnp.float32), terms)
-    return sums, (stacked, extremes), next_state(loss, results.model_state, ctx.model_state, mask)
+    per_row = {name: x[: len(mask)] for name, x in results.raw.metrics.get(PER_ROW, {}).items()}
+    state = next_state(loss, results.model_state, ctx.model_state, mask)
+    return sums, (stacked, extremes, per_row), state
 
 
 def _gradient(objective: Objective, plan: StepPlan, args: tuple[PyTree, ...]) -> tuple[Grads, Any]:
@@ -154,16 +159,16 @@ def _gradient(objective: Objective, plan: StepPlan, args: tuple[PyTree, ...]) ->
     def run(params: PyTree) -> list[Any]:
         return as_function(jaxpr)(*jax.tree.leaves((params, rest)))
 
-    def dense(params: PyTree) -> tuple[jax.Array, Any]:
-        return target(gatherer.call(run, params, keep))
+    def dense(trained: PyTree) -> tuple[jax.Array, Any]:
+        return target(gatherer.call(run, overlaid(params, trained), keep))
 
     def summable(path: Path, grad: Any) -> Any:
         is_summed = isinstance(plan.params[path].reducer, ReducedAtUse)
         return map_values(lambda x: objective.summable(results, x, is_summed), grad)
 
     if by_rows := [p for p, leaf in plan.params.items() if leaf.reducer == SparseAllReduce()]:
-        grads, results = grad_with_rows(jaxpr, target, args, by_rows, gatherer, keep)
+        grads, results = grad_with_rows(jaxpr, target, args, by_rows, plan.frozen, gatherer, keep)
     else:
-        tree, results = jax.grad(dense, has_aux=True, allow_int=True)(params)
+        tree, results = jax.grad(dense, has_aux=True, allow_int=True)(without(params, plan.frozen))
         grads = by_path(tree)
     return {path: summable(path, grad) for path, grad in grads.items()}, results

@@ -11,8 +11,11 @@ import numpy as np
 import optax
 
 from dpjax._core.checks import check_count
+from dpjax._core.dtypes import strongly_typed
+from dpjax._core.optimizers import refuse_per_example_gradients
+from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, without
 from dpjax._execute.groups import meet_in_groups
 from dpjax._execute.replicate import from_main
 from dpjax._execute.sources import Source, source_of
@@ -47,14 +50,18 @@ def first_state(
     def prepare() -> dict[str, str]:
         nonlocal seed
         sources.extend([source_of(params, "params"), source_of(model_state, "model_state")])
-        plan_for(sources[0].shapes)  # So that what it refuses on one process is raised on all.
+        # So that what these refuse on one process is raised on all.
+        plan_for(sources[0].shapes)
+        carried_rows(sources[1].shapes)
         seed = check_count("seed", seed, 0)
         return {"call": "init"} | sources[0].terms | sources[1].terms
 
     def start(params: PyTree, seed: jax.Array) -> TrainState:
         key = jax.random.fold_in(jax.random.key(seed[1]), seed[0])
-        # A weakly typed leaf would come out of the first step strong, and compile a second.
-        opt_state = stored_opt_state(plan, jax.tree.map(_strong, optimizer.init(params)))
+        opt_state = optimizer.init(without(params, plan.frozen))
+        refuse_per_example_gradients(opt_state)
+        opt_state = jax.tree.map(lambda x: strongly_typed(jnp.asarray(x)), opt_state)
+        opt_state = stored_opt_state(plan, opt_state)
         step, compression = jnp.zeros((), jnp.int32), first_reducer_state(plan, params)
         return TrainState(None, opt_state, None, step, jax.random.key_data(key), compression)
 
@@ -65,7 +72,7 @@ def first_state(
     plan = plan_for(sources[0].shapes)
     mesh = plan.topology.mesh
     words: Any = np.array(divmod(seed % 2**64, 2**32), np.uint32)
-    shardings = shardings_of(mesh, state_specs(plan, sources[0].shapes))
+    shardings = shardings_of(mesh, state_specs(plan, *(source.shapes for source in sources)))
     if not is_tracing():
         meet_in_groups(plan.topology)
         words = from_main({"seed": words}, mesh, {})["seed"]
@@ -77,8 +84,3 @@ def first_state(
         rest = dataclasses.replace(shardings, params=None)
         state = jax.jit(start, out_shardings=rest)(params, words)
     return dataclasses.replace(state, params=params, model_state=model_state)
-
-
-def _strong(x: Any) -> jax.Array:
-    x = jnp.asarray(x)
-    return x.astype(x.dtype) if x.weak_type else x

@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.shards import Shard, flat_padded, is_shard
+from dpjax._core.dtypes import is_key
+from dpjax._core.per_row import carried_rows, is_per_row
 from dpjax._core.placement import REPLICATED, PerDevice, Sharded
 from dpjax._core.state import ReducerState, TrainState, is_reducer_state
 from dpjax._core.trees import PyTree, by_path, describe, differences, from_paths, listing
@@ -54,7 +57,7 @@ def first_reducer_state(plan: StepPlan, params: PyTree) -> PyTree:
         if state:
             errors = jnp.broadcast_to(state.error, (plan.topology.replicas, *state.error.shape))
             states[path] = state._replace(error=errors)
-    return from_paths(params, states) if any(states.values()) else None
+    return from_paths(params, dict.fromkeys(plan.frozen) | states) if any(states.values()) else None
 
 
 def own_reducer_states(state: TrainState) -> States:
@@ -74,7 +77,22 @@ def _reducer_shapes(plan: StepPlan, params: PyTree) -> PyTree:
     return jax.eval_shape(lambda: first_reducer_state(plan, params))
 
 
-def state_specs(plan: StepPlan, params: PyTree) -> TrainState:
+def _model_state_specs(plan: StepPlan, model_state: PyTree) -> PyTree:
+    """What rows carry is stored beside those rows, if it divides evenly. The rest is replicated."""
+    length, topology = carried_rows(model_state), plan.topology
+    whole, by_rows = REPLICATED.spec(topology), P(topology.replica_axis)
+    if length is None or length % topology.replicas:
+        return whole
+
+    def one(node: Any) -> PyTree:
+        return jax.tree.map(
+            lambda x: by_rows if is_per_row(node) and not is_key(x) else whole, node
+        )
+
+    return jax.tree.map(one, model_state, is_leaf=is_per_row)
+
+
+def state_specs(plan: StepPlan, params: PyTree, model_state: PyTree) -> TrainState:
     """A prefix of the state with the `PartitionSpec` of each leaf's placement."""
     topology, whole = plan.topology, REPLICATED.spec(plan.topology)
     opt_state = jax.tree.map(lambda leaf: leaf.placement.spec(topology), plan.opt_state)
@@ -82,9 +100,12 @@ def state_specs(plan: StepPlan, params: PyTree) -> TrainState:
     per_reducer = ReducerState(PerDevice().spec(topology), whole)
     shapes = _reducer_shapes(plan, params)
     reducers = jax.tree.map(lambda _: per_reducer, shapes, is_leaf=is_reducer_state)
-    own = {path: leaf.placement.spec(topology) for path, leaf in plan.params.items()}
+    own = {
+        path: leaf.placement.spec(topology) for path, leaf in (plan.params | plan.frozen).items()
+    }
     specs = from_paths(params, own) if plan.gatherer.is_needed else whole
-    return TrainState(specs, opt_state, whole, whole, whole, reducers)  # type: ignore[arg-type]
+    carried = _model_state_specs(plan, model_state)
+    return TrainState(specs, opt_state, carried, whole, whole, reducers)  # type: ignore[arg-type]
 
 
 def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:
@@ -94,7 +115,7 @@ def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:
     if wrong := differences(*sides):
         lines = [f"{name}: {given}, where this step has {own}" for name, given, own in wrong]
         raise ValueError(f"the state is not for this compression:{listing(lines)}{_OTHER_STEP}")
-    specs = state_specs(plan, state.params)
+    specs = state_specs(plan, state.params, state.model_state)
     if plan.opt_state is None:
         if any(map(is_shard, jax.tree.leaves(state.opt_state, is_shard))):
             raise ValueError(f"opt_state is sharded, and this step's is not. {_OTHER_STEP}")

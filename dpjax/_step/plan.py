@@ -1,10 +1,10 @@
 """The planner: how each leaf is stored, reduced and updated.
 
-This is the only module that reads `sparse`, `compression`, `shard_optimizer` and `shard_params`.
-Every other stage, and `init` and `explain`, follows the `LeafPlan`s. Plans are plain data, made
-from shapes alone, so all processes make the same. Two things need the traced loss, which `init` has
-not seen: how a table is looked up, and which gradients are computed in bfloat16. `with_lookups` and
-`with_bfloat16` add those, and change nothing in how the state is stored.
+This is the only module that reads `trainable`, `sparse`, `compression`, `shard_optimizer` and
+`shard_params`. Every other stage, and `init` and `explain`, follows the `LeafPlan`s. Plans are
+plain data, made from shapes alone, so all processes make the same. Two things need the traced loss,
+which `init` has not seen: how a table is looked up, and which gradients are computed in bfloat16.
+`with_lookups` and `with_bfloat16` add those, and change nothing in how the state is stored.
 """
 
 import enum
@@ -23,10 +23,11 @@ from dpjax._collectives import cost_model
 from dpjax._collectives.cost_model import BucketBytes, BucketLimits
 from dpjax._collectives.sparse_rows import dense_is_cheaper
 from dpjax._core.checks import check_count, check_flag, check_global_batch
-from dpjax._core.dtypes import accumulation_bytes
+from dpjax._core.dtypes import accumulation_bytes, is_key
+from dpjax._core.filters import FROZEN, chosen
 from dpjax._core.placement import REPLICATED, Placement, Sharded, ShardingRule, smallest_sharded
 from dpjax._core.topology import Topology
-from dpjax._core.trees import Path, PyTree, by_path, listing, map_named
+from dpjax._core.trees import Path, PyTree, by_path, listing, map_named, without
 from dpjax._embeddings.tables import find_tables
 from dpjax._execute.replicate import check_trainable
 from dpjax._execute.xla_options import compiler_options, scheduling_is_on, starts_early
@@ -74,7 +75,7 @@ class Order(enum.Enum):
 
 @dataclass(frozen=True)
 class LeafPlan:
-    """Of a parameter, or of a leaf of the optimizer's state, for which only `placement` counts."""
+    """For a frozen parameter or a leaf of the optimizer's state, only `placement` counts."""
 
     path: Path
     shape: tuple[int, ...]
@@ -102,6 +103,9 @@ class StepPlan:
     accumulate: int
     global_batch: bool | None
     params: dict[Path, LeafPlan]
+    """Those that are trained."""
+    frozen: dict[Path, LeafPlan]
+    """The others. The loss reads them, and no later stage sees them."""
     opt_state: PyTree = None
     """A tree of `LeafPlan`s, or None if all of it is replicated."""
     sharding: ShardingRule | None = None
@@ -135,17 +139,25 @@ class Options:
     shard_optimizer: bool = False
     shard_params: bool | int = False
     """Once checked, the number of devices in a group, or False."""
+    trainable: Any = None
+    frozen: Collection[Path] = ()
+    """What the loss function itself says is not trained."""
 
     @property
     def compiler_options(self) -> dict[str, Any]:
         platform = self.mesh.devices.flat[0].platform
         return compiler_options(platform, self.shard_params, self.shard_params < self.mesh.size)
 
+    def training(self, trainable: Any, loss_fn: Any) -> "Options":
+        return replace(self, trainable=trainable, frozen=getattr(loss_fn, FROZEN, ()))
+
     def terms(self) -> dict[str, Any]:
         """What all processes must agree on before they compile."""
         topology = topology_of(self.mesh)
         switch = {"DPJAX_SCHEDULING": scheduling_is_on()} if topology.link.gpu else {}
-        return vars(self) | {"mesh": topology} | switch
+        # What is trained shows in the program. As an option it may be a whole tree.
+        own = {name: x for name, x in vars(self).items() if name not in ("trainable", "frozen")}
+        return own | {"mesh": topology} | switch
 
     def checked(self, has_state: bool = True) -> "Options":
         """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
@@ -208,10 +220,12 @@ def plan_step(
 ) -> StepPlan:
     """Only the shapes and dtypes of `params` are read."""
     params = jax.eval_shape(lambda params: params, params)
-    check_trainable(params)
+    frozen = _frozen(options, params)
+    trained = without(params, frozen)
+    check_trainable(trained)
     topology = topology_of(options.mesh, options.shard_params)
     compressor = _compressor(options.compression)
-    tables = find_tables(params, options.sparse)
+    tables = {p: name for p, name in find_tables(params, options.sparse).items() if p not in frozen}
     scales = overwritten(params) if options.global_batch is not False else []
 
     rule = _sharding_rule(options, topology.shards, by_path(params), tables)
@@ -233,22 +247,39 @@ def plan_step(
         reducer = ReduceScatter(reducer.wire) if isinstance(reducer, AllReduce) else reducer
         return replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
 
-    leaves = {path: plan_parameter(path, x) for path, x in by_path(params).items()}
+    def plan_frozen(path: Path, x: Any) -> LeafPlan:
+        # Whatever its dtype, it is cut as a float would be.
+        placement = rule(x.update(dtype=float)) if rule and options.shard_params else REPLICATED
+        is_cut = placement != Sharded(None) and not is_key(x)
+        return LeafPlan(path, x.shape, x.dtype, placement if is_cut else REPLICATED)
+
+    leaves = {path: plan_parameter(path, x) for path, x in by_path(trained).items()}
+    fixed = {path: plan_frozen(path, x) for path, x in by_path(params).items() if path in frozen}
     nbytes = sum(map(accumulation_bytes, leaves.values()))
     limits = cost_model.bucket_limits(options.bucket_bytes, topology.link, nbytes)
-    plan = StepPlan(topology, limits, options.accumulate, options.global_batch, leaves)
+    plan = StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, fixed)
     if optimizer and rule:
-        state = jax.eval_shape(optimizer.init, params)
+        state = jax.eval_shape(optimizer.init, trained)
         state = map_named(lambda path, x: LeafPlan(path, x.shape, x.dtype, rule(x)), state, "")
         sums = functools.partial(
             scatter, topology, compressor.wire if options.shard_params else None
         )
-        gatherer = Gatherer(tuple(leaf.dim for leaf in leaves.values()), topology.shards, sums)
+        dims = tuple((leaves.get(path) or fixed[path]).dim for path in by_path(params))
+        gatherer = Gatherer(dims, topology.shards, sums)
         plan = replace(plan, opt_state=state, sharding=rule, gatherer=gatherer)
     # XLA's own pipelining suits gathers at each use better than a schedule of buckets.
     if not (topology.link.gpu and scheduling_is_on()) or options.shard_params:
         return plan
     return replace(plan, order=Order.SCHEDULE if starts_early() and plan.overlaps else Order.CHAIN)
+
+
+def _frozen(options: Options, params: PyTree) -> set[Path]:
+    paths = set(by_path(params))
+    named = paths if options.trainable is None else chosen(params, options.trainable, "trainable")
+    trained = named - set(options.frozen)
+    if paths and not trained:
+        raise ValueError("trainable chooses none of the parameters. Name at least one to train.")
+    return paths - trained
 
 
 def _sharding_rule(
@@ -279,11 +310,11 @@ def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
 def with_bfloat16(plan: StepPlan, paths: Collection[Path]) -> StepPlan:
     """`paths` are the gradients that the model computes in bfloat16."""
     link, leaves = plan.topology.link, dict(plan.params)
-    chosen = [path for path in paths if leaves[path].reducer in _IN_BFLOAT16]
+    narrow = [path for path in paths if leaves[path].reducer in _IN_BFLOAT16]
     # It takes twice the collectives, which only a schedule hides, and which few bytes do not repay.
-    saved = sum(accumulation_bytes(leaves[path]) for path in chosen) / 2
+    saved = sum(accumulation_bytes(leaves[path]) for path in narrow) / 2
     if plan.order is Order.SCHEDULE and link.seconds(saved) > 2 * link.latency:
-        leaves |= {p: replace(leaves[p], reducer=_IN_BFLOAT16[leaves[p].reducer]) for p in chosen}
+        leaves |= {p: replace(leaves[p], reducer=_IN_BFLOAT16[leaves[p].reducer]) for p in narrow}
     return replace(plan, params=leaves)
 
 
@@ -303,18 +334,19 @@ def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
 
 def leaf_records(plan: StepPlan) -> tuple[LeafRecord, ...]:
     """For `explain`."""
-    return tuple(
+    trained = [
         LeafRecord(path, x.like.size, x.reducer.algorithm(plan.topology.link), x.update.value)
         for path, x in plan.params.items()
-    )
+    ]
+    return *trained, *(LeafRecord(p, x.like.size, "none", "frozen") for p, x in plan.frozen.items())
 
 
 def storage_notes(plan: StepPlan) -> tuple[str, ...]:
     """For `explain`."""
     if not plan.gatherer.is_needed:
         return ()
-    shards, sizes = plan.topology.shards, [x.like.size for x in plan.params.values()]
-    share = sum(x.like.size for x in plan.params.values() if x.dim is not None) / sum(sizes)
+    shards, leaves = plan.topology.shards, (plan.params | plan.frozen).values()
+    share = sum(x.like.size for x in leaves if x.dim is not None) / sum(x.like.size for x in leaves)
     return (
         f"Each device stores 1/{shards} of {share:.1%} of the parameters, and all of the rest.",
     )
@@ -322,7 +354,7 @@ def storage_notes(plan: StepPlan) -> tuple[str, ...]:
 
 def sharding_warnings(plan: StepPlan) -> list[str]:
     """For parameters that matter, and that stay whole only because no axis divides evenly."""
-    rule, leaves = plan.sharding, plan.params.values()
+    rule, leaves = plan.sharding, (plan.params | plan.frozen).values()
     if rule is None:
         return []
     wanted = [x for x in leaves if x.table or (rule.avoids_layers and x.like.size >= rule.smallest)]

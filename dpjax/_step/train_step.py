@@ -12,8 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.cost_model import BucketBytes
 from dpjax._core.checks import check_flag
+from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, overlaid, without
 from dpjax._data.batch import Batch
 from dpjax._execute.replicate import placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Report, SpmdFunction, signature
@@ -27,7 +28,7 @@ from dpjax._step.init import Init, first_state
 from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
 from dpjax._step.plan import Compression, Options, StepPlan, plan_step, uncompressed
 from dpjax._step.update import for_optimizer, is_finite, select, update
-from dpjax._step.value_and_grad import global_gradients, in_order
+from dpjax._step.value_and_grad import Inputs, global_gradients, in_order
 
 
 class Step:
@@ -126,6 +127,8 @@ def make_train_step(
     skip_nonfinite: bool = False,
     donate: bool = True,
     global_batch: bool | None = None,
+    trainable: Any = None,
+    norms: bool = False,
 ) -> tuple[Init, Step]:
     """Builds a step that gives, on all devices, what one device gives on the whole batch.
 
@@ -151,6 +154,11 @@ def make_train_step(
         global_batch: For rows that see other rows, as in BatchNorm or in-batch negatives. True
             gives the one-device result. None lets each device see only its own rows, and warns.
             False does that in silence, and takes every scalar as the mean over a device's rows.
+        trainable: The parameters to train, if not all: paths such as `["head", "*/lora_*"]`, or a
+            pytree prefix of booleans. The others are frozen. They may have any dtype, and the
+            optimizer sees None in their place.
+        norms: Whether the metrics get `grad_norm`, `update_norm` and `param_norm`: the global
+            norms of the gradient, the optimizer's updates and the new trained parameters.
 
     Returns:
         `init(params, *, model_state=None, seed=0) -> TrainState` and
@@ -165,12 +173,13 @@ def make_train_step(
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
-    flags = {"skip_nonfinite": skip_nonfinite, "donate": donate}
+    flags = {"skip_nonfinite": skip_nonfinite, "donate": donate, "norms": norms}
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
     def build(mesh: Mesh) -> tuple[Init, SpmdFunction]:
         given = accumulate, bucket_bytes, compression, sparse, global_batch
-        options = Options(mesh, *given, shard_optimizer, shard_params).checked()
+        options = Options(mesh, *given, shard_optimizer, shard_params)
+        options = options.training(trainable, loss_fn).checked()
         plans: dict[Any, StepPlan] = {}
 
         def plan_for(params: PyTree) -> StepPlan:
@@ -185,8 +194,11 @@ def make_train_step(
         def body(
             state: TrainState, batch: Batch, extra: PyTree, count: int | None, whole: TrainState
         ) -> tuple[PyTree, Report]:
-            plan, args = plan_for(whole.params), (state, batch, extra, count)
-            step = functools.partial(_step, loss_fn, optimizer, plan, skip_nonfinite, *args)
+            key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+            ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
+            inputs = Inputs(ctx, batch, count, carried_rows(whole.model_state))
+            plan, switches = plan_for(whole.params), (skip_nonfinite, norms)
+            step = functools.partial(_step, loss_fn, optimizer, plan, *switches, state, inputs)
             return in_order(plan, step)
 
         terms, loss = options.terms() | flags, lambda results: results[1]["loss"]
@@ -204,32 +216,31 @@ def _step(
     optimizer: optax.GradientTransformation,
     plan: StepPlan,
     skip_nonfinite: bool,
+    norms: bool,
     state: TrainState,
-    batch: Batch,
-    extra: PyTree,
-    count: int | None,
+    inputs: Inputs,
 ) -> tuple[PyTree, Report]:
     """One step, as each device runs it."""
-    key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-    ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
-    inputs = ctx, batch, count
     gradients = global_gradients(loss_fn, plan, state.params, inputs, own_reducer_states(state))
 
-    def line_search(params: PyTree) -> tuple[jax.Array, PyTree]:
+    def line_search(trained: PyTree) -> tuple[jax.Array, PyTree]:
+        params = overlaid(plan.gatherer.whole(state.params), trained)
         found = global_gradients(loss_fn, uncompressed(gradients.plan), params, inputs, {})
-        return found.output.loss, for_optimizer(found, params)
+        return found.output.loss, for_optimizer(found, trained)
 
-    output = gradients.output
-    metrics = {"loss": output.loss, **output.metrics}
+    output, added = gradients.output, {}
     accept, model_state = gradients.has_weight, output.model_state
     if skip_nonfinite:
-        if "skipped" in metrics:
-            raise ValueError("Output.metrics has the key 'skipped', which dpjax fills in.")
         # Reduced values are the same everywhere, so all devices decide alike.
         finite = is_finite(gradients, state.model_state)
         accept, model_state = finite & accept, select(finite, model_state, state.model_state)
-        metrics["skipped"] = ~finite
-    params, opt_state = update(optimizer, state, gradients, line_search, accept)
+        added["skipped"] = ~finite
+    moving = dataclasses.replace(state, params=without(state.params, plan.frozen))
+    trained, opt_state, sizes = update(optimizer, moving, gradients, line_search, accept, norms)
+    for name in sorted((added | sizes).keys() & output.metrics.keys()):
+        raise ValueError(f"Output.metrics has the key {name!r}, which dpjax fills in. Rename it.")
+    metrics = {"loss": output.loss, **output.metrics, **added, **sizes}
+    params = overlaid(state.params, trained)
     reducers = select(accept, stored_reducer_states(state, gradients.states), state.compression)
     new = {"params": params, "opt_state": opt_state, "model_state": model_state}
     state = dataclasses.replace(state, step=state.step + 1, compression=reducers, **new)

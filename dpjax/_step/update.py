@@ -12,12 +12,14 @@ from jax.extend import core
 
 from dpjax._collectives.shards import is_shard
 from dpjax._core.dtypes import is_inexact
+from dpjax._core.optimizers import updates_of
 from dpjax._core.state import TrainState
-from dpjax._core.trees import Path, PyTree, from_paths, map_named
+from dpjax._core.trees import Path, PyTree, by_path, from_paths, map_named
 from dpjax._embeddings.lazy_update import ApplyGradients, lazily
 from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._step import norms
 from dpjax._step.layout import as_shards, as_stored
-from dpjax._step.plan import Update
+from dpjax._step.plan import StepPlan, Update
 from dpjax._step.sharded_update import OBJECTIVE, on_shards
 from dpjax._step.value_and_grad import Gradients
 
@@ -27,13 +29,14 @@ def is_finite(gradients: Gradients, model_state: PyTree) -> jax.Array:
     output, grads = gradients.output, list(gradients.grads.values())
     checks = [jnp.isfinite(x).all() for x in jax.tree.leaves((output.loss, grads))]
     finite = jnp.stack(checks).all()
-    if any(map(is_shard, grads)):
-        finite = lax.pmin(finite.astype(jnp.int32), gradients.plan.topology.replica_axis) > 0
     checks = [finite | (output.weight == 0)]
     for old, new in zip(*map(jax.tree.leaves, (model_state, output.model_state)), strict=True):
         if is_inexact(old):
             checks.append((jnp.isfinite(new) | ~jnp.isfinite(old)).all())
-    return jnp.stack(checks).all()
+    finite = jnp.stack(checks).all()
+    if any(map(is_shard, grads)) or gradients.report.carried:
+        finite = lax.pmin(finite.astype(jnp.int32), gradients.plan.topology.replica_axis) > 0
+    return finite
 
 
 def select(condition: jax.Array | bool, new: PyTree, old: PyTree) -> PyTree:
@@ -66,12 +69,15 @@ def update(
     gradients: Gradients,
     objective: Callable[[PyTree], tuple[jax.Array, PyTree]],
     accept: jax.Array | bool,
-) -> tuple[PyTree, PyTree]:
-    """The next parameters and optimizer state, which are the old ones unless `accept`.
+    with_norms: bool,
+) -> tuple[PyTree, PyTree, dict[str, jax.Array]]:
+    """The next parameters and optimizer state, which are the old ones unless `accept`, and norms.
 
     `objective` gives a line search the loss and the gradient at other parameters.
     """
-    plan, optimizer = gradients.plan, optax.with_extra_args_support(optimizer)
+    plan, grads, loss = gradients.plan, gradients.grads, gradients.output.loss
+    if with_norms:
+        optimizer = norms.recording(optimizer, _dense(plan))
     objective.__name__ = OBJECTIVE
     objective = jax.jit(objective)
 
@@ -86,9 +92,8 @@ def update(
         return value, sum(jax.tree.leaves(slopes), jnp.zeros_like(value))
 
     def plain(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
-        extra = {"value": gradients.output.loss, "grad": grads}
-        extra |= {} if plan.tables else {"value_fn": value_fn}
-        updates, new_state = optimizer.update(grads, opt_state, params, **extra)
+        offered = None if plan.tables else value_fn
+        updates, new_state = updates_of(optimizer, grads, opt_state, params, loss, offered)
         map_named(_check_kind, new_state, "opt_state", opt_state)
         return optax.apply_updates(params, updates), new_state
 
@@ -102,16 +107,41 @@ def update(
         # Chunks suit the CPU's cache, and would repeat the collectives of a sharded update.
         chunked = not plan.topology.link.gpu and plan.opt_state is None
         apply = lazily(apply, plain, optimizer, plan.tables, chunked)
-    grads = for_optimizer(gradients, state.params)
+    args = for_optimizer(gradients, state.params), *as_shards(plan, state)
     with jax.named_scope("dpjax_optimizer"):
-        params, opt_state = as_stored(state, apply(grads, *as_shards(plan, state)))
+        new, sizes = _measured(apply, gradients, *args) if with_norms else (apply(*args), {})
+    params, opt_state = as_stored(state, new)
     scales = plan.updated_by(Update.OVERWRITE)
 
     def overwrite(path: Path, new: jax.Array, old: jax.Array) -> jax.Array:
-        grad = gradients.grads[path]  # All zeros if its layer did not run. Zero is no scale.
+        grad = grads[path]  # All zeros if its layer did not run. Zero is no scale.
         return select(accept & grad.any(), grad, old) if path in scales else new
 
-    return map_named(overwrite, params, "", state.params), opt_state
+    return map_named(overwrite, params, "", state.params), opt_state, sizes
+
+
+def _dense(plan: StepPlan) -> list[Path]:
+    return plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
+
+
+def _measured(
+    apply: ApplyGradients, gradients: Gradients, grads: PyTree, params: PyTree, opt_state: PyTree
+) -> tuple[tuple[PyTree, PyTree], dict[str, jax.Array]]:
+    """`apply`, whose optimizer is `norms.recording`, and the norms."""
+    plan, own, old = gradients.plan, gradients.grads, by_path(params, is_shard)
+    blank = jax.tree.map(jnp.zeros_like, norms.magnitudes({p: own[p] for p in _dense(plan)}))
+    before = {path: norms.rows_that_move(old[path], own[path]) for path in plan.tables}
+    if before:  # Whatever reads a table must end before its update starts, or XLA copies it.
+        before, grads = lax.optimization_barrier((before, grads))
+    params, (opt_state, updates) = apply(grads, params, (opt_state, blank))
+    new = by_path(params, is_shard)
+    for path, rows in before.items():
+        updates[path] = jax.tree.map(jnp.subtract, norms.rows_that_move(new[path], own[path]), rows)
+    named = {"grad_norm": own, "update_norm": updates, "param_norm": new}
+    lists = {name: [tree[path] for path in updates] for name, tree in named.items()}
+    sizes = norms.global_norms(lists, plan.topology)
+    sizes["grad_norm"] = jnp.where(gradients.has_weight, sizes["grad_norm"], 0)
+    return (params, opt_state), sizes
 
 
 def apply_if(condition: jax.Array | bool, fn: Callable[..., PyTree], *old: PyTree) -> PyTree:

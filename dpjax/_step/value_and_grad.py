@@ -1,5 +1,6 @@
 """The global gradient: a step without its optimizer. `value_and_grad` offers it to custom loops."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -11,7 +12,8 @@ from jax.sharding import Mesh
 from dpjax._collectives.cost_model import BucketBytes
 from dpjax._collectives.sparse_rows import from_dense, is_sparse, map_values
 from dpjax._core.dtypes import is_key
-from dpjax._core.trees import PyTree, by_path, from_paths
+from dpjax._core.per_row import carried_rows, put_back, take_out, without_rows
+from dpjax._core.trees import PyTree, by_path, from_paths, without
 from dpjax._data.batch import Batch
 from dpjax._embeddings.lazy_update import touched
 from dpjax._embeddings.tables import count_lookups
@@ -21,6 +23,7 @@ from dpjax._inspect.explain import StepSummary
 from dpjax._loss.global_batch import Setting
 from dpjax._loss.micro_batches import last_of
 from dpjax._loss.objective import make_objective
+from dpjax._loss.row_values import in_batch_order, read_carried, write_carried
 from dpjax._loss.types import Context, Output
 from dpjax._reducers.types import Communicator, Grads, States
 from dpjax._runtime.mesh import data_mesh
@@ -48,8 +51,14 @@ _GATHERS = (
 )
 
 
-Inputs = tuple[Context, Batch, int | None]
-"""A context without rows yet, a device's rows, and the number of real rows if that is needed."""
+class Inputs(NamedTuple):
+    ctx: Context
+    """Without rows yet, and with the model state as this device stores it."""
+    batch: Batch
+    count: int | None
+    """Of the real rows, if the program depends on it."""
+    carried: int | None
+    """The number of rows that have `PerRow` values in the model state."""
 
 
 class Gradients(NamedTuple):
@@ -68,7 +77,11 @@ def global_gradients(
     loss_fn: Callable[..., Any], plan: StepPlan, params: PyTree, inputs: Inputs, states: States
 ) -> Gradients:
     """Trace, accumulate, reduce. It runs on each device."""
-    (ctx, batch, count), replicas, rounds = inputs, plan.topology.replicas, plan.accumulate
+    ctx, batch, count, carried = inputs
+    replicas, rounds, mask = plan.topology.replicas, plan.accumulate, batch.mask
+    shared, stored = take_out(ctx.model_state, "model_state")
+    ctx = dataclasses.replace(ctx, model_state=shared)
+    rows = Batch((batch.data, read_carried(stored, mask, carried)), mask)
     setting = Setting(
         plan.global_batch,
         parts=rounds * replicas,
@@ -77,8 +90,9 @@ def global_gradients(
         accumulate=rounds,
         differentiated=True,
         overwrites=bool(plan.updated_by(Update.OVERWRITE)),
+        frozen=plan.frozen.keys(),
     )
-    objective = make_objective(loss_fn, params, plan.gatherer, ctx, batch, setting)
+    objective = make_objective(loss_fn, params, plan.gatherer, ctx, rows, setting)
     loss, last = objective.loss, last_of(objective.micro_batches)
     args = last.args(plan.gatherer.whole(params) if plan.tables else params, ctx)
     lookups, warnings = count_lookups(loss.jaxpr, (*args, last.part), plan.tables)
@@ -87,11 +101,18 @@ def global_gradients(
     comm = Communicator(plan.topology, plan.limits, plan.order is Order.CHAIN, plan.sharding)
     local = local_sums(objective, plan, comm)
     output, grads, states = reduce(objective, comm, local, states)
+    own = {name: x[: len(mask)] for name, x in local.per_row.items()}
+    listed = {name: in_batch_order(x, mask) for name, x in own.items() if name not in stored}
+    output = output._replace(
+        metrics=put_back(without_rows(output.metrics), listed, bare=True),
+        model_state=put_back(output.model_state, write_carried(stored, own, mask, carried)),
+    )
 
     coupled, gathers = any(loss.fn.decision.coupling), loss.fn.decision.gathers
     notes = (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * gathers + storage_notes(plan)
     summary = StepSummary(leaf_records(local.plan), tuple(comm.records), notes)
-    report = Report(loss.hazards, loss.warnings + warnings, coupled, gathers, summary)
+    warnings = loss.warnings + warnings
+    report = Report(loss.hazards, warnings, coupled, gathers, summary, carried, bool(listed))
     has_weight = True if batch._filled and not loss.weighted else output.weight != 0
     return Gradients(output, grads, states, has_weight, plan, report)
 
@@ -122,6 +143,7 @@ def value_and_grad(
     compression: Literal["bf16", "fp16"] | None = None,
     sparse: Sequence[str] = (),
     global_batch: bool | None = None,
+    trainable: Any = None,
 ) -> ValueAndGrad:
     """The machinery of `make_train_step` without the optimizer, for GANs and other custom loops.
 
@@ -131,7 +153,8 @@ def value_and_grad(
         `(params, batch, *, model_state=None, key=None, extra=None) -> (Output, grads)`.
         The `Output` holds the global loss, total weight, metrics and model state. The arguments
         other than `batch` must be the same on every process. Without a `key`, every call draws the
-        same random numbers. The gradient of a `sparse` table is a `SparseRows`.
+        same random numbers. The gradient of a `sparse` table is a `SparseRows`, and that of a
+        frozen leaf is None.
 
     Example:
         >>> output, grad = dpjax.value_and_grad(lambda w, x: w * x)(2.0, np.array([1.0, 2.0, 3.0]))
@@ -140,7 +163,7 @@ def value_and_grad(
     """
     mesh = data_mesh(mesh)
     options = Options(mesh, accumulate, bucket_bytes, compression, sparse, global_batch)
-    options = options.checked(has_state=False)
+    options = options.training(trainable, loss_fn).checked(has_state=False)
 
     def body(
         given: dict[str, PyTree], batch: Batch, extra: PyTree, count: int | None, _: PyTree
@@ -155,9 +178,10 @@ def value_and_grad(
         key = jax.random.key(0) if given["key"] is None else given["key"]
         key = key if is_key(key) else jax.random.wrap_key_data(key)
         ctx = Context(key, given["model_state"], None, step=jnp.zeros((), jnp.int32), extra=extra)
-        result = global_gradients(loss_fn, plan, params, (ctx, batch, count), {})
-        grads = {}
-        for path, x in by_path(params).items():
+        inputs = Inputs(ctx, batch, count, carried_rows(ctx.model_state))
+        result = global_gradients(loss_fn, plan, params, inputs, {})
+        grads = dict.fromkeys(plan.frozen)
+        for path, x in by_path(without(params, plan.frozen)).items():
             update = result.plan.params[path].update
             grad, idle = result.grads[path], x if update is Update.OVERWRITE else 0
             grad = map_values(functools.partial(_if_weighted, result.has_weight, idle), grad)

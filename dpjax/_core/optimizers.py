@@ -1,0 +1,68 @@
+"""Calling any Optax transformation, and naming those that a step cannot run."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from dpjax._core.trees import PyTree
+
+# By a part of their state, since a transformation is only a pair of closures.
+_UNSUPPORTED = {
+    optax.LookaheadState: (
+        "optax.lookahead takes gradients for only the fast half of its parameters. Keep the slow "
+        "weights in the state of a transformation of your own, or average weights as the manual's "
+        "recipes do."
+    ),
+    optax.contrib.HutchinsonState: (
+        "optax.contrib.sophia and hutchinson_estimator_diag_hessian differentiate the loss twice, "
+        "which a step cannot do exactly. Choose a first-order optimizer."
+    ),
+}
+
+
+def _holds(opt_state: PyTree, kind: type) -> bool:
+    nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def refuse_per_example_gradients(opt_state: PyTree) -> None:
+    """Such a transformation would run, and take a parameter's first axis for the examples."""
+    if _holds(opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each "
+            "example, and a step gives the optimizer their mean. Clip each example's gradient in "
+            "the loss, as the manual's recipes do, and use optax.add_noise."
+        )
+
+
+def updates_of(
+    optimizer: optax.GradientTransformation,
+    grads: PyTree,
+    opt_state: PyTree,
+    params: PyTree,
+    value: jax.Array,
+    value_fn: Callable[[PyTree], jax.Array] | None,
+) -> tuple[PyTree, PyTree]:
+    """`optimizer.update`, with those of Optax's extra arguments that it takes."""
+    extra: dict[str, Any] = {"value": value, "grad": grads}
+    if value_fn:
+        extra["value_fn"] = value_fn
+        if _holds(opt_state, optax.contrib.SAMState):  # A line search would refuse this one.
+            extra["grad_fn"] = lambda params, _: jax.grad(value_fn)(params)
+    update = optax.with_extra_args_support(optimizer).update
+    while True:
+        try:
+            return update(grads, opt_state, params, **extra)
+        except Exception as error:
+            # A signature would not tell, since `optax.chain` takes everything and passes it on.
+            refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if isinstance(error, TypeError) and refused and refused[1] in extra:
+                del extra[refused[1]]
+                continue
+            for kind, message in _UNSUPPORTED.items():
+                if _holds(opt_state, kind):
+                    raise ValueError(message) from error
+            raise

@@ -1,0 +1,86 @@
+"""Padding the further axes of a batch, such as its sequences, to lengths that all processes share.
+
+Every new shape compiles, so lengths are rounded up. That must spare an axis such as the number of
+features, so an axis is rounded only once it has *varied*: between processes, or between batches.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpjax._core.dtypes import is_inexact
+from dpjax._core.trees import PyTree, listing, map_named
+
+Shapes = dict[str, tuple[int, ...]]
+"""Of one row, for each leaf that is padded."""
+
+
+def rounded_up(length: int) -> int:
+    """To 8, 16, 32, 64 or 128, and then to a power of two or one and a half times one."""
+    power = max(8, 1 << (length - 1).bit_length())
+    return 3 * power // 4 if 128 < length <= 3 * power // 4 else power
+
+
+class Padder:
+    """For one stream of batches. All processes see the same shapes, and so decide alike."""
+
+    def __init__(self, pad: PyTree, single_batch: bool) -> None:
+        """In a `single_batch` nothing can be seen to vary, so the second axis is taken to."""
+        found = jax.tree.leaves_with_path(pad)
+        self._fills = {"batch" + jax.tree_util.keystr(keys): fill for keys, fill in found}
+        for name, fill in self._fills.items():
+            if not isinstance(fill, numbers.Number | np.generic) or isinstance(fill, str):
+                raise TypeError(
+                    f"pad has {fill!r} for {name}. Pass a number, or one for each key, as in "
+                    "{'tokens': 0, 'labels': -100}."
+                )
+        self._single_batch = single_batch
+        self._seen: dict[tuple[str, int], set[int]] = {}
+
+    def __repr__(self) -> str:
+        return repr({name: np.asarray(fill).item() for name, fill in self._fills.items()})
+
+    def _fill(self, name: str) -> Any:
+        return next((x for prefix, x in self._fills.items() if _is_under(name, prefix)), None)
+
+    def shapes(self, rows: PyTree) -> Shapes:
+        """Checks the fill values against this process's rows."""
+        found = jax.tree.leaves_with_path(rows, lambda x: x is None)
+        named = {"batch" + jax.tree_util.keystr(keys): x for keys, x in found}
+        for prefix in self._fills:
+            if not any(_is_under(name, prefix) for name in named):
+                raise ValueError(f"pad names {prefix}, and the batch has only:{listing(named)}")
+        shapes = {}
+        for name, x in named.items():
+            if x is not None and x.ndim > 1 and (fill := self._fill(name)) is not None:
+                with np.errstate(invalid="ignore"):
+                    fits = is_inexact(x) or np.asarray(fill).astype(x.dtype) == fill
+                if not fits:
+                    raise ValueError(
+                        f"{name} is {x.dtype}, which cannot hold pad={fill}. Give each key its own "
+                        "fill, as in {'tokens': 50256, 'mask': 0}."
+                    )
+                shapes[name] = x.shape[1:]
+        return shapes
+
+    def padded(self, rows: PyTree, everyone: Sequence[Shapes]) -> PyTree:
+        def width(name: str, axis: int) -> int:
+            lengths = [shapes[name][axis] for shapes in everyone]
+            (seen := self._seen.setdefault((name, axis), set())).update(lengths)
+            varies = len(seen) > 1 or (self._single_batch and axis == 0)
+            return rounded_up(max(lengths)) if varies else max(lengths)
+
+        def one(name: str, x: Any) -> Any:
+            if name not in everyone[0]:
+                return x
+            more = [(0, width(name, axis) - length) for axis, length in enumerate(x.shape[1:])]
+            return np.pad(np.asarray(x), [(0, 0), *more], constant_values=self._fill(name))
+
+        return map_named(one, rows, "batch")
+
+
+def _is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith((prefix + "[", prefix + "."))

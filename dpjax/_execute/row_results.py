@@ -1,0 +1,42 @@
+"""Collecting per-row results from the devices, in data order, on every process."""
+
+import jax
+import numpy as np
+
+from dpjax import host
+from dpjax._core.trees import PyTree, map_named
+from dpjax._data.batch import local_blocks
+
+
+class RowResults:
+    """Each batch is copied to the host as it is added, and processes exchange them once."""
+
+    def __init__(self) -> None:
+        self._own: dict[tuple[int, int], list[np.ndarray]] = {}
+        self._batches = 0
+
+    def add(self, outputs: PyTree, mask: jax.Array) -> None:
+        leaves, self._structure = jax.tree.flatten(outputs)
+        blocks = [local_blocks(x) for x in leaves]
+        for start, real in local_blocks(mask).items():
+            self._own[self._batches, start] = [block[start][real] for block in blocks]
+        self._batches += 1
+
+    def joined(self, root: str) -> PyTree:
+        """Further axes that differ between batches are padded with zeros to the longest."""
+        parts = {at: x for own in host.all_gather_object(self._own) for at, x in own.items()}
+
+        def join(name: str, i: int) -> np.ndarray:
+            blocks = [parts[place][i] for place in sorted(parts)]
+            shapes = {x.shape[1:] for x in blocks}
+            if len(set(map(len, shapes))) > 1:
+                raise ValueError(f"{name} has rows of shapes {shapes}. Keep its number of axes.")
+            longest = [max(lengths) for lengths in zip(*shapes, strict=True)]
+            dtype = np.result_type(*{x.dtype for x in blocks})
+            whole, start = np.zeros((sum(map(len, blocks)), *longest), dtype), 0
+            for x in blocks:
+                whole[start : start + len(x), *map(slice, x.shape[1:])] = x
+                start += len(x)
+            return whole
+
+        return map_named(join, self._structure.unflatten(range(self._structure.num_leaves)), root)
