@@ -1,14 +1,14 @@
 """A one-device function, rewritten to run on one part of the batch."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dpjax._core.trees import PyTree, by_path
+from dpjax._core.trees import PyTree, by_path, named_leaves
 from dpjax._jaxpr.propagate import union
 from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
 from dpjax._loss.traces import Args, Function, Traces, with_rows
@@ -126,6 +126,9 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
     count = max(1, setting.rows if setting.real_rows is None else setting.real_rows)
     # A function with a fixed batch size works on one device's rows, or only on all.
     working = next((n for n in (rows, probe, *[count] * exact) if traces.get(n)), rows)
+    advice = _unmarked_carry(args[2].model_state, (rows, count)) if traces.errors else ""
+    if advice and not traces.get(working):
+        traces.errors[working].add_note(advice)
     shapes = traces[working].shapes
     roles = jax.tree.leaves(_roles(shapes))
     trained = by_path(args[0]).keys() - setting.frozen if setting.differentiated else set()
@@ -133,7 +136,9 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
     def read(sizes: list[int], sure: int) -> tuple[Any, Plan, Decision]:
         analysis, plan = traces.analyse(sizes, sure, exact, trained)
         where = next((failing_line(traces.errors[n]) for n in sizes if n in traces.errors), None)
-        return analysis, plan, decide(analysis, plan, roles, setting, where)
+        decision = decide(analysis, plan, roles, setting, where)
+        warnings = tuple(f"{text} {advice}".strip() for text in decision.warnings)
+        return analysis, plan, decision._replace(warnings=warnings)
 
     analysis, plan, decision = read(sizes, working)
     if analysis.guessed and not decision.gathers:
@@ -169,6 +174,18 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
         tuple(analysis.among(decision.choices.reported)),
         analysis.nonlinear,
         single_row,
+    )
+
+
+def _unmarked_carry(model_state: PyTree, sizes: Collection[int]) -> str:
+    """Advice for a function that fails at some row count, if its state is as long as a batch."""
+    named = named_leaves(model_state, "model_state")
+    names = [name for name, x in named.items() if x.shape and x.shape[0] in sizes]
+    if not names:
+        return ""
+    return (
+        f"If {names[0]} has a value for each row, give init those of the whole batch as a "
+        "dpjax.PerRow, and return one."
     )
 
 

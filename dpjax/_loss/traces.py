@@ -1,6 +1,7 @@
 """Tracing a user's function at several row counts, and reading the traces side by side."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +69,22 @@ def _facts(args: Args, trained: Collection[Path]) -> list[Fact]:
     return [Fact(flags=flag) for flag in flags] + [rows] * len(jax.tree.leaves(data)) + others
 
 
+def _explained(error: Exception) -> Exception:
+    """For a model that was written for `pmap` or for a sharded `jit`."""
+    if isinstance(error, NameError) and "unbound axis name" in str(error):
+        error.add_note(
+            "In a step the devices' axis is ctx.axis. Use that name, or leave the model's "
+            "axis_name unset and pass global_batch=True."
+        )
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_code.co_name == "with_sharding_constraint" for frame, _ in frames):
+        error.add_note(
+            "A step runs the loss on each device's own rows, so there is nothing to constrain. "
+            "Remove the constraint. To shard the parameters, pass shard_params=True."
+        )
+    return error
+
+
 class Traces:
     """A function's traces by their number of rows. Each is made once, when it is first needed."""
 
@@ -94,7 +111,7 @@ class Traces:
             try:
                 self._made[rows] = self._trace(self._fn, rows)
             except Exception as error:
-                self.errors[rows] = error
+                self.errors[rows] = _explained(error)
         return self._made.get(rows)
 
     def _trace(self, fn: Function, rows: int) -> Trace:

@@ -81,6 +81,6 @@ def first_state(
     with using(mesh):
         params = sources[0].place(shardings.params, mesh)
         model_state = sources[1].place(shardings.model_state, mesh)
-        rest = dataclasses.replace(shardings, params=None)
+        rest = dataclasses.replace(shardings, params=None, model_state=None)
         state = jax.jit(start, out_shardings=rest)(params, words)
     return dataclasses.replace(state, params=params, model_state=model_state)

@@ -115,7 +115,9 @@ def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:
     if wrong := differences(*sides):
         lines = [f"{name}: {given}, where this step has {own}" for name, given, own in wrong]
         raise ValueError(f"the state is not for this compression:{listing(lines)}{_OTHER_STEP}")
-    specs = state_specs(plan, state.params, state.model_state)
+    # A subclass of `TrainState` may have further fields, which are replicated.
+    fields = vars(state_specs(plan, state.params, state.model_state))
+    specs = dataclasses.replace(jax.tree.map(lambda _: P(), state), **fields)
     if plan.opt_state is None:
         if any(map(is_shard, jax.tree.leaves(state.opt_state, is_shard))):
             raise ValueError(f"opt_state is sharded, and this step's is not. {_OTHER_STEP}")
