@@ -10,7 +10,7 @@ modeldata.
 import argparse
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -121,15 +121,14 @@ def read() -> tuple[list[str], list[str]]:
     return list(train), list(test[~test.isin(train)])
 
 
-def loader(texts: list[str], tokenizer: Tokenizer, size: int, context: int) -> Iterator[Arrays]:
+def loader(texts: list[str], encode: Callable[[str], list[int]], size: int) -> Iterator[Arrays]:
     """This process's share of each `size` reviews of like length, padded to its own longest."""
     world, rng = dpjax.init(), np.random.default_rng(0)
-    end = tokenizer.token_to_id("<|endoftext|>")
     for start in range(0, len(texts), BUCKET * size):
         bucket = sorted(texts[start : start + BUCKET * size], key=len)
         for first in rng.permutation(range(0, len(bucket), size)):
             own = bucket[first : first + size][world.rank :: world.size]
-            ids = [[end, *tokenizer.encode(text).ids, end][: context + 1] for text in own]
+            ids = [encode(text) for text in own]
             tokens = np.full((len(ids), max(map(len, ids), default=2)), -1)
             for row, sequence in zip(tokens, ids, strict=True):
                 row[: len(sequence)] = sequence
@@ -186,11 +185,15 @@ def main() -> None:
     dpjax.init()
     folder = find(args.model)
     model = load(folder, jnp.dtype(args.dtype), None if args.full else args.rank)
-    tokenizer, (train, test) = Tokenizer.from_file(str(folder / "tokenizer.json")), read()
-    context = min(args.context, len(model.wpe.weight.get_value()))
+    config, (train, test) = json.loads((folder / "config.json").read_text("utf-8")), read()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+
+    def encode(text: str) -> list[int]:
+        ids = [config["bos_token_id"], *tokenizer.encode(text).ids, config["eos_token_id"]]
+        return ids[: min(args.context, config["n_positions"]) + 1]
 
     def batches(texts: list[str], size: int) -> Iterator[dpjax.Batch]:
-        return dpjax.shard_batches(loader(texts, tokenizer, size, context), pad=0)
+        return dpjax.shard_batches(loader(texts, encode, size), pad=0)
 
     peak = args.learning_rate or (1e-4 if args.full else 3e-3)
     schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, args.steps // 8, args.steps + 1)
