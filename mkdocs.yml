@@ -18,6 +18,8 @@ nav:
       - sparse.md
       - communication.md
       - sharding.md
+      - fine-tuning.md
+      - recipes.md
       - language-model.md
   - Running:
       - jobs.md

@@ -27,7 +27,7 @@ ARGUMENTS = {
     "adv_optimizer": optax.sgd(0.01),
     "should_transform_fn": lambda step: step > 0,
     "step_size_fn": lambda step: 0.1 / (1 + step),
-    "measure": optax.tree.norm,
+    "measure": lambda updates: jax.tree.map(jnp.abs, updates),
     "measure_name": "norm",
     "transforms": {False: SGD, True: optax.adam(0.1)},
     "param_labels": MASK,
