@@ -28,6 +28,7 @@ from tokenizers import Tokenizer
 import dpjax
 
 Arrays = dict[str, Any]
+MODEL = "distilbert/distilgpt2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 BUCKET = 16  # Batches whose reviews are sorted by length together.
 
@@ -163,7 +164,7 @@ def export(params: Any, args: argparse.Namespace) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Fine-tunes GPT-2, and reports its perplexity.")
     add = parser.add_argument
-    add("--model", default="distilbert/distilgpt2", help="a GPT-2 on Hugging Face, or a folder")
+    add("--model", default=MODEL, help="a GPT-2 on Hugging Face, or a folder")
     add("--full", action="store_true", help="train all weights, sharded, and no adapters")
     add("--rank", type=int, default=8, help="of the adapters")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
