@@ -30,7 +30,7 @@ class Taint(enum.Flag):
     """The mask had no part in that sum."""
 
 
-def label(tree: PyTree, taint: Taint) -> PyTree:
+def label(tree: PyTree, taint: Taint | int) -> PyTree:
     return jax.tree.map(lambda _: taint, tree)
 
 

@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
     ctx: Context
     """Without rows yet, and with the model state as this device stores it."""
     batch: Batch
-    count: int | None
+    real_rows: int | None
     """Of the real rows, if the program depends on it."""
     carried: int | None
     """The number of rows that have `PerRow` values in the model state."""
