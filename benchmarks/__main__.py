@@ -20,6 +20,8 @@ NAMES = [
     "sparse",
     "sharded",
     "losses",
+    "checkpoints",
+    "fine_tuning",
     "faults",
     "plots",  # They read the others' results.
 ]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dpjax import host, linen, testing
     from dpjax import nnx as nnx
+    from dpjax._checkpoints.loading import load_params
     from dpjax._checkpoints.manager import Checkpoints
     from dpjax._collectives.all_reduce import all_reduce
     from dpjax._collectives.ragged import Ragged, all_gather_ragged
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from dpjax._core.state import TrainState
     from dpjax._data.batch import Batch
     from dpjax._data.batches import batches
-    from dpjax._data.shard import shard, shard_batches
+    from dpjax._data.shard import shard
+    from dpjax._data.shard_batches import shard_batches
     from dpjax._execute.evaluate import evaluate, predict
     from dpjax._loss.types import Context, Output
     from dpjax._progress import progress
@@ -40,11 +42,12 @@ _HOMES = {
     "batches": "_data.batches",
     "evaluate": "_execute.evaluate",
     "init": "_runtime.world",
+    "load_params": "_checkpoints.loading",
     "make_train_step": "_step.train_step",
     "predict": "_execute.evaluate",
     "progress": "_progress",
     "shard": "_data.shard",
-    "shard_batches": "_data.shard",
+    "shard_batches": "_data.shard_batches",
     "sparse_all_reduce": "_collectives.sparse_rows",
     "value_and_grad": "_step.value_and_grad",
 }
@@ -68,6 +71,7 @@ __all__ = [
     "host",
     "init",
     "linen",
+    "load_params",
     "make_train_step",
     "predict",
     "progress",

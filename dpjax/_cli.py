@@ -11,10 +11,12 @@ from dpjax._launch import job, network, resources, supervisor
 from dpjax._launch.rendezvous import Cluster
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(least: int, most: float = float("inf")) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text} is above the limit of {most}")
         return int(text)
 
     return parse
@@ -29,9 +31,9 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     def option(flag: str, name: str, kind: Any, default: Any, text: str) -> None:
         run.add_argument(flag, metavar=name, type=kind, default=default, help=text)
 
-    positive, natural = _at_least(1), _at_least(0)
-    option("-n", "N", positive, None, "processes on this host (default: one for each GPU, or 1)")
-    option("--devices-per-process", "D", positive, None, "GPUs, or virtual devices on a CPU host")
+    positive, natural, on_a_host = _at_least(1), _at_least(0), _at_least(1, most=4096)
+    option("-n", "N", on_a_host, None, "processes on this host (default: one for each GPU, or 1)")
+    option("--devices-per-process", "D", on_a_host, None, "GPUs, or virtual devices on a CPU host")
     option("--nodes", "M", positive, 1, "hosts in the job; run the same command on each")
     option("--node-rank", "R", natural, None, "this host's number, from 0")
     option("--coordinator", "HOST:PORT", str, None, "an address of node 0")

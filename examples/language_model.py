@@ -156,14 +156,11 @@ def main() -> None:
         shard_optimizer=True,
         shard_params=args.shard_params,
     )
-    state = init(lambda: nnx.state(make_model(), nnx.Param))
 
-    with dpjax.Checkpoints(args.checkpoint_dir) as checkpoints:
-        state = checkpoints.restore(state)
-        start, losses = int(state.step), []
-        bar = dpjax.progress(
-            dpjax.batches(train, args.batch_size, epochs=args.epochs, shuffle=True, start=start)
-        )
+    batches = dpjax.batches(train, args.batch_size, epochs=args.epochs, shuffle=True)
+    with dpjax.Checkpoints(args.checkpoint_dir, data=batches) as checkpoints:
+        state = checkpoints.restore(init(lambda: nnx.state(make_model(), nnx.Param)))
+        start, losses, bar = int(state.step), [], dpjax.progress(batches)
         size = sum(x.size for x in jax.tree.leaves(params))
         bar.write(f"{size:,} parameters, {train['real'].sum():,} tokens, from step {start}")
         for number, batch in enumerate(bar, start + 1):

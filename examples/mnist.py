@@ -82,21 +82,18 @@ def main() -> None:
     variables = CNN().init(jax.random.key(0), train["image"][:1], train=False)
     state = init(variables.pop("params"), model_state=variables)
 
-    with dpjax.Checkpoints(args.checkpoint_dir) as checkpoints:
+    batches = dpjax.batches(train, args.batch_size, epochs=args.epochs, shuffle=True)
+    with dpjax.Checkpoints(args.checkpoint_dir, data=batches, best="max") as checkpoints:
         state = checkpoints.restore(state)
-        start = int(state.step)
-        batches = dpjax.batches(
-            train, args.batch_size, epochs=args.epochs, shuffle=True, start=start
-        )
         bar = dpjax.progress(batches)
-        for number, batch in enumerate(bar, start + 1):
+        for number, batch in enumerate(bar, int(state.step) + 1):
             state, metrics = step(state, batch)
             bar.show(metrics)
             if number % per_epoch == 0:
                 accuracy = dpjax.evaluate(score, state, dpjax.batches(test, 250))["accuracy"]
                 epoch, loss = number // per_epoch, metrics["loss"]
                 bar.write(f"epoch {epoch}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}")
-                checkpoints.save(state)
+                checkpoints.save(state, score=accuracy)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The fault drill: kills, freezes and resumes real jobs. Two hosts need root."""
 
+import collections
 import contextlib
+import importlib.util
 import os
 import random
 import re
@@ -18,7 +20,7 @@ import psutil
 
 from benchmarks.harness import driver, hosts
 
-STEPS, TIMEOUT = 300, 10
+EPOCHS, TIMEOUT = 60, 10
 
 
 class Run:
@@ -29,12 +31,12 @@ class Run:
         folder: Path,
         name: str,
         *options: Any,
-        steps: int = STEPS,
+        epochs: int = EPOCHS,
         prefix: Sequence[str] = (),
         **env: str,
     ) -> None:
         self.directory, self.log = folder / name, folder / f"{name}-{time.time_ns()}.log"
-        script = [Path(__file__).with_name("training_job.py"), self.directory, steps]
+        script = [Path(__file__).with_name("training_job.py"), self.directory, epochs]
         command = [*prefix, sys.executable, "-m", "dpjax", "run", *options, *script]
         with self.log.open("w") as log:
             self.launcher = subprocess.Popen(
@@ -51,11 +53,13 @@ class Run:
             time.sleep(0.02)
         return list(map(int, pids))
 
-    def finish(self, success: bool = True) -> str:
+    def finish(self, success: bool | None = True) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.launcher.wait(120)
         self.require(self.launcher.returncode is not None, "hung")
-        self.require((self.launcher.returncode == 0) == success, "ended with the wrong status")
+        self.require(
+            success in (None, self.launcher.returncode == 0), "ended with the wrong status"
+        )
         return self.log.read_text()
 
     def require(self, condition: object, problem: str) -> None:
@@ -68,46 +72,45 @@ def digest(output: str) -> str:
     return re.findall(r"digest (\w+)", output)[-1]
 
 
-def kills(folder: Path, count: int) -> dict[str, Any]:
-    expected, rng = digest(Run(folder, "undisturbed", "-n", 2).finish()), random.Random(0)
-    done = in_saves = in_start = runs = 0
-    while done < count:
-        runs += 1
-        run = Run(folder, f"killed{runs}", "-n", 2, "--max-restarts", count)
-        launcher, seen = psutil.Process(run.launcher.pid), set()
-        while done < count and run.launcher.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                workers = [p for p in launcher.children() if "dpjax._launch.worker" in p.cmdline()]
-                if len(workers) < 2 or seen & set(workers):
-                    time.sleep(0.05)
-                    continue
-                seen |= set(workers)
-                # One kill in ten comes while starting, the others at any moment of training.
-                starting = rng.random() < 0.1
-                while not starting and f"training {workers[0].pid}\n" not in run.log.read_text():
-                    run.require(time.time() < workers[0].create_time() + 120, "hung")
-                    time.sleep(0.02)
-                time.sleep(rng.uniform(0, 3))
-                saving = any(run.directory.glob("*tmp*"))
-                rng.choice(workers).kill()
-                done, in_saves, in_start = (
-                    done + 1,
-                    in_saves + (saving and not starting),
-                    in_start + starting,
-                )
-        run.require(digest(run.finish()) == expected, "ended with other parameters")
-        orphans = [
-            p
-            for p in psutil.process_iter(["cmdline"])
-            if str(run.directory) in (p.info["cmdline"] or ())
-        ]
-        run.require(not orphans, "left processes behind")
-    return {
-        "kills": done,
-        "during a save": in_saves,
-        "while starting": in_start,
-        "runs, all bit-identical": runs,
-    }
+def disturb(run: Run, processes: int, rng: random.Random) -> str | None:
+    """Sends a signal to a random worker, and says which and when. None if the job ended first."""
+    starting = rng.random() < 0.1
+    if not starting:
+        run.training(processes)
+    time.sleep(rng.uniform(0.5, 3))
+    number = signal.SIGKILL if starting else rng.choice([signal.SIGKILL, signal.SIGTERM])
+    saving = not starting and any(run.directory.glob("*tmp*"))
+    with contextlib.suppress(psutil.Error, IndexError):
+        children = psutil.Process(run.launcher.pid).children()
+        workers = [p for p in children if "dpjax._launch.worker" in p.cmdline()]
+        rng.choice(workers).send_signal(number)
+        return number.name + " while starting" * starting + " during a save" * saving
+    return None
+
+
+def kills(folder: Path, count: int, data: str) -> dict[str, int]:
+    """The job itself checks that each example is used once in each epoch."""
+    resized, rng = data == "resized", random.Random(data)
+    env = {} if resized else {"DATA": data}
+    expected = resized or digest(Run(folder, f"{data} undisturbed", "-n", 2, **env).finish())
+    signals, runs = collections.Counter[str](), 0
+    while True:
+        processes = rng.randint(1, 3) if resized else 2
+        env |= {"BATCH": str(rng.randint(17, 40))} if resized else {}
+        run = Run(folder, f"{data} {runs}", "-n", processes, **env)
+        if signals.total() < count and (sent := disturb(run, processes, rng)):
+            signals[sent] += 1
+            output = run.finish(success=None)
+        else:
+            output = run.finish()
+        commands = (p.info["cmdline"] or () for p in psutil.process_iter(["cmdline"]))
+        run.require(not any(str(run.directory) in x for x in commands), "left processes behind")
+        run.require("examples were used" not in output, "lost or repeated examples")
+        if run.launcher.returncode == 0:
+            run.require(resized or digest(output) == expected, "ended with other parameters")
+            runs += 1
+            if signals.total() == count:
+                return {**signals, "runs": runs}
 
 
 def seconds_to_end(runs: Sequence[Run], workers: int, number: int, rank: int) -> float:
@@ -127,7 +130,7 @@ def endings(folder: Path) -> dict[str, float]:
     times = {}
     for rank in (0, 1):
         for fault, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
-            options = {"steps": 10**6}
+            options = {"epochs": 10**6}
             run = Run(folder, f"{fault}-{rank}", "-n", 2, "--timeout", TIMEOUT, **options)
             times[f"one host, rank {rank} {fault}"] = seconds_to_end([run], 2, number, rank)
             if os.geteuid():
@@ -159,9 +162,9 @@ def endings(folder: Path) -> dict[str, float]:
 
 def resharded(folder: Path) -> float:
     """How far a run moved from 2 x 2 devices to 1 x 3 ends from one that stayed on one device."""
-    Run(folder, "one", KEEP="1", steps=100).finish()
-    Run(folder, "moved", "-n", 2, "--devices-per-process", 2, KEEP="1", steps=50).finish()
-    Run(folder, "moved", "--devices-per-process", 3, KEEP="1", steps=100).finish()
+    Run(folder, "one", KEEP="1", epochs=14).finish()
+    Run(folder, "moved", "-n", 2, "--devices-per-process", 2, KEEP="1", epochs=7).finish()
+    Run(folder, "moved", "--devices-per-process", 3, KEEP="1", epochs=14).finish()
     return float(np.abs(np.load(folder / "one.npy") - np.load(folder / "moved.npy")).max())
 
 
@@ -182,17 +185,23 @@ def watchdog_cost(steps: int) -> dict[str, float]:
 
 
 def main() -> None:
-    args = driver.arguments(__doc__).parse_args()
+    parser = driver.arguments(__doc__)
+    parser.add_argument("--only-kills", action="store_true")
+    args = parser.parse_args()
+    counts = {"batches": 17, "Grain": 17, "PyTorch": 16, "resized": 10}
+    if args.torch == "none" or not importlib.util.find_spec("torchdata"):
+        del counts["PyTorch"]
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, tables = Path(name), dict[str, Any]()
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "cache")
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-        tables = {
-            f"Time to end, --timeout {TIMEOUT}": {"seconds": endings(folder)},
-            "Resumed on other devices": {"value": {"largest difference": resharded(folder)}},
-            "Watchdog": {"value": watchdog_cost(4000 if args.quick else 100_000)},
-            "Kills": {"count": kills(folder, 4 if args.quick else 50)},
-        }
+        if not args.only_kills:
+            tables = {
+                f"Time to end, --timeout {TIMEOUT}": {"seconds": endings(folder)},
+                "Resumed on other devices": {"value": {"largest difference": resharded(folder)}},
+                "Watchdog": {"value": watchdog_cost(4000 if args.quick else 100_000)},
+            }
+        tables["Signals"] = {x: kills(folder, 2 if args.quick else n, x) for x, n in counts.items()}
     driver.report("faults", args.out, tables)
 
 

@@ -89,5 +89,6 @@ def life(layers: int, width: int, shard_params: bool, directory: str) -> dict[st
     record("step", state := step(state, np.ones((8, width)))[0])
     dpjax.Checkpoints(directory).save(state)
     record("save", state)
-    record("restore", dpjax.Checkpoints(directory).restore(state))
+    del state
+    record("restore", dpjax.Checkpoints(directory).restore(init(make_params)))
     return peaks

@@ -47,7 +47,7 @@ def _divisible(x: jax.Array, dim: int | None, shards: int) -> tuple[jax.Array, i
     return (flat_padded(x, shards), 0) if dim is None else (x, dim)
 
 
-def _in_shape(x: jax.Array, shape: Shape) -> jax.Array:
+def in_shape(x: jax.Array, shape: Shape) -> jax.Array:
     return x if x.shape == shape else x[: math.prod(shape)].reshape(shape)
 
 
@@ -97,7 +97,7 @@ def all_gather_shards(
         for key, x in zip(bucket.leaves, bitcast_unpack(gathered, own), strict=True):
             dim = shards[key].dim or 0
             x = lax.collapse(jnp.moveaxis(x, 0, dim), dim, dim + 2)
-            results[key] = _in_shape(x, shapes[key].shape)
+            results[key] = in_shape(x, shapes[key].shape)
     return results
 
 
@@ -111,20 +111,5 @@ def unpadded(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.structure(tree, is_shard).unflatten(leaves.values())
 
 
-def padded_like(like: PyTree, tree: PyTree, mesh: Mesh) -> PyTree:
-    """The inverse of `unpadded`."""
-    leaves = by_path(tree)
-    if not (padded := {p: x.data for p, x in by_path(like, is_shard).items() if is_shard(x)}):
-        return tree
-    shardings, lengths = {p: x.sharding for p, x in padded.items()}, jax.tree.map(len, padded)
-
-    def pad(whole: dict[Path, jax.Array]) -> dict[Path, jax.Array]:
-        return {path: flat_padded(x, lengths[path]) for path, x in whole.items()}
-
-    with using(mesh):
-        leaves |= jax.jit(pad, out_shardings=shardings)({path: leaves[path] for path in padded})
-    return jax.tree.structure(like).unflatten(leaves.values())
-
-
 def _unpad(shards: dict[Path, Shard]) -> dict[Path, jax.Array]:
-    return {path: _in_shape(shard.data, shard.shape) for path, shard in shards.items()}
+    return {path: in_shape(shard.data, shard.shape) for path, shard in shards.items()}

@@ -7,10 +7,15 @@ import numpy as np
 
 from dpjax._core.dtypes import is_inexact, is_numeric
 
+MOST_ROWS = 10**8
+MOST_MICRO_BATCHES = 10**5
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
+
+def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name}={value!r} is not valid. Pass an integer of at least {least}.")
+    if most is not None and value > most:
+        raise ValueError(f"{name}={value} is above the limit of {most:,}. Pass a smaller number.")
     return int(value)
 
 

@@ -38,6 +38,8 @@ class Batch:
     # Each device's number of real rows, where the host knows them all. It is no part of the
     # pytree, or a short batch would compile anew.
     _real: tuple[int, ...] | None = dataclasses.field(default=None, init=False, repr=False)
+    # The cursor of the stream that it came from, and the position after it. See `positions.py`.
+    _origin: Any = dataclasses.field(default=None, init=False, repr=False)
 
 
 def known_batch(data: PyTree, mask: Any, filled: bool, real: Sequence[int] | None = None) -> Batch:

@@ -38,7 +38,7 @@ class Padder:
                     "{'tokens': 0, 'labels': -100}."
                 )
         self._single_batch = single_batch
-        self._seen: dict[tuple[str, int], set[int]] = {}
+        self.seen: dict[tuple[str, int], set[int]] = {}
 
     def __repr__(self) -> str:
         return repr({name: np.asarray(fill).item() for name, fill in self._fills.items()})
@@ -69,7 +69,7 @@ class Padder:
     def padded(self, rows: PyTree, everyone: Sequence[Shapes]) -> PyTree:
         def width(name: str, axis: int) -> int:
             lengths = [shapes[name][axis] for shapes in everyone]
-            (seen := self._seen.setdefault((name, axis), set())).update(lengths)
+            (seen := self.seen.setdefault((name, axis), set())).update(lengths)
             varies = len(seen) > 1 or (self._single_batch and axis == 0)
             return rounded_up(max(lengths)) if varies else max(lengths)
 

@@ -1,4 +1,4 @@
-"""One global batch from each process's own rows, or from each process's own loader.
+"""One global batch from each process's own rows.
 
 A compiled step needs the same number of rows on every device, but processes may have different
 numbers of rows, or none. So each process makes an *offer*, its row count and the dtypes and shapes
@@ -9,8 +9,7 @@ no rows borrows one from another.
 A loader that has ended offers None, and its process takes part with padding until all have ended.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,20 +18,17 @@ from jax.sharding import Mesh
 
 from dpjax import host
 from dpjax._core.agreement import require_same
-from dpjax._core.checks import check_count
+from dpjax._core.checks import MOST_ROWS, check_count
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
 from dpjax._data.lengths import Padder, Shapes
-from dpjax._data.prefetch import prefetched
+from dpjax._data.positions import RowCounts
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
 from dpjax._host.exchange import exchange
 from dpjax._host.objects import decode, encode
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import by_rows, data_mesh, owners
 from dpjax._runtime.world import init
-
-RowCounts = dict[Any, set[int]]
-"""The rows per device that have been used so far, for each type of row."""
 
 
 def shard(
@@ -53,44 +49,9 @@ def shard(
         >>> int(dpjax.shard({"x": np.ones((5, 2))}, size=16).mask.sum())
         5
     """
-    size = None if size is None else check_count("size", size)
+    size = None if size is None else check_count("size", size, most=MOST_ROWS)
     padder = None if pad is None else Padder(pad, single_batch=True)
     return to_batch(batch, data_mesh(mesh), size=size, padder=padder)
-
-
-def shard_batches(
-    iterable: Iterable[PyTree],
-    *,
-    size: int | None = None,
-    pad: PyTree = None,
-    mesh: Mesh | None = None,
-) -> Iterator[Batch]:
-    """`Batch`es from this process's own loader, which is read ahead in a thread.
-
-    A process whose loader ends early contributes no rows until all have ended, so nothing is
-    dropped and nobody waits for ever.
-
-    Args:
-        iterable: Pytrees of arrays or tensors: a Grain or PyTorch loader, or a generator.
-        size: The most rows in any batch of any process. By default short batches are padded to an
-            earlier size, and a larger one compiles anew.
-        pad: A fill value for sequences of any length, or a pytree prefix of them, in which None
-            or a missing key leaves a leaf alone. Further axes are padded to the longest on any
-            process. Those that vary are rounded up, so that few shapes compile.
-        mesh: The devices to use, if not all of the job's.
-
-    Example:
-        >>> loader = ({"x": np.ones(n)} for n in (4, 4, 1))
-        >>> [int(batch.mask.sum()) for batch in dpjax.shard_batches(loader)]
-        [4, 4, 1]
-    """
-    size = None if size is None else check_count("size", size)
-    sizes: RowCounts = {}
-    padder = None if pad is None else Padder(pad, single_batch=False)
-    # `map` starts the loader here, so that its worker processes fork from the caller's thread.
-    fetch = functools.partial(next, prefetched(map(own_rows, iterable)), None)
-    together = functools.partial(_shard_together, fetch, data_mesh(mesh), size, sizes, padder)
-    return iter(together, None)
 
 
 def to_batch(
@@ -109,7 +70,7 @@ def to_batch(
     if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
         return _from_global(batch, mesh)
     if size is None or padder or init().size == 1:
-        return _shard_together(lambda: own_rows(batch), mesh, size, sizes, padder)  # type: ignore[return-value]
+        return shard_together(lambda: own_rows(batch), mesh, size, sizes, padder)  # type: ignore[return-value]
     # `size` fixes the shape, so no counts are exchanged, and the other processes' stay unknown.
     rows = _at_most(own_rows(batch), size)
     counts = [size] * init().size
@@ -118,7 +79,7 @@ def to_batch(
     return place(rows, mesh, per_device, _real_counts(counts, per_device, mesh), known=False)
 
 
-def _shard_together(
+def shard_together(
     fetch: Callable[[], PyTree | None],
     mesh: Mesh,
     size: int | None,

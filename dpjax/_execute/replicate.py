@@ -93,7 +93,7 @@ def on_mesh(mesh: Mesh, keep_split: bool = False, **trees: PyTree) -> dict[str, 
         x = as_array(name, leaf)
         if is_tracing() or getattr(x, "sharding", None) == sharding:
             return x
-        if keep_split and _is_on(x, mesh):
+        if keep_split and (isinstance(x, jax.ShapeDtypeStruct) or _is_on(x, mesh)):
             return x
         if init().size == 1 or not getattr(x, "is_fully_addressable", True):
             return jax.device_put(x, sharding)

@@ -22,8 +22,9 @@ from dpjax._core.agreement import checksum
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, describe, map_named
 from dpjax._data.batch import Batch, fill_padding
+from dpjax._data.positions import RowCounts
 from dpjax._data.rows import count_rows
-from dpjax._data.shard import RowCounts, to_batch
+from dpjax._data.shard import to_batch
 from dpjax._execute.per_device import per_device
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program
@@ -144,7 +145,7 @@ class SpmdFunction:
         self._latest: dict[Any, _Variant] = {}
         self._warned: set[str] = set()
         self._rows = by_rows(mesh)
-        self._sizes: RowCounts | None = {}
+        self.sizes: RowCounts | None = {}
 
     def __call__(self, state: PyTree, batch: PyTree, extra: PyTree = None) -> tuple[PyTree, Report]:
         # Keep this short: it runs with cold CPU caches, and shows in a step of a few ms.
@@ -200,7 +201,7 @@ class SpmdFunction:
         return results, report
 
     def place(self, batch: PyTree) -> Batch:
-        return to_batch(batch, self.mesh, sizes=self._sizes)
+        return to_batch(batch, self.mesh, sizes=self.sizes)
 
     def trace(
         self, state: PyTree, batch: PyTree, extra: PyTree = None
@@ -240,7 +241,7 @@ class SpmdFunction:
                 warnings.warn(text, stacklevel=2)
                 self._warned.add(text)
         if report.hazards or report.coupled:
-            self._sizes = None  # A short batch may divide evenly, and then must not be padded.
+            self.sizes = None  # A short batch may divide evenly, and then must not be padded.
 
     def _refuse_padding(self, report: Report, batch: Batch) -> None:
         if report.hazards:

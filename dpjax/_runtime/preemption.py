@@ -24,16 +24,18 @@ class Preemption:
     def __init__(self) -> None:
         self.requested = False
         self.held_at: int | None = None
-        self.on_stop: Callable[[Any], None] | None = None
-        """Called with the state at the agreed point, and at each after it."""
+        self.on_stop: Callable[[Any, bool], None] | None = None
+        """Called with the arguments of the agreed point, and of each after it."""
         self.on_step: Callable[[Any, Any], None] | None = None
-        """Called with the states before and after each step."""
+        """Called with the keys of the states before and after each step."""
         self.points = 0
         self._stop_at: int | None = None
         self._changed = threading.Condition()  # Reentrant, as the signal handler needs.
         self._previous_handlers: list[Any] = []
 
-    def catch(self, on_stop: Callable[[Any], None], on_step: Callable[[Any, Any], None]) -> None:
+    def catch(
+        self, on_stop: Callable[[Any, bool], None], on_step: Callable[[Any, Any], None]
+    ) -> None:
         """Turns SIGTERM into a request to stop, until `release`."""
         owner, alone = os.getpid(), jax.process_count() == 1
 
@@ -53,14 +55,14 @@ class Preemption:
         if self._previous_handlers:
             signal.signal(signal.SIGTERM, self._previous_handlers.pop() or signal.SIG_DFL)
 
-    def point(self, state: Any) -> None:
+    def point(self, state: Any, before_step: bool = True) -> None:
         """Marks a place where the job could stop, and `state` be saved."""
         with self._changed:
             while self.held_at is not None and self._stop_at is None:
                 self._changed.wait()
             self.points += 1
         if self.on_stop and self._stop_at is not None and self.points >= self._stop_at:
-            self.on_stop(state)
+            self.on_stop(state, before_step)
 
     def overdue(self) -> int:
         """The number of points since the agreed one."""

@@ -22,7 +22,7 @@ from dpjax._execute.sources import Source, source_of
 from dpjax._host.exchange import agree
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import shardings_of, using
-from dpjax._step.layout import first_reducer_state, state_specs, stored_opt_state
+from dpjax._step.layout import first_reducer_state, remember_layout, state_specs, stored_opt_state
 from dpjax._step.plan import StepPlan, sharding_warnings
 
 
@@ -83,4 +83,6 @@ def first_state(
         model_state = sources[1].place(shardings.model_state, mesh)
         rest = dataclasses.replace(shardings, params=None, model_state=None)
         state = jax.jit(start, out_shardings=rest)(params, words)
-    return dataclasses.replace(state, params=params, model_state=model_state)
+    state = dataclasses.replace(state, params=params, model_state=model_state)
+    remember_layout(state, shardings, plan)
+    return state

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from dpjax._core.dtypes import is_key
 from dpjax._core.per_row import carried_rows, is_per_row
 from dpjax._core.placement import REPLICATED, PerDevice, Sharded
 from dpjax._core.state import ReducerState, TrainState, is_reducer_state
-from dpjax._core.trees import PyTree, by_path, describe, differences, from_paths, listing
+from dpjax._core.trees import Path, PyTree, by_path, describe, differences, from_paths, listing
 from dpjax._reducers.types import States
 from dpjax._step.plan import LeafPlan, StepPlan
 
@@ -129,3 +129,30 @@ def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:
         raise ValueError(f"opt_state is not this sharded optimizer's. {_OTHER_STEP}")
     leaves = [leaf.placement.spec(plan.topology) for leaf in jax.tree.leaves(plan.opt_state)]
     return dataclasses.replace(specs, opt_state=structure.unflatten(leaves))
+
+
+class Layout(NamedTuple):
+    """What a checkpoint needs to know, and a state's leaves do not always show."""
+
+    shardings: dict[Path, Any]
+    """Which `jax.eval_shape` drops."""
+    frozen: frozenset[Path]
+    """Of the parameters."""
+
+
+_layouts: dict[Any, Layout] = {}
+
+
+def _shapes(state: TrainState) -> Any:
+    leaves = by_path((state.params, state.opt_state))
+    return tuple((path, np.shape(x)) for path, x in leaves.items())
+
+
+def remember_layout(state: TrainState, shardings: TrainState, plan: StepPlan) -> None:
+    by_leaf = by_path(jax.tree.broadcast(shardings, state))
+    _layouts[_shapes(state)] = Layout(by_leaf, frozenset(plan.frozen))
+
+
+def latest_layout(state: TrainState) -> Layout:
+    """That of the last `init` that made such a state. No saved or restored value depends on it."""
+    return _layouts.get(_shapes(state), Layout({}, frozenset()))

@@ -22,7 +22,7 @@ from jax.sharding import Mesh
 from dpjax._collectives import cost_model
 from dpjax._collectives.cost_model import BucketBytes, BucketLimits
 from dpjax._collectives.sparse_rows import dense_is_cheaper
-from dpjax._core.checks import check_count, check_flag, check_global_batch
+from dpjax._core.checks import MOST_MICRO_BATCHES, check_count, check_flag, check_global_batch
 from dpjax._core.dtypes import accumulation_bytes, is_key
 from dpjax._core.filters import FROZEN, chosen
 from dpjax._core.placement import REPLICATED, Placement, Sharded, ShardingRule, smallest_sharded
@@ -176,7 +176,7 @@ class Options:
             )
         return replace(
             self,
-            accumulate=check_count("accumulate", self.accumulate),
+            accumulate=check_count("accumulate", self.accumulate, most=MOST_MICRO_BATCHES),
             bucket_bytes=cost_model.check_bucket_bytes(self.bucket_bytes),
             sparse=tuple(sorted(names)),
             shard_optimizer=check_flag("shard_optimizer", self.shard_optimizer)

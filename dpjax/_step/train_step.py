@@ -15,6 +15,7 @@ from dpjax._core.checks import check_flag
 from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, overlaid, without
+from dpjax._data import positions
 from dpjax._data.batch import Batch
 from dpjax._execute.replicate import placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Report, SpmdFunction, signature
@@ -64,9 +65,11 @@ class Step:
         if getattr(state.key, "is_deleted", bool)():
             refuse_donated(state)
         preemption.point(state)
+        positions.adopt_sizes(state.key, self._function.sizes)
         results, _ = self._function(state, batch, extra)
+        positions.note_step(batch, results[0].key, self._function.sizes)
         if preemption.on_step:
-            preemption.on_step(state, results[0])
+            preemption.on_step(state.key, results[0].key)
         return results
 
     @property

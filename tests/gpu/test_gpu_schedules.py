@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import dpjax
+from dpjax._checkpoints.checksums import sums
 from dpjax._execute.xla_options import starts_early
 from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
 from dpjax._inspect.hlo import collectives_of, parse
@@ -238,6 +239,17 @@ def test_a_sharded_stack_hides_its_collectives(gpus, compression):
         compiled(gpus, in_bfloat16(scanned), params, batch, **options), gpus, 300e9
     ).hidden
     assert hidden > (0.6 if starts_early() else 0.2)
+
+
+@plugin
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_checksums_of_a_sharded_stack_need_no_memory(frozen):
+    """They are the only program of a save or a restore."""
+    sharding = jax.NamedSharding(imagined_mesh(16), jax.P(None, "data"))
+    stack = jax.ShapeDtypeStruct((28, 3584, 18944), np.float32, sharding=sharding)
+    program = sums.lower([stack] * 4, (None,) * 4, (frozen,) * 4).compile(QUICK_COMPILE)
+    memory = program.memory_analysis()
+    assert memory.temp_size_in_bytes < 0.01 * memory.argument_size_in_bytes
 
 
 @plugin

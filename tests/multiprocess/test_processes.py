@@ -15,6 +15,7 @@ MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap", "schedul
 MORE += [(2, 1, name) for name in ("backward_rules", "own_collectives")]
 MORE += [(2, 2, name) for name in ("global_batch", "state", "tables")]
 MORE += [(2, 2, name) for name in ("frozen", "per_row", "loaders")]
+MORE += [(2, 2, name) for name in ("positions", "choosing")]
 MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
 
 

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import dpjax
-from dpjax._checkpoints.format import _checksums
+from dpjax._checkpoints.checksums import sums
 from dpjax._execute.groups import follow_hosts
 from dpjax._inspect.hlo import collectives_of, parse
 from tests.flax_nnx import need_nnx
@@ -177,10 +177,11 @@ def test_checksums_are_those_of_the_flat_array_and_gather_nothing():
     x = normal(0, 3, 8, 5)
     split = jax.device_put(x, jax.NamedSharding(mesh_of(4), jax.P(None, "data")))
     words = x.view(np.uint32).ravel()
-    assert _checksums([split]) == (words * np.arange(1, 2 * x.size, 2)).sum() % 2**32
-    assert [
-        c.nbytes for c in collectives_of(parse(_checksums.lower([split]).compile().as_text()))
-    ] == [4]
+    options = (None,), (True,)
+    assert sums([split], *options)[0, 0] == (words * np.arange(1, 2 * x.size, 2)).sum() % 2**32
+    assert (sums([split], *options) == sums([x], *options)).all()
+    module = parse(sums.lower([split], *options).compile().as_text())
+    assert sum(c.nbytes for c in collectives_of(module)) == 12
 
 
 def test_a_state_of_another_layout_is_named():

@@ -242,10 +242,10 @@ def test_damage_is_an_error_not_a_fresh_start(folder, damage, message):
 @everywhere
 @pytest.mark.several
 def test_a_directory_that_is_not_shared_is_named(tmp_path):
-    if dpjax.init().is_main:
-        (tmp_path / "3").mkdir()
-    with pytest.raises(ValueError, match="(?s)newest checkpoint: 3 on rank 0.*all hosts share"):
-        dpjax.Checkpoints(tmp_path).restore(fresh())
+    words = "(?s)do not share one directory.*/0 on rank 0.*/1 on rank 1, without rank 0's files"
+    with pytest.raises(ValueError, match=words):
+        dpjax.Checkpoints(tmp_path / str(dpjax.init().rank))
+    assert not [x for x in tmp_path.rglob("*") if x.is_file()]
 
 
 def result(output):

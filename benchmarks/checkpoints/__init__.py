@@ -1,0 +1,1 @@
+"""How long a save holds training up."""

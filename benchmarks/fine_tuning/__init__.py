@@ -1,0 +1,1 @@
+"""What the LoRA example sends, holds and stores."""

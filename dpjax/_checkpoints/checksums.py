@@ -1,0 +1,82 @@
+"""Sums over arrays, computed on their shards, that do not depend on how an array is split."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from dpjax import host
+
+Sums = dict[Any, tuple[int, ...] | None]
+"""For each array its checksum, and its fingerprint if that was asked for."""
+
+
+def _words(x: jax.Array, size: int | None) -> tuple[jax.Array, jax.Array]:
+    """The bits of `x`, with zeros from element `size` on, and each word's place."""
+    if size is not None:
+        x = jnp.where(jnp.arange(x.size, dtype=jnp.uint32) < np.uint32(size), x, x.dtype.type(0))
+    x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+    x = x.astype(jnp.uint8) if x.dtype == bool else x
+    if jax.dtypes.itemsize_bits(x.dtype) < 8:  # Such as int4, which float32 holds exactly.
+        x = x.astype(jnp.float32)
+    words = lax.bitcast_convert_type(x, f"uint{min(32, 8 * x.dtype.itemsize)}")
+    # Places in the flattened array. Flattening would gather one that is sharded.
+    places = jnp.zeros((), jnp.uint32)
+    for dim, length in enumerate(words.shape):
+        places = places * length + lax.broadcasted_iota(jnp.uint32, words.shape, dim)
+    return words.astype(jnp.uint32), places
+
+
+def _mixed(x: jax.Array) -> jax.Array:
+    """A bijection in which every bit changes many others. The constants are MurmurHash3's."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ (x >> shift)) * np.uint32(factor)
+    return x ^ (x >> 16)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def sums(
+    arrays: Sequence[jax.Array], sizes: Sequence[int | None], fingerprinted: Sequence[bool]
+) -> jax.Array:
+    """For each array, a checksum and two words of a fingerprint.
+
+    The checksum finds damage. It is linear, so it cannot tell an array from its negative, and only
+    the fingerprint may decide that an array has been saved before.
+    """
+
+    def one(x: jax.Array, size: int | None, has_fingerprint: bool) -> jax.Array:
+        words, places = _words(x, size)
+        # Odd weights, so that a change in any one word changes the sum.
+        terms = [words * (2 * places + 1), np.uint32(0), np.uint32(0)]
+        if has_fingerprint:
+            first = _mixed(words ^ (places * np.uint32(0x9E3779B1)))
+            terms[1:] = first, _mixed(first + places)
+        return jnp.stack([jnp.sum(term, dtype=jnp.uint32) for term in terms])
+
+    return jnp.stack(list(map(one, arrays, sizes, fingerprinted)))
+
+
+def on_all_replicas(
+    arrays: Mapping[Any, jax.Array], sizes: Mapping[Any, int], fingerprinted: Sequence[Any] = ()
+) -> Sums:
+    """None for an array whose replicas differ. `sizes` are those of padded arrays, without it."""
+    groups: dict[Any, list[Any]] = {}  # One program cannot take arrays on different devices.
+    for key, x in arrays.items():
+        devices = getattr(getattr(x.sharding, "mesh", None), "device_ids", None)
+        groups.setdefault(x.sharding if devices is None else tuple(devices.flat), []).append(key)
+    found: dict[Any, set[tuple[int, ...]]] = {key: set() for key in arrays}
+    marked = set(fingerprinted)
+    for keys in groups.values():
+        static = tuple(map(sizes.get, keys)), tuple(key in marked for key in keys)
+        with jax.set_mesh(None):
+            result = sums([arrays[key] for key in keys], *static)
+        own = {np.asarray(shard.data).tobytes() for shard in result.addressable_shards}
+        for version in set().union(*host.all_gather_object(own)):
+            rows = np.frombuffer(version, np.uint32).reshape(result.shape).tolist()
+            for key, row in zip(keys, rows, strict=True):
+                found[key].add(tuple(row))
+    return {key: min(rows) if len(rows) == 1 else None for key, rows in found.items()}

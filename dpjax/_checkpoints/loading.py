@@ -1,0 +1,274 @@
+"""Reading a checkpoint into a given layout: a whole state, or only its parameters."""
+
+import dataclasses
+import functools
+import math
+import operator
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+
+from dpjax import host
+from dpjax._checkpoints import checksums, error_feedback, location
+from dpjax._checkpoints import format as contents
+from dpjax._checkpoints.directory import Directory
+from dpjax._checkpoints.format import Keys, Manifest, name_of
+from dpjax._collectives.shards import flat_padded, in_shape, is_shard
+from dpjax._core.agreement import checksum
+from dpjax._core.checks import check_count, check_flag
+from dpjax._core.dtypes import is_floating, is_key
+from dpjax._core.state import TrainState
+from dpjax._core.trees import PyTree, by_path, differences, from_paths, listing, map_named
+from dpjax._execute.replicate import as_array, mesh_of
+from dpjax._host.exchange import agree
+from dpjax._launch.faults import name_ranks
+from dpjax._runtime import activity
+from dpjax._runtime.mesh import by_rows, data_mesh, replicated, using
+from dpjax._step.layout import latest_layout
+
+Step = int | Literal["best"] | None
+Shape = jax.ShapeDtypeStruct
+
+
+def checked_step(step: Any) -> Any:
+    if step is None or (isinstance(step, str) and step == "best"):
+        return step
+    if not hasattr(step, "__index__"):
+        raise TypeError(f"step={step!r} is not valid. Pass a step's number, or 'best'.")
+    return check_count("step", step if isinstance(step, int) else operator.index(step), 0)
+
+
+def is_abstract(tree: PyTree) -> bool:
+    return any(isinstance(x, Shape) for x in jax.tree.leaves(tree))
+
+
+def _has_devices(x: Any) -> bool:
+    sharding = getattr(x, "sharding", None)
+    return sharding is not None and isinstance(getattr(sharding, "mesh", None), Mesh | None)
+
+
+def with_shardings(state: TrainState) -> TrainState:
+    """Gives the shapes that `jax.eval_shape` made the shardings that `init` would have."""
+    if not is_abstract(state):
+        return state
+    shardings, leaves = latest_layout(state).shardings, by_path(state)
+    whole = shardings.get(".step") or replicated(data_mesh(None))
+    for path, x in leaves.items():
+        if isinstance(x, Shape) and not (_has_devices(x) and isinstance(x.sharding, NamedSharding)):
+            leaves[path] = Shape(x.shape, x.dtype, sharding=shardings.get(path, whole))
+    return from_paths(state, leaves)
+
+
+def outline(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=x.sharding), tree)
+
+
+def _read(
+    directory: Directory, step: int, manifest: Manifest, wanted: Mapping[Keys, Shape]
+) -> dict[Keys, jax.Array]:
+    """Checked arrays. Each process reads its own shards, and all raise if any finds damage."""
+    frozen = manifest.get("frozen", {"leaves": [], "folder": ""})
+    names, parts = set(frozen["leaves"]), dict[Any, dict[Keys, Shape]]()
+    for keys, x in wanted.items():
+        is_frozen = name_of(keys) in names
+        folder = directory.frozen_folder(frozen["folder"]) if is_frozen else directory.folder(step)
+        parts.setdefault(folder, {})[keys] = x
+    arrays, failure = {}, None
+    try:
+        for folder, shapes in parts.items():
+            arrays |= _read_item(folder / "state", shapes)
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain ones too.
+        failure = error
+    failures = host.all_gather_object(failure and f"{type(failure).__name__}: {str(failure)[:300]}")
+    if ranks := [rank for rank, text in enumerate(failures) if text]:
+        where = f"on {name_ranks(ranks)}: " if len(failures) > 1 else ""
+        if "RESOURCE_EXHAUSTED" in (why := f"{where}{failures[ranks[0]]}") or "MemoryError" in why:
+            raise MemoryError(f"{directory.folder(step)} does not fit ({why})") from failure
+        raise directory.damaged(step, why) from failure
+    entries = {keys: manifest["leaves"][name_of(keys)] for keys in wanted}
+    flat = [keys for keys in wanted if name_of(keys) in manifest.get("flattened", ())]
+    sizes = {keys: math.prod(contents.parsed(entries[keys][0])[1]) for keys in flat}
+    sums = checksums.on_all_replicas(arrays, sizes)
+    changed = [k for k, own in sums.items() if entries[k][1] not in (None, own[0] if own else None)]
+    if changed:
+        raise directory.damaged(step, f"wrong checksum of {', '.join(map(name_of, changed[:8]))}")
+    return arrays
+
+
+def _read_item(path: Any, shapes: Mapping[Keys, Shape]) -> dict[Keys, jax.Array]:
+    """By the handler: a Checkpointer ends in a barrier, which a process that failed would miss."""
+
+    def how(x: Shape) -> ocp.ArrayRestoreArgs:
+        # Not strict, so that Orbax adds or drops padding. Types and checksums are compared anyway.
+        layout: Any = {"sharding": x.sharding, "global_shape": x.shape, "dtype": x.dtype}
+        return ocp.ArrayRestoreArgs(**layout, strict=False)
+
+    item = contents.nest(shapes)
+    args = ocp.args.PyTreeRestore(item, jax.tree.map(how, item), partial_restore=True)
+    with activity.working():
+        found = contents.flatten(ocp.PyTreeCheckpointHandler().restore(path, args=args))
+    for keys in shapes:
+        if not isinstance(found.get(keys), jax.Array):
+            raise KeyError(name_of(keys))
+    return {keys: found[keys] for keys in shapes}
+
+
+def _as_stored(x: Shape) -> Shape:
+    return jax.eval_shape(jax.random.key_data, x).update(sharding=x.sharding) if is_key(x) else x
+
+
+def _as_used(like: Shape, array: jax.Array | None) -> jax.Array:
+    """The inverse. An empty array is not stored."""
+    if array is None:
+        data = _as_stored(like)
+        own = np.zeros(data.sharding.shard_shape(data.shape), data.dtype)
+        array = jax.make_array_from_callback(data.shape, data.sharding, lambda _: own)
+    return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
+
+
+def _misfits(wrong: list[tuple[str, str, str]]) -> str:
+    return listing(f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong)
+
+
+def load_state(
+    directory: Directory, step: int, manifest: Manifest, like: TrainState, compression: PyTree
+) -> TrainState:
+    """`like` holds shapes. `compression` is used if the checkpoint has no state of a reducer."""
+    mesh, saved = mesh_of(like), contents.without_retired(like.params, manifest)
+    if is_fresh := not (contents.saved_types(manifest, "compression") or is_abstract(compression)):
+        like = dataclasses.replace(like, compression=None)
+    on_disk = contents.keys_on_disk(like, manifest["format"])
+    leaves = {on_disk[keys]: x for keys, x in contents.flatten(like).items()}
+    errors = {own: name_of(own) for keys, own in on_disk.items() if error_feedback.is_error(keys)}
+    sides = saved, contents.types(leaves)
+    if wrong := differences(*(error_feedback.for_any_devices(x, errors.values()) for x in sides)):
+        raise ValueError(
+            f"the checkpoint {directory.folder(step)} does not fit this state:{_misfits(wrong)}"
+            "Build the same model and optimizer. To start a new run from its parameters, use "
+            "dpjax.load_params and another directory."
+        )
+    flattened = set(manifest.get("flattened", ()))
+
+    def to_read(keys: Keys, x: Any) -> Shape:
+        dtype, size = contents.array_of(x).dtype, math.prod(x.shape)
+        if keys in errors:
+            return error_feedback.as_saved(saved[name_of(keys)], x)
+        if is_shard(x) == (name_of(keys) in flattened):
+            return _as_stored(contents.array_of(x))
+        if is_shard(x):
+            return Shape(x.shape, dtype, sharding=replicated(mesh))
+        return Shape((size + -size % mesh.size,), dtype, sharding=by_rows(mesh))
+
+    def to_use(keys: Keys, x: Any) -> jax.Array:
+        target, array = contents.array_of(x), arrays.pop(keys, None)
+        if array is None or (keys not in errors and is_shard(x) == (name_of(keys) in flattened)):
+            return _as_used(target, array)
+        if keys in errors:
+            return error_feedback.for_mesh(array, mesh)
+        with using(mesh):
+            return _reshaper(target.shape, is_shard(x), target.sharding)(array)
+
+    wanted = {keys: to_read(keys, x) for keys, x in leaves.items() if math.prod(x.shape)}
+    arrays = _read(directory, step, manifest, wanted)
+    state = jax.tree.structure(like).unflatten(to_use(*item) for item in leaves.items())
+    return dataclasses.replace(state, compression=compression) if is_fresh else state
+
+
+@functools.cache
+def _reshaper(shape: tuple[int, ...], flattens: bool, sharding: Any) -> Any:
+    """Between a leaf's own shape and its flattened, padded form."""
+    compiled = jax.jit(out_shardings=sharding)
+    return compiled(lambda x: flat_padded(x, *shape) if flattens else in_shape(x, shape))
+
+
+def load_params(
+    directory: str | os.PathLike[str], like: PyTree, *, step: Step = None, strict: bool = True
+) -> PyTree:
+    """A checkpoint's parameters alone, for inference or a warm start. Every process calls it.
+
+    Args:
+        directory: That of a `Checkpoints`.
+        like: Parameters or `ShapeDtypeStruct`s, whose structure, shardings and floating-point
+            dtypes the result takes. A shape without a sharding is replicated.
+        step: A number or "best". By default the newest.
+        strict: Whether the checkpoint must have exactly these leaves, in these shapes. Otherwise
+            one that it lacks keeps its value in `like`, and a warning lists what differs.
+
+    Example:
+        >>> init, _ = dpjax.make_train_step(lambda w, x: w["a"] * x, optax.adam(0.1))
+        >>> dpjax.Checkpoints("run").save(init({"a": 3.0}))
+        >>> float(dpjax.load_params("run", {"a": jnp.zeros(())})["a"])
+        3.0
+    """
+    found: dict[str, Any] = {}
+
+    def prepare() -> dict[str, str]:
+        if isinstance(like, TrainState):
+            raise TypeError("like is a TrainState. Pass its params, or use Checkpoints.restore.")
+        run = Directory(location.parsed(directory))
+        if not (steps := run.choices(checked_step(step), None)):
+            raise ValueError(f"{run} holds no checkpoint. Pass the directory of a Checkpoints.")
+        leaves = contents.flatten({"params": map_named(as_array, like, "like")})
+        found.update(run=run, step=steps[0], manifest=run.manifest(steps[0]), leaves=leaves)
+        terms = {"call": "load_params", "step": steps[0], "strict": check_flag("strict", strict)}
+        terms["checksum of the manifest"] = checksum(str(found["manifest"]["leaves"]))
+        return {name: str(x) for name, x in terms.items()} | contents.types(leaves)
+
+    agree(prepare, location.SHARED)
+    run, number, manifest, leaves = (found[x] for x in ("run", "step", "manifest", "leaves"))
+    saved = contents.saved_types(manifest, "params")
+    fitting = {
+        keys: Shape(x.shape, dtype, sharding=_sharding_for(x))
+        for keys, x in leaves.items()
+        if (dtype := _saved_dtype(saved.get(name_of(keys)), x)) is not None
+    }
+    if wrong := differences(saved, contents.types(leaves | fitting)):
+        start = (
+            f"the checkpoint {run.folder(number)} does not fit these parameters:{_misfits(wrong)}"
+        )
+        if not fitting:
+            raise ValueError(
+                f"{start}No leaf matches. Pass like with the structure of state.params."
+            )
+        if strict:
+            raise ValueError(f"{start}Pass strict=False to load the others.")
+        if is_abstract([x for keys, x in leaves.items() if keys not in fitting]):
+            raise ValueError(f"{start}These need values in like, and not only shapes.")
+        warnings.warn(f"{start}The others are loaded, and these keep their values.", stacklevel=2)
+    arrays = _read(run, number, manifest, {k: _as_stored(x) for k, x in fitting.items() if x.size})
+
+    def one(keys: Keys, given: Any) -> Any:
+        if keys not in fitting:
+            return given
+        x, dtype = _as_used(fitting[keys], arrays.pop(keys, None)), leaves[keys].dtype
+        x = x if x.dtype == dtype else x.astype(dtype)
+        return np.array(x) if isinstance(leaves[keys], np.ndarray) else x
+
+    return jax.tree.structure(like).unflatten(map(one, leaves, jax.tree.leaves(like)))
+
+
+def _sharding_for(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return SingleDeviceSharding(jax.local_devices()[0])
+    if not _has_devices(x):
+        return replicated(data_mesh(None))
+    return x.sharding
+
+
+def _saved_dtype(kind: str | None, like: Any) -> Any:
+    """That of a saved leaf which can take the place of `like`, or else None."""
+    if kind is None:
+        return None
+    name, shape = contents.parsed(kind)
+    if shape != like.shape:
+        return None
+    if name == str(like.dtype):
+        return like.dtype
+    return jnp.dtype(name) if is_floating(like) and "float" in name else None

@@ -1,0 +1,94 @@
+"""From what a user passes to a directory that all processes are known to share."""
+
+import contextlib
+import os
+import pathlib
+import re
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from etils import epath
+
+from dpjax import host
+from dpjax._core.trees import listing
+from dpjax._host.exchange import agree, exchange
+from dpjax._host.objects import decode, encode
+from dpjax._launch.faults import name_ranks
+from dpjax._runtime import activity
+from dpjax._runtime.world import init
+
+_T = TypeVar("_T")
+SHARED = "Every process must pass the same state, and a directory that all hosts share."
+_PROBE_SECONDS = 5.0  # For a network file system to show a new file.
+# `pathlib` leaves only one slash after a scheme.
+_URL = re.compile(r"(gs|gcs|s3|s3a|az|abfs|hf|hdfs|https?|file):/+(.*)", re.IGNORECASE | re.DOTALL)
+
+
+def parsed(directory: str | os.PathLike[str]) -> epath.Path:
+    text = os.fspath(directory)
+    url = _URL.fullmatch(text.strip())
+    if url and url[1].lower() == "gs" and url[2]:
+        return epath.Path(f"gs://{url[2]}")
+    if url or "://" in text or not text.strip():
+        raise ValueError(
+            f"directory={directory!r} is not valid. Pass a path on a file system, or gs://bucket/"
+            "folder. Orbax writes to no other store, so mount S3 as a file system that can rename."
+        )
+    return epath.Path(pathlib.Path(text).expanduser().resolve())
+
+
+def is_bucket(path: epath.Path) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def names_in(path: epath.Path) -> list[str]:
+    if is_bucket(path):
+        import fsspec
+
+        # It remembers listings, and other processes and TensorStore write behind its back.
+        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
+    return [x.name for x in path.iterdir()] if path.is_dir() else []
+
+
+def on_main(call: str, fn: Callable[[], _T]) -> _T:
+    """What `fn` returns on process 0, or its error, on every process."""
+
+    def prepare() -> tuple[dict[str, str], Any]:
+        with activity.working():
+            return {"call": call}, encode(fn() if init().is_main else None)
+
+    return decode(exchange(prepare)[0]) if init().size > 1 else fn()
+
+
+def require_shared(path: epath.Path) -> None:
+    """Process 0 leaves a file in the directory, and the others look for it."""
+    if init().size == 1:
+        return
+
+    def leave() -> str | None:
+        with contextlib.suppress(OSError):
+            path.mkdir(parents=True, exist_ok=True)
+            (path / (name := f".dpjax-{uuid.uuid4().hex}")).write_text("")
+            return name
+        return None
+
+    if (name := on_main("Checkpoints", leave)) is None:
+        # It may only be read from, and for that equal copies will do.
+        return agree(lambda: {"directory": str(path)}, SHARED)
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while not (seen := (path / name).exists()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    views = host.all_gather_object((str(path), seen))
+    on_main("Checkpoints", (path / name).unlink)
+    if all(seen for _, seen in views):
+        return None
+    lines = []
+    for view in dict.fromkeys(views):
+        ranks = name_ranks([rank for rank, own in enumerate(views) if own == view])
+        lines.append(f"{view[0]} on {ranks}" + ("" if view[1] else ", without rank 0's files"))
+    raise ValueError(
+        f"the processes do not share one directory:{listing(lines)}"
+        "Pass the same path everywhere, on a disk that all hosts share or in a gs:// bucket."
+    )

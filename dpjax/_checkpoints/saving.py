@@ -1,0 +1,142 @@
+"""Turning a state into a manifest and arrays, and handing those to Orbax."""
+
+import glob
+import hashlib
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from dpjax._checkpoints import checksums
+from dpjax._checkpoints import format as contents
+from dpjax._checkpoints.format import Keys, Manifest, name_of
+from dpjax._collectives.shards import is_shard
+from dpjax._core.state import TrainState
+from dpjax._core.trees import by_path, listing
+from dpjax._runtime import activity
+from dpjax._step.layout import latest_layout
+
+_WRITE_SECONDS = 24 * 3600
+
+
+class Snapshot(NamedTuple):
+    manifest: Manifest
+    arrays: dict[Keys, jax.Array]
+    frozen: dict[Keys, jax.Array]
+
+
+def snapshot(state: TrainState) -> Snapshot:
+    leaves = contents.flatten(state)
+    arrays, kinds = contents.stored(leaves), contents.types(leaves)
+    sizes = {keys: math.prod(x.shape) for keys, x in leaves.items() if is_shard(x)}
+    paths = latest_layout(state).frozen
+    params = zip(contents.flatten({"params": state.params}), by_path(state.params), strict=True)
+    frozen = [keys for keys, path in params if path in paths and keys in arrays]
+    sums = checksums.on_all_replicas(arrays, sizes, frozen)
+    if unequal := [name_of(keys) for keys, own in sums.items() if own is None]:
+        warnings.warn(
+            f"these leaves differ between devices that should hold equal copies:{listing(unequal)}"
+            "They are saved, in parts from each copy, with no checksum. Unless you wrote different "
+            "values into them, a device may be faulty.",
+            stacklevel=4,
+        )
+    totals = {name_of(keys): own[0] for keys, own in sums.items() if own}
+    entries = {name: [kind, totals.get(name)] for name, kind in kinds.items()}
+    manifest: Manifest = {"format": contents.FORMAT, "leaves": entries}
+    if sizes:
+        manifest["flattened"] = list(map(name_of, sizes))
+    if frozen := [keys for keys in frozen if sums[keys]]:
+        text = json.dumps([[keys, kinds[name_of(keys)], sums[keys]] for keys in frozen])
+        folder = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        manifest["frozen"] = {"folder": folder, "leaves": list(map(name_of, frozen))}
+    apart = {keys: arrays.pop(keys) for keys in frozen}
+    return Snapshot(manifest, arrays, apart)
+
+
+def checked_score(score: Any) -> dict[str, float]:
+    """As a part of a manifest. A score that is not finite counts as none."""
+    if score is None:
+        return {}
+    if isinstance(score, str | bytes) or not hasattr(score, "__float__") or jnp.ndim(score):
+        raise TypeError(f"score is {score!r}. Pass one number.")
+    return {"score": float(score)} if math.isfinite(score) else {}
+
+
+def as_json(value: Any, name: str) -> Any:
+    """A copy of `value` that comes back from JSON as it is, with arrays and tuples as lists."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: as_json(x, f"{name}[{key!r}]") for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(x, f"{name}[{i}]") for i, x in enumerate(value)]
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist(), name)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(
+        f"{name} is {value!r}, which JSON cannot hold. Use numbers, text, lists, and dicts whose "
+        "keys are text."
+    )
+
+
+class Writer:
+    """Not Orbax's CheckpointManager: when one process fails to write, all hang in it."""
+
+    def __init__(self, directory: epath.Path) -> None:
+        self._directory = directory
+        self._orbax: ocp.AsyncCheckpointer | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._orbax is not None
+
+    def write_frozen(self, folder: epath.Path, arrays: Mapping[Keys, jax.Array]) -> None:
+        """Waits, since a checkpoint must not appear before these do."""
+        self._start(folder, force=True, state=ocp.args.StandardSave(contents.nest(arrays)))
+        self.wait()
+
+    def start(self, folder: epath.Path, arrays: dict[Keys, jax.Array], manifest: Manifest) -> None:
+        if next(iter(arrays["step",].devices())).platform == "cpu":
+            arrays = jax.tree.map(jnp.copy, arrays)  # Orbax would read memory that a step reuses.
+        state = ocp.args.StandardSave(contents.nest(arrays))
+        self._start(folder, force=False, state=state, manifest=ocp.args.JsonSave(manifest))
+
+    def _start(self, folder: epath.Path, force: bool, **items: Any) -> None:
+        with activity.working():
+            self._orbax = self._orbax or self._checkpointer()
+            self._orbax.save(folder, args=ocp.args.Composite(**items), force=force)
+
+    def _checkpointer(self) -> ocp.AsyncCheckpointer:
+        # To merge what the processes wrote, Orbax reads the path as a pattern. With "[64,64]" in
+        # it, it finds nothing and leaves an unreadable checkpoint. A folder for each array works.
+        merged = glob.escape(str(self._directory)) == str(self._directory)
+        registry = ocp.handlers.create_default_handler_registry(
+            state=ocp.StandardCheckpointHandler(use_ocdbt=merged),
+            manifest=ocp.JsonCheckpointHandler(),
+        )
+        handler = ocp.CompositeCheckpointHandler(handler_registry=registry)
+        return ocp.AsyncCheckpointer(handler, timeout_secs=_WRITE_SECONDS)
+
+    def wait(self) -> None:
+        # Only this process raises. The others may be blocked inside Orbax, and could not agree.
+        try:
+            with activity.working():
+                if self._orbax:
+                    self._orbax.wait_until_finished()
+        except Exception as error:
+            self._orbax = None
+            raise OSError(
+                f"a checkpoint could not be written to {self._directory}, and the earlier ones "
+                f"remain. Check its free space and permissions. ({str(error)[:300]})"
+            ) from error
+
+    def close(self) -> None:
+        self.wait()
+        if self._orbax:
+            self._orbax.close()
+            self._orbax = None

@@ -1,0 +1,98 @@
+"""Reading this process's own loader, so that no batch is lost between the loader and the step.
+
+| The loader                    | Is read                                               |
+| ----------------------------- | ----------------------------------------------------- |
+| Has a state that can be saved | On demand, so that its state is never ahead           |
+| Starts afresh in each loop    | Ahead. A new loop waits for the last one's reads.     |
+| Is a generator                | Ahead. Its next reader gets what is left over.        |
+| Is another iterator           | On demand, since it may be reset without our knowing. |
+"""
+
+import contextlib
+import functools
+import inspect
+import pickle
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent import futures
+from typing import Any
+
+from dpjax._core.trees import PyTree
+from dpjax._data.prefetch import ReadAhead, Reads
+from dpjax._data.rows import own_rows
+
+_METHODS = {"state_dict": "load_state_dict", "get_state": "set_state"}  # PyTorch's, and Grain's.
+_generators = weakref.WeakKeyDictionary[Any, ReadAhead]()
+_latest_reads = weakref.WeakKeyDictionary[Any, Reads]()
+
+
+def _getter(holder: Any) -> str | None:
+    pairs = _METHODS.items()
+    return next((get for get, put in pairs if hasattr(holder, get) and hasattr(holder, put)), None)
+
+
+def _next_rows(iterator: Iterator[PyTree]) -> PyTree | None:
+    try:
+        batch = next(iterator)  # Not a loop, whose `iter` would reset some iterators.
+    except StopIteration:
+        return None
+    return own_rows(batch)
+
+
+class Loader:
+    """One pass at a time over an iterable."""
+
+    def __init__(self, iterable: Iterable[PyTree]) -> None:
+        self._iterable = iterable
+        self.rewind()
+
+    def rewind(self, epoch: int | None = None) -> None:
+        self._iterator: Iterator[PyTree] | None = None
+        self._ahead: ReadAhead | None = None
+        self._has_ended = False
+        if epoch is not None and hasattr(self._iterable, "set_epoch"):
+            self._iterable.set_epoch(epoch)
+
+    def read(self) -> PyTree | None:
+        """The next batch's rows, or None from the end of the pass on."""
+        if self._has_ended:
+            return None
+        read = functools.partial(_next_rows, self._started())
+        rows = self._ahead.next(read) if self._ahead else read()
+        self._has_ended = rows is None
+        return rows
+
+    def state(self) -> bytes:
+        holder, getter = self._holder()
+        return pickle.dumps(getattr(holder, getter)())
+
+    def set_state(self, state: bytes) -> None:
+        holder, getter = self._holder()
+        getattr(holder, _METHODS[getter])(pickle.loads(state))
+
+    def _holder(self) -> tuple[Any, str]:
+        holder = self._iterable if _getter(self._iterable) else self._started()
+        if getter := _getter(holder):
+            return holder, getter
+        raise TypeError(
+            f"the position of a {type(self._iterable).__name__} cannot be saved, as it has no "
+            "state_dict or get_state. Give shard_batches a Grain loader or torchdata's "
+            "StatefulDataLoader itself, or use dpjax.batches."
+        )
+
+    def _started(self) -> Iterator[PyTree]:
+        """In the caller's thread, so that the loader's worker processes fork from that one."""
+        iterable = self._iterable
+        if self._iterator is not None:
+            return self._iterator
+        # A DataLoader with persistent workers resets the iterator that an earlier loop still reads.
+        with contextlib.suppress(TypeError):  # A list has no weak references, and needs none.
+            futures.wait([x for x in _latest_reads.get(iterable, ()) if not x.cancelled()])
+        self._iterator = iter(iterable)
+        if inspect.isgenerator(iterable):
+            self._ahead = _generators[iterable] = _generators.get(iterable) or ReadAhead()
+        elif not (self._iterator is iterable or _getter(iterable) or _getter(self._iterator)):
+            self._ahead = ReadAhead()
+            with contextlib.suppress(TypeError):
+                _latest_reads[iterable] = self._ahead.reads
+        return self._iterator
