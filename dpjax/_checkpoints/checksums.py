@@ -51,7 +51,7 @@ def sums(
     def one(x: jax.Array, size: int | None, has_fingerprint: bool) -> jax.Array:
         words, places = _words(x, size)
         # Odd weights, so that a change in any one word changes the sum.
-        terms = [words * (2 * places + 1), np.uint32(0), np.uint32(0)]
+        terms: list[Any] = [words * (2 * places + 1), np.uint32(0), np.uint32(0)]
         if has_fingerprint:
             first = _mixed(words ^ (places * np.uint32(0x9E3779B1)))
             terms[1:] = first, _mixed(first + places)

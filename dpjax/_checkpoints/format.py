@@ -1,18 +1,19 @@
 """What a checkpoint holds.
 
 Format 2: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
-Random keys are stored as their data, and empty arrays not at all. Sharded arrays are stored in their
-whole shapes. A reducer's state is under its parameter's keys, as in
+Random keys are stored as their data, and empty arrays not at all. Sharded arrays are stored in
+their whole shapes. A reducer's state is under its parameter's keys, as in
 "compression/dense/kernel/error", with one error for each device that saved.
 
-The JSON item `manifest` has these keys, of which all but the first two may be missing. A *name* is a
-leaf's keys, as in "params/dense/kernel".
+The JSON item `manifest` has these keys, of which all but the first two may be missing. A *name* is
+a leaf's keys, as in "params/dense/kernel".
 
 | Key | Value |
 | --- | --- |
 | `format` | 2 |
 | `leaves` | `{name: [type, checksum]}`. The checksum is null if the replicas differed. |
 | `flattened` | The names of the optimizer's leaves that are stored flattened, with padding |
+| `as_bytes` | The names of the leaves whose bits are stored as uint8, one number in each |
 | `frozen` | `{"folder": f, "leaves": names}`: these are in `frozen/<f>/state`, beside the steps |
 | `score`, `best` | The arguments of those names |
 | `extra` | `Checkpoints.extra` |
@@ -23,10 +24,13 @@ Format 1 has only the first two, and other names for PowerSGD's state: "compress
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 
 from dpjax._collectives.shards import is_shard
 from dpjax._core.dtypes import is_key
@@ -37,6 +41,7 @@ from dpjax._loss.traces import overwritten
 FORMAT = 2
 Keys = tuple[str, ...]
 Manifest = dict[str, Any]
+_IN_TENSORSTORE = re.compile("bool|u?int8|int4|float8_e(4m3fn|4m3fnuz|4m3b11fnuz|5m2|5m2fnuz)")
 
 
 def name_of(keys: Keys) -> str:
@@ -102,6 +107,18 @@ def array_of(leaf: Any) -> Any:
 def stored(leaves: Mapping[Keys, Any]) -> dict[Keys, jax.Array]:
     arrays = {keys: array_of(x) for keys, x in leaves.items()}
     return {k: jax.random.key_data(x) if is_key(x) else x for k, x in arrays.items() if x.size}
+
+
+def needs_bytes(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 1 and not _IN_TENSORSTORE.fullmatch(dtype.name)
+
+
+def to_bytes(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}").astype(np.uint8)
+
+
+def from_bytes(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
 
 
 def nest(leaves: Mapping[Keys, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 
 from dpjax import host
 from dpjax._checkpoints import checksums, error_feedback, location
@@ -75,12 +75,13 @@ def _read(
 ) -> dict[Keys, jax.Array]:
     """Checked arrays. Each process reads its own shards, and all raise if any finds damage."""
     frozen = manifest.get("frozen", {"leaves": [], "folder": ""})
+    as_bytes = {keys for keys in wanted if name_of(keys) in manifest.get("as_bytes", ())}
     names, parts = set(frozen["leaves"]), dict[Any, dict[Keys, Shape]]()
     for keys, x in wanted.items():
         is_frozen = name_of(keys) in names
         folder = directory.frozen_folder(frozen["folder"]) if is_frozen else directory.folder(step)
-        parts.setdefault(folder, {})[keys] = x
-    arrays, failure = {}, None
+        parts.setdefault(folder, {})[keys] = x.update(dtype=np.uint8) if keys in as_bytes else x
+    arrays, failure = dict[Keys, jax.Array](), None
     try:
         for folder, shapes in parts.items():
             arrays |= _read_item(folder / "state", shapes)
@@ -99,7 +100,7 @@ def _read(
     changed = [k for k, own in sums.items() if entries[k][1] not in (None, own[0] if own else None)]
     if changed:
         raise directory.damaged(step, f"wrong checksum of {', '.join(map(name_of, changed[:8]))}")
-    return arrays
+    return arrays | {k: contents.from_bytes(arrays[k], wanted[k].dtype) for k in as_bytes}
 
 
 def _read_item(path: Any, shapes: Mapping[Keys, Shape]) -> dict[Keys, jax.Array]:
@@ -256,7 +257,7 @@ def load_params(
 
 def _sharding_for(x: Any) -> Any:
     if isinstance(x, np.ndarray):
-        return SingleDeviceSharding(jax.local_devices()[0])
+        return replicated(Mesh(jax.local_devices()[:1], ("host",)))
     if not _has_devices(x):
         return replicated(data_mesh(None))
     return x.sharding

@@ -240,7 +240,7 @@ class Checkpoints:
         def make_room() -> tuple[bool, bool]:
             """Whether the state, and whether its frozen leaves, have been written before."""
             if self._owner.repeats(step, manifest):
-                old = {"extra": {}} | self._directory.manifest(step)
+                old: contents.Manifest = {"extra": {}} | self._directory.manifest(step)
                 if old | notes != old:
                     self._directory.replace_manifest(step, old | notes)
                 return True, True

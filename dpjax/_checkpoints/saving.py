@@ -34,6 +34,8 @@ class Snapshot(NamedTuple):
 def snapshot(state: TrainState) -> Snapshot:
     leaves = contents.flatten(state)
     arrays, kinds = contents.stored(leaves), contents.types(leaves)
+    as_bytes = [keys for keys, x in arrays.items() if contents.needs_bytes(x.dtype)]
+    arrays |= {keys: contents.to_bytes(arrays[keys]) for keys in as_bytes}
     sizes = {keys: math.prod(x.shape) for keys, x in leaves.items() if is_shard(x)}
     paths = latest_layout(state).frozen
     params = zip(contents.flatten({"params": state.params}), by_path(state.params), strict=True)
@@ -49,6 +51,8 @@ def snapshot(state: TrainState) -> Snapshot:
     totals = {name_of(keys): own[0] for keys, own in sums.items() if own}
     entries = {name: [kind, totals.get(name)] for name, kind in kinds.items()}
     manifest: Manifest = {"format": contents.FORMAT, "leaves": entries}
+    if as_bytes:
+        manifest["as_bytes"] = list(map(name_of, as_bytes))
     if sizes:
         manifest["flattened"] = list(map(name_of, sizes))
     if frozen := [keys for keys in frozen if sums[keys]]:

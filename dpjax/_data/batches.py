@@ -77,6 +77,7 @@ class Batches(positions.Stream):
         self._rows_at = _row_reader(read, epochs, np.repeat(owners(mesh), self._per_device))
         self._cursor = positions.Cursor(start, {"rows": epochs.rows, "size": epochs.batch_size})
         self._like: PyTree = None
+        self._begun: Iterator[Batch] | None = None
         self._begin_at(start)
 
     def __len__(self) -> int:
@@ -93,7 +94,7 @@ class Batches(positions.Stream):
     def _begin_at(self, position: _Position) -> None:
         """For the next loop."""
         self._next_start = position
-        self._begun: Iterator[Batch] | None = None
+        self._begun = None
         self._cursor.move_to(position)
         if self._like is None and (first := next(self._epochs.following(position), None)):
             self._like = _agree_on_rows(lambda: self._rows_at(first))

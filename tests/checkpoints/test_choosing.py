@@ -39,7 +39,7 @@ def state_of(params, step=0, seed=0, optimizer=None, devices=4, **options):
 @pytest.mark.parametrize(("best", "kept"), [("max", 2), ("min", 3)])
 def test_the_best_is_kept_also_after_a_restart(folder, best, kept):
     with dpjax.Checkpoints(folder, keep=1, best=best) as checkpoints:
-        for step, score in enumerate([np.nan, 0.5, jnp.float32(0.9), 0.1, 0.9], start=0):
+        for step, score in enumerate([np.nan, 0.5, jnp.float32(0.75), 0.1, 0.75]):
             checkpoints.save(state_of(float(step), step))
             checkpoints.save(state_of(float(step), step), score=score)
         assert checkpoints.steps() == [kept, 4]

@@ -1,4 +1,4 @@
-"""Checkpoints in gs://, against Google's emulator, in a namespace whose only link is loopback."""
+"""Checkpoints in gs://, against an emulator, in a namespace whose only link is loopback."""
 
 import sys
 
@@ -25,13 +25,12 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 SERVER = """
-    import subprocess, sys, threading, requests, testbench.rest_server, werkzeug.serving, logging
-    logging.disable(logging.INFO)
-    server = werkzeug.serving.make_server("127.0.0.1", 9000, testbench.rest_server._run(), True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    url = "http://127.0.0.1:9000/storage/v1/b?project=test"
-    requests.post(url, json={"name": "bucket"}).raise_for_status()
-    sys.exit(subprocess.call(sys.argv[1:]))
+    import subprocess, sys
+    from gcp_storage_emulator.server import create_server
+
+    with create_server("127.0.0.1", 9000, in_memory=True, default_bucket="bucket"):
+        status = subprocess.call(sys.argv[1:])
+    sys.exit(status)
 """
 SCRIPT = """
     import dpjax, numpy as np, optax, pathlib, warnings
@@ -69,11 +68,11 @@ SCRIPT = """
 @pytest.mark.newest
 def test_two_processes_save_resume_and_tidy(tmp_path):
     need("ip", root=True)
-    pytest.importorskip("testbench")
+    pytest.importorskip("gcp_storage_emulator")
     files = write(tmp_path, SERVER, "server.py"), write(tmp_path, SCRIPT)
     isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     job = [*DPJAX, "run", "-n", 2, files[1]]
     process = start(*isolated, sys.executable, files[0], *job, cwd=tmp_path, **ENVIRONMENT)
-    status, output = finish(process)
+    status, output = finish(process, timeout=90)
     assert status == 0 and output.count("all is well") == 2, output
     assert not (tmp_path / "gs:").exists()
