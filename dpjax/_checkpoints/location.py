@@ -43,13 +43,21 @@ def is_bucket(path: epath.Path) -> bool:
     return os.fspath(path).startswith("gs://")
 
 
-def names_in(path: epath.Path) -> list[str]:
+def _forget_listings(path: epath.Path) -> None:
+    """gcsfs answers from earlier ones, while other processes and TensorStore write on."""
     if is_bucket(path):
         import fsspec
 
-        # It remembers listings, and other processes and TensorStore write behind its back.
-        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
-    return [x.name for x in path.iterdir()] if path.is_dir() else []
+        fsspec.filesystem(
+            "gcs", finalize_on_close=True
+        ).invalidate_cache()  # The one that epath has.
+
+
+def names_in(path: epath.Path) -> list[str]:
+    _forget_listings(path)
+    names = [x.name for x in path.iterdir()] if path.is_dir() else []
+    _forget_listings(path)
+    return names
 
 
 def on_main(call: str, fn: Callable[[], _T]) -> _T:
@@ -80,6 +88,7 @@ def require_shared(path: epath.Path) -> None:
     deadline = time.monotonic() + _PROBE_SECONDS
     while not (seen := (path / name).exists()) and time.monotonic() < deadline:
         time.sleep(0.1)
+        _forget_listings(path)
     views = host.all_gather_object((str(path), seen))
     on_main("Checkpoints", (path / name).unlink)
     if all(seen for _, seen in views):
