@@ -1,6 +1,7 @@
 """Flax NNX models in a step, and cross-device layers for them."""
 
 import dataclasses
+import difflib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,10 @@ from flax import nnx
 
 from dpjax import _batch_norm
 from dpjax._core.dtypes import is_inexact, is_key
-from dpjax._core.filters import FROZEN
+from dpjax._core.filters import FROZEN, slash_names
 from dpjax._core.placement import stored_shards
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree, by_path
+from dpjax._core.trees import PyTree, by_path, listing
 from dpjax._execute.replicate import refuse_donated
 from dpjax._loss.types import Context, Output, call
 
@@ -39,14 +40,22 @@ def split(
         >>> state, _ = step(init(params, model_state=model_state), np.ones((4, 2)))
     """
     # A filter by path would match batch statistics too, so only a type adds to the parameters.
-    types = [x for x in (wrt if isinstance(wrt, list | tuple) else [wrt]) if isinstance(x, type)]
+    types = [x for x in _alternatives(wrt) if isinstance(x, type)]
     graph, *variables = nnx.split(model, (nnx.Param, *types), nnx.RngState, ...)
     # Mapping makes new Variable objects, so later changes to `model` do not reach these.
     params, streams, model_state = jax.tree.map(lambda x: x, variables)
     carried = {path for path, _ in nnx.to_flat_state(model_state)}
     frozen = by_path(nnx.split_state(params, wrt, ...)[1])
-    if frozen and len(frozen) == len(by_path(params)):
-        raise ValueError(f"wrt={wrt!r} matches no parameter of the model.")
+    for own in _alternatives(wrt) if frozen else ():
+        # A list of types may well name one that this model lacks. A path is more likely a typo.
+        is_idle = not isinstance(own, type) and not by_path(nnx.filter_state(params, own))
+        if is_idle or len(frozen) == len(by_path(params)):
+            names = list(slash_names(params).values())
+            near = difflib.get_close_matches(str(getattr(own, "key", own)), names, 5, 0)
+            raise ValueError(
+                f"wrt has {own!r}, which matches no parameter. The nearest paths are:"
+                f"{listing(near)}Filter by one of their keys, or by a type such as nnx.LoRAParam."
+            )
     floats = [path for path, x in frozen.items() if is_inexact(jax.typeof(x))]
     watched = min(floats, key=lambda path: jax.typeof(frozen[path]).size, default=None)
 
@@ -71,6 +80,13 @@ def split(
 
     setattr(loss_fn, FROZEN, frozenset(frozen))
     return loss_fn, params, model_state
+
+
+def _alternatives(wrt: Any) -> list[Any]:
+    wrt = wrt.predicates if isinstance(wrt, nnx.Any) else wrt
+    if isinstance(wrt, list | tuple):
+        return [x for own in wrt for x in _alternatives(own)]
+    return [wrt.type if isinstance(wrt, nnx.OfType) else wrt]
 
 
 @jax.custom_jvp

@@ -25,7 +25,7 @@ class Damaged(ValueError):
     """A checkpoint cannot be read, or does not hold what was written."""
 
     def __init__(self, summary: str) -> None:
-        advice = "To resume from the one before, move it away or pass skip_damaged=True."
+        advice = "To take the one before, move it away or give restore skip_damaged=True."
         super().__init__(f"{summary}. {advice}")
         self.summary = summary
 
@@ -97,7 +97,12 @@ class Directory:
         if step is None:
             return numbers[::-1]
         if step == "best":
-            if not (ranked := _ranked(self.manifests(), best)):
+            manifests = self.manifests()
+            since = manifests[max(manifests)].get("since", 0) if manifests else 0
+            # One whose score cannot be read may be the best, so it must not be passed in silence.
+            ranked = [x for x in self.steps() if x not in manifests and x >= since]
+            ranked += [x for x in _ranked(manifests, best) if x >= since]
+            if not ranked:
                 raise ValueError(
                     f"{self} has no best checkpoint. Open it with best='min' or best='max', and "
                     "pass a score to save."

@@ -17,6 +17,7 @@ a leaf's keys, as in "params/dense/kernel".
 | `frozen` | `{"folder": f, "leaves": names}`: these are in `frozen/<f>/state`, beside the steps |
 | `score`, `best` | The arguments of those names |
 | `extra` | `Checkpoints.extra` |
+| `since` | The directory's checkpoints before this step are another run's |
 | `data`, `feeding` | The data's position, and how batches were padded. See `_data/positions.py`. |
 
 Format 1 has only the first two, and other names for PowerSGD's state: "compression/errors/3" and

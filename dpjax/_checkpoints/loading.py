@@ -139,11 +139,11 @@ def _misfits(wrong: list[tuple[str, str, str]]) -> str:
 
 
 def load_state(
-    directory: Directory, step: int, manifest: Manifest, like: TrainState, compression: PyTree
+    directory: Directory, step: int, manifest: Manifest, like: TrainState, reducers: PyTree
 ) -> TrainState:
-    """`like` holds shapes. `compression` is used if the checkpoint has no state of a reducer."""
+    """`like` holds shapes. `reducers` is their state, for a checkpoint that has none."""
     mesh, saved = mesh_of(like), contents.without_retired(like.params, manifest)
-    if is_fresh := not (contents.saved_types(manifest, "compression") or is_abstract(compression)):
+    if is_fresh := not (contents.saved_types(manifest, "compression") or is_abstract(reducers)):
         like = dataclasses.replace(like, compression=None)
     on_disk = contents.keys_on_disk(like, manifest["format"])
     leaves = {on_disk[keys]: x for keys, x in contents.flatten(like).items()}
@@ -179,7 +179,7 @@ def load_state(
     wanted = {keys: to_read(keys, x) for keys, x in leaves.items() if math.prod(x.shape)}
     arrays = _read(directory, step, manifest, wanted)
     state = jax.tree.structure(like).unflatten(to_use(*item) for item in leaves.items())
-    return dataclasses.replace(state, compression=compression) if is_fresh else state
+    return dataclasses.replace(state, compression=reducers) if is_fresh else state
 
 
 @functools.cache

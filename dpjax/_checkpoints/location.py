@@ -6,6 +6,7 @@ import pathlib
 import re
 import time
 import uuid
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -48,9 +49,8 @@ def _forget_listings(path: epath.Path) -> None:
     if is_bucket(path):
         import fsspec
 
-        fsspec.filesystem(
-            "gcs", finalize_on_close=True
-        ).invalidate_cache()  # The one that epath has.
+        # With these arguments, fsspec returns the instance that epath uses.
+        fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
 
 
 def names_in(path: epath.Path) -> list[str]:
@@ -70,10 +70,13 @@ def on_main(call: str, fn: Callable[[], _T]) -> _T:
     return decode(exchange(prepare)[0]) if init().size > 1 else fn()
 
 
-def require_shared(path: epath.Path) -> None:
-    """Process 0 leaves a file in the directory, and the others look for it."""
+def check_shared(path: epath.Path) -> str | None:
+    """Process 0 leaves a file in the directory, and the others look for it.
+
+    If each has its own copy of a run, they can restore. The result then says why they cannot save.
+    """
     if init().size == 1:
-        return
+        return None
 
     def leave() -> str | None:
         with contextlib.suppress(OSError):
@@ -84,7 +87,8 @@ def require_shared(path: epath.Path) -> None:
 
     if (name := on_main("Checkpoints", leave)) is None:
         # It may only be read from, and for that equal copies will do.
-        return agree(lambda: {"directory": str(path)}, SHARED)
+        agree(lambda: {"directory": str(path)}, SHARED)
+        return None
     deadline = time.monotonic() + _PROBE_SECONDS
     while not (seen := (path / name).exists()) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -97,7 +101,13 @@ def require_shared(path: epath.Path) -> None:
     for view in dict.fromkeys(views):
         ranks = name_ranks([rank for rank, own in enumerate(views) if own == view])
         lines.append(f"{view[0]} on {ranks}" + ("" if view[1] else ", without rank 0's files"))
-    raise ValueError(
+    problem = (
         f"the processes do not share one directory:{listing(lines)}"
-        "Pass the same path everywhere, on a disk that all hosts share or in a gs:// bucket."
+        "To save, pass the same path everywhere, on a disk that all hosts share or in a gs:// "
+        "bucket."
     )
+    steps = host.all_gather_object(set(filter(str.isdecimal, names_in(path))))
+    if not steps[0] or any(own != steps[0] for own in steps):
+        raise ValueError(problem)
+    warnings.warn(problem, stacklevel=3)
+    return problem

@@ -88,7 +88,7 @@ class Checkpoints:
 
         agree(check_path, location.SHARED)
         # First, since a network file system remembers for a while that a path did not exist.
-        location.require_shared(path := location.parsed(directory))
+        self._why_read_only = location.check_shared(path := location.parsed(directory))
         agree(prepare, location.SHARED)
         self._writer, self._owner = saving.Writer(path), Ownership(self._directory)
         self._trail = trails.Trail()
@@ -129,7 +129,7 @@ class Checkpoints:
         preemption.point(state, before_step=False)
 
     def steps(self) -> list[int]:
-        """Those that can be restored, oldest first. It waits for a save that is under way."""
+        """Those that have a checkpoint, oldest first. It waits for a save that is under way."""
         if self._off:
             return []
         self._writer.wait()
@@ -145,8 +145,8 @@ class Checkpoints:
             state: It may hold `ShapeDtypeStruct`s, as from `jax.eval_shape`. If nothing else refers
                 to it, as in `restore(init(params))`, it is freed before the checkpoint is read.
             step: A number or "best". One that is missing is an error. By default the newest.
-            skip_damaged: Whether to take the one before a damaged checkpoint, which is then moved
-                aside with a warning.
+            skip_damaged: Whether to take the one before a damaged checkpoint, or the next best. The
+                damaged one is then moved aside with a warning.
         """
         if self._off and step is not None:
             raise ValueError(f"step={step!r} cannot be restored, since the directory is None.")
@@ -163,9 +163,9 @@ class Checkpoints:
 
         self._agree("restore", choose)
         if choices:
-            like, compression = loading.outline(state), state.compression
+            like, reducers = loading.outline(state), state.compression
             del state  # So that there are never two.
-            state = self._load(choices, like, compression, skip_damaged)
+            state = self._load(choices, like, reducers, skip_damaged)
         elif loading.is_abstract(state):
             raise ValueError(
                 f"{self._directory} holds no checkpoint, and the state holds only shapes. Call "
@@ -178,14 +178,14 @@ class Checkpoints:
         return state
 
     def _load(
-        self, choices: list[int], like: TrainState, compression: Any, skip_damaged: bool
+        self, choices: list[int], like: TrainState, reducers: Any, skip_damaged: bool
     ) -> TrainState:
         """The first of `choices` that is whole. If none is, all stay where they are."""
         damage: dict[int, str] = {}
         for step in choices:
             try:
                 manifest = self._manifest(step)
-                state = loading.load_state(self._directory, step, manifest, like, compression)
+                state = loading.load_state(self._directory, step, manifest, like, reducers)
                 break
             except Damaged as error:
                 if not skip_damaged:
@@ -218,6 +218,8 @@ class Checkpoints:
         return found
 
     def _save(self, state: TrainState, score: Any = None, before_step: bool = False) -> None:
+        if self._why_read_only:
+            raise ValueError(self._why_read_only)
         key, state = getattr(state, "key", None), self._checked(state)
         notes: contents.Manifest = {"best": self._best} if self._best else {}
 
@@ -237,17 +239,25 @@ class Checkpoints:
         step, (manifest, arrays, frozen) = int(state.step), saving.snapshot(state)
         manifest |= notes | {"feeding": positions.stored_feeding(key, mesh_of(state).size)}
 
-        def make_room() -> tuple[bool, bool]:
-            """Whether the state, and whether its frozen leaves, have been written before."""
+        def make_room() -> tuple[bool, bool, int | None]:
+            """Whether the state and its frozen leaves are there, and the run's first step."""
             if self._owner.repeats(step, manifest):
                 old: contents.Manifest = {"extra": {}} | self._directory.manifest(step)
                 if old | notes != old:
                     self._directory.replace_manifest(step, old | notes)
-                return True, True
+                return True, True, old.get("since", 0)
             self._tidy()
-            return False, not frozen or self._directory.has_frozen(manifest["frozen"]["folder"])
+            has_frozen = not frozen or self._directory.has_frozen(manifest["frozen"]["folder"])
+            return False, has_frozen, self._owner.since()
 
-        has_state, has_frozen = location.on_main("Checkpoints.save", make_room)
+        has_state, has_frozen, since = location.on_main("Checkpoints.save", make_room)
+        manifest["since"] = step if since is None else since
+        if since is None:
+            warnings.warn(
+                f"{self._directory} holds earlier checkpoints that this run did not resume from, "
+                "so it will never remove them. To resume, call restore first.",
+                stacklevel=3,
+            )
         if not has_frozen:
             folder = self._directory.frozen_folder(manifest["frozen"]["folder"])
             self._writer.write_frozen(folder, frozen)

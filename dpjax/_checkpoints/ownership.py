@@ -23,18 +23,30 @@ class Ownership:
         self._directory = directory
         self._steps: set[int] = set()
         self._models: list[dict[str, str]] = []
+        self._since = 0
 
     def add(self, step: int, manifest: Manifest) -> None:
         self._steps.add(step)
+        self._since = manifest.get("since", 0)
         _in_this_process.add((str(self._directory), step))
         if (model := contents.saved_types(manifest, "params")) not in self._models:
             self._models.append(model)
 
     def is_ours(self, step: int, manifest: Manifest) -> bool:
         """What came before one of ours, and holds the same model, is this run's past."""
-        is_past = step < max(self._steps, default=0)
+        is_past = self._since <= step < max(self._steps, default=0)
         is_alike = contents.saved_types(manifest, "params") in self._models
         return step in self._steps or (is_past and is_alike)
+
+    def since(self) -> int | None:
+        """Where this run's checkpoints begin. None if it has not come from the newest one."""
+        if (newest := max(self._directory.steps(), default=None)) is None:
+            return 0
+        if newest in self._steps:
+            return self._since
+        if (str(self._directory), newest) in _in_this_process:
+            return self._directory.manifest(newest).get("since", 0)
+        return None
 
     def repeats(self, step: int, manifest: Manifest) -> bool:
         """Whether the directory has this very state. Raises if it may not be saved there."""

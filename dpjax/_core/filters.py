@@ -38,13 +38,19 @@ def no_such_path(option: str, name: str, known: Collection[str], advice: str) ->
     )
 
 
-def chosen(params: PyTree, choice: Any, option: str) -> set[Path]:
+def chosen(params: PyTree, choice: Any, option: str, frozen: Collection[Path]) -> set[Path]:
     """The leaves in `choice`, which is paths, or a prefix of `params` that holds booleans."""
     patterns = [choice] if isinstance(choice, str) else choice
     is_list = isinstance(patterns, list | tuple | set | frozenset)
     if is_list and all(isinstance(x, str) for x in patterns):
         names = slash_names(params)
-        return {path for x in sorted(patterns) for path in _matching(names, x, option)}
+        found = {x: set(_matching(names, x, option)) for x in sorted(patterns)}
+        if idle := [x for x, paths in found.items() if paths.issubset(frozen)]:
+            raise ValueError(
+                f"{option} names {idle[0]!r}, which dpjax.nnx.split(wrt=...) has frozen. Add it to "
+                "that filter."
+            )
+        return set().union(*found.values())
     forms = "Pass paths like ['head', '*/lora_*'], or a pytree prefix of params with booleans."
     if wrong := [x for x in jax.tree.leaves(choice) if not isinstance(x, bool | np.bool_)]:
         raise TypeError(f"{option} holds a {type(wrong[0]).__name__}. {forms}")

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import Path, PyTree, by_path
 
 # By a part of their state, since a transformation is only a pair of closures.
 _UNSUPPORTED = {
@@ -66,3 +67,21 @@ def updates_of(
                 if _holds(opt_state, kind):
                     raise ValueError(message) from error
             raise
+
+
+def unread_gradients(
+    optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree
+) -> set[Path]:
+    """Those that a mask sends to `optax.set_to_zero`, as `optax.freeze` does."""
+    if not _holds(opt_state, optax.MaskedState):
+        return set()
+
+    def update(grads: PyTree, params: PyTree) -> PyTree:
+        return updates_of(optimizer, grads, optimizer.init(params), params, jnp.zeros(()), None)
+
+    try:
+        jaxpr = jax.make_jaxpr(update)(params, params).jaxpr
+    except Exception:  # A line search needs the loss. The step itself reports any real fault.
+        return set()
+    read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))
+    return {p for p, x in zip(by_path(params), jaxpr.invars, strict=False) if id(x) not in read}

@@ -7,6 +7,7 @@ devices. The processes check once that they have the same data and arguments, an
 communication after that.
 """
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -78,6 +79,7 @@ class Batches(positions.Stream):
         self._cursor = positions.Cursor(start, {"rows": epochs.rows, "size": epochs.batch_size})
         self._like: PyTree = None
         self._begun: Iterator[Batch] | None = None
+        self._has_resumed_at_end = False
         self._begin_at(start)
 
     def __len__(self) -> int:
@@ -100,6 +102,15 @@ class Batches(positions.Stream):
             self._like = _agree_on_rows(lambda: self._rows_at(first))
 
     def _loop(self, start: _Position) -> Iterator[Batch]:
+        if self._has_resumed_at_end and start == self._start:
+            self._has_resumed_at_end = False
+            warnings.warn(
+                "the checkpoint is from the end of a loop over these batches, so the first loop "
+                "after restore was empty. If your own count of epochs had moved on, one has been "
+                "skipped. Give batches epochs=, which the position counts, and loop once.",
+                stacklevel=2,
+            )
+        self._cursor.begin_loop(start)
         loaded, ahead = map(self._load, self._epochs.following(start)), ReadAhead()
         for position in self._epochs.following(start):
             batch = ahead.next(lambda: next(loaded, None))
@@ -107,6 +118,14 @@ class Batches(positions.Stream):
             # Not earlier, or a look at the first batch would lose a restored position.
             self._next_start = self._start
         self._next_start = self._start
+
+    def _for_evaluation(self) -> "Batches":
+        if not self._is_tracked:
+            return self
+        other = copy.copy(self)
+        other._cursor, other._has_resumed_at_end = positions.Cursor(self._start), False
+        other._begin_at(self._start)
+        return other
 
     def _load(self, start: _Position) -> Batch:
         rows = map_named(_conform, self._rows_at(start), "data", self._like)
@@ -137,7 +156,9 @@ class Batches(positions.Stream):
                 "shuffle and seed. To go on with other data, restore through a Checkpoints without "
                 "data=."
             )
-        return self._begin_at(_Position(stored["epoch"], stored["examples"]))
+        self._begin_at(_Position(stored["epoch"], stored["examples"]))
+        self._has_resumed_at_end = len(self) == 0 < self._epochs.left(self._start)
+        return None
 
 
 def batches(

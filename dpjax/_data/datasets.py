@@ -5,6 +5,7 @@ A dataset is a pytree of arrays, or a *source*: anything with `len(data)` and `d
 
 import collections
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -69,6 +70,7 @@ class _Sample(NamedTuple):
     checksum: str
     is_random: bool
     is_constant: bool
+    tells_neighbours_apart: bool
 
 
 def require_same_rows(data: Any, length: int, read: Read) -> None:
@@ -76,11 +78,14 @@ def require_same_rows(data: Any, length: int, read: Read) -> None:
 
     A source may augment its rows at random. So each is read twice, and a leaf that changes on any
     process is left out. An augmentation that is seeded by the rank does not change, so for a source
-    it is enough that one leaf tells the rows apart and is the same everywhere.
+    it is enough that one leaf tells the rows apart and is the same everywhere. It must tell
+    neighbours apart: the labels of a dataset that is sorted by class are the same in every share.
     """
 
     def sample() -> dict[str, _Sample]:
-        ids = np.linspace(0, length - 1, _SAMPLED_ROWS).astype(int).tolist()
+        firsts = np.linspace(0, max(0, length - 2), _SAMPLED_ROWS // 2).astype(int).tolist()
+        pairs = [(i, min(i + 1, length - 1)) for i in firsts]
+        ids = [i for pair in pairs for i in pair]
         seen: Any = collections.defaultdict(lambda: collections.defaultdict(set))
         for i in ids * (2 if _is_source(data) else 1):
             for name, x in named_leaves(read(np.array([i])), "data").items():
@@ -90,16 +95,20 @@ def require_same_rows(data: Any, length: int, read: Read) -> None:
                 checksum("".join(min(row) for row in rows.values())),
                 is_random=any(len(row) > 1 for row in rows.values()),
                 is_constant=len(set().union(*rows.values())) == 1,
+                tells_neighbours_apart=sum(rows[i] != rows[j] for i, j in pairs) > 1,
             )
             for name, rows in seen.items()
         }
 
     samples = list(map(decode, exchange(lambda: ({"call": "batches"}, encode(sample())))))
     random = {name for own in samples for name, x in own.items() if x.is_random}
-    for name, first in samples[0].items() if _is_source(data) else ():
-        is_same = all(own.get(name) == first for own in samples)
-        if is_same and not (first.is_constant or first.is_random):
-            return
+    alike = [
+        x
+        for name, x in samples[0].items()
+        if all(own.get(name) == x for own in samples) and not (x.is_constant or x.is_random)
+    ]
+    if _is_source(data) and any(x.tells_neighbours_apart for x in alike):
+        return
     terms = {
         rank: {
             name: f"rows with checksum {x.checksum}"
@@ -108,4 +117,11 @@ def require_same_rows(data: Any, length: int, read: Read) -> None:
         }
         for rank, own in enumerate(samples)
     }
-    require_same(terms, SAME_DATA)
+    if not (_is_source(data) and alike):
+        require_same(terms, SAME_DATA)
+    elif any(own != terms[0] for own in terms.values()):
+        warnings.warn(
+            "the processes' examples differ, except in what is sorted, as labels may be. Unless "
+            f"that is augmentation, most examples will never be used. {SAME_DATA}",
+            stacklevel=3,
+        )

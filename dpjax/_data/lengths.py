@@ -5,6 +5,7 @@ features, so an axis is rounded only once it has *varied*: between processes, or
 """
 
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,7 @@ class Padder:
         def width(name: str, axis: int) -> int:
             lengths = [shapes[name][axis] for shapes in everyone]
             (seen := self.seen.setdefault((name, axis), set())).update(lengths)
-            varies = len(seen) > 1 or (self._single_batch and axis == 0)
+            varies = len(seen) > 1 or (self._single_batch and axis == 0 and max(lengths) > 1)
             return rounded_up(max(lengths)) if varies else max(lengths)
 
         def one(name: str, x: Any) -> Any:
@@ -79,6 +80,13 @@ class Padder:
             more = [(0, width(name, axis) - length) for axis, length in enumerate(x.shape[1:])]
             return np.pad(np.asarray(x), [(0, 0), *more], constant_values=self._fill(name))
 
+        own = {name: max(shapes[name][0] for shapes in everyone) for name in everyone[0]}
+        if self._single_batch and "batch" in self._fills and len(set(own.values()) - {1}) > 1:
+            warnings.warn(
+                f"pad rounds up the second axis of each of these:{listing(own)}Their lengths "
+                "differ, so some may not be sequences. Name those that are: pad={'tokens': 0}.",
+                stacklevel=5,
+            )
         return map_named(one, rows, "batch")
 
 

@@ -1,11 +1,12 @@
 """Reading this process's own loader, so that no batch is lost between the loader and the step.
 
-| The loader                    | Is read                                               |
-| ----------------------------- | ----------------------------------------------------- |
-| Has a state that can be saved | On demand, so that its state is never ahead           |
-| Starts afresh in each loop    | Ahead. A new loop waits for the last one's reads.     |
-| Is a generator                | Ahead. Its next reader gets what is left over.        |
-| Is another iterator           | On demand, since it may be reset without our knowing. |
+| The loader                    | Is read                                                  |
+| ----------------------------- | -------------------------------------------------------- |
+| Has a state that can be saved | On demand, so that its state is never ahead              |
+| Is a generator                | Ahead. Its next reader gets what is left over.           |
+| Is another iterator           | On demand, since it may be reset without our knowing     |
+| Has a length                  | Ahead. A new loop waits for the last one's reads.        |
+| Has none                      | On demand, since a new loop may not start afresh         |
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import functools
 import inspect
 import pickle
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from concurrent import futures
 from typing import Any
 
@@ -91,7 +92,9 @@ class Loader:
         self._iterator = iter(iterable)
         if inspect.isgenerator(iterable):
             self._ahead = _generators[iterable] = _generators.get(iterable) or ReadAhead()
-        elif not (self._iterator is iterable or _getter(iterable) or _getter(self._iterator)):
+        elif isinstance(iterable, Sized) and not (
+            self._iterator is iterable or _getter(iterable) or _getter(self._iterator)
+        ):
             self._ahead = ReadAhead()
             with contextlib.suppress(TypeError):
                 _latest_reads[iterable] = self._ahead.reads

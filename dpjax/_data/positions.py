@@ -8,9 +8,10 @@ every batch that was handed out.
 """
 
 import abc
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dpjax._data.batch import Batch
@@ -18,6 +19,14 @@ from dpjax._data.batch import Batch
 RowCounts = dict[Any, set[int]]
 """The rows per device that have been used so far, for each type of row."""
 _STATES = 32  # How many of the latest states are remembered.
+_REBUILT = (
+    "the loop has read batches that no step was given as they came, so the saved position counts "
+    "all of them as used. If the loop reads ahead, pass each batch to the step unchanged."
+)
+_OTHER_DATA = (
+    "this state was trained, and no batch was taken from what Checkpoints has as data=, so a "
+    "resumed run would repeat examples. Loop over that same object."
+)
 
 
 def _noted(notes: Iterable[tuple[Any, Any]], key: Any, default: Any) -> Any:
@@ -35,37 +44,66 @@ class Cursor:
 
     def move_to(self, position: Any) -> None:
         self._before = self._handed_out = self._used = position
+        self._unused = 0
+        """How many batches of this loop were handed out since a step last used one."""
+        self._has_begun = self._is_first = self._is_ahead = False
+        self._doubt: str | None = None
         self.is_between_batches = True
         """Whether no step has used the batch that was handed out last."""
 
+    def begin_loop(self, position: Any) -> None:
+        self._handed_out, self._unused, self._is_first = position, 0, True
+
     def hand_out(self, batch: Batch, position: Any) -> Batch:
         self._before, self._handed_out, self.is_between_batches = self._handed_out, position, True
+        self._is_first &= not self._unused
+        self._unused, self._has_begun = self._unused + 1, True
         vars(batch)["_origin"] = self, position
         return batch
 
     def note_step(self, origin: tuple["Cursor", Any] | None, key: Any) -> None:
         # A batch that the user has rebuilt has no origin.
         if origin is None or origin[0] is self:
+            self._is_ahead |= self._unused > 1
             self._used = origin[1] if origin else self._handed_out
-            self.is_between_batches = False
+            self._doubt = _REBUILT if origin is None and self._is_ahead else None
+            self._unused, self._is_first, self.is_between_batches = 0, False, False
+        if not self._has_begun:
+            self._doubt = _OTHER_DATA
         self.note(key)
 
     def note(self, key: Any) -> None:
-        self._notes.appendleft((key, self._used))
+        self._notes.appendleft((key, (self._used, self._doubt)))
 
     def position_of(self, key: Any, before_step: bool) -> Any:
+        """With `before_step`, a step is about to use the batch that was handed out last."""
         is_unused = before_step and self.is_between_batches
-        return _noted(self._notes, key, self._before if is_unused else self._handed_out)
+        if is_unused and self._is_first:
+            return self._before  # The new loop's start, and not the last loop's end.
+        default = self._before if is_unused else self._handed_out
+        position, doubt = _noted(self._notes, key, (default, None))
+        if doubt:
+            warnings.warn(doubt, stacklevel=4)
+        return position
 
 
 class Stream(abc.ABC):
     """What `batches` and `shard_batches` return, and `Checkpoints` takes as `data`."""
 
     _cursor: Cursor
+    _is_tracked = False
 
     def _track(self) -> None:
         """From now on, keeps the positions that a save needs."""
         _tracked.add(self._cursor)
+        self._is_tracked = True
+
+    def _for_evaluation(self) -> Iterable[Batch]:
+        """A pass that leaves the position alone, if there can be one."""
+        return self
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Batch]: ...
 
     @abc.abstractmethod
     def _stored(self, position: Any) -> dict[str, Any]:

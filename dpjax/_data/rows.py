@@ -21,8 +21,19 @@ def _is_text(node: Any) -> bool:
         return node.dtype.kind in "UST"
     if not isinstance(node, list | tuple | np.ndarray):
         return False
-    present = (x for x in (node.flat if isinstance(node, np.ndarray) else node) if not _is_gap(x))
-    return _is_text(next(present, None)) and all(map(_is_text, present))
+    entries = node.ravel() if isinstance(node, np.ndarray) else node
+    if not isinstance(node, tuple) and len(entries) and all(x is None for x in entries):
+        return True
+    present = (x for x in entries if not _is_gap(x))
+    is_entry = _is_text if isinstance(node, tuple) else _is_text_record
+    return is_entry(next(present, 0)) and all(map(is_entry, present))
+
+
+def _is_text_record(node: Any) -> bool:
+    """As a turn of a chat is. Each number of turns must not give a pytree of its own."""
+    if isinstance(node, Mapping):
+        return all(_is_gap(x) or _is_text_record(x) for x in node.values())
+    return _is_text(node)
 
 
 def _is_gap(x: Any) -> bool:

@@ -30,6 +30,7 @@ from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, map_named, named_leaves
 from dpjax._data.batch import Batch, local_blocks
+from dpjax._data.positions import Stream
 from dpjax._execute.per_device import per_device
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
 from dpjax._execute.row_results import RowResults
@@ -350,6 +351,7 @@ class _Run:
                 f"batches is a {type(batches).__name__}. Pass dpjax.batches(data, batch_size), "
                 "dpjax.shard_batches(loader), or a list of batches."
             )
+        batches = batches._for_evaluation() if isinstance(batches, Stream) else batches
         started: deque[tuple[Any, PyTree, Report]] = deque()
         start: Any = np.uint32(0)
         for number, batch in enumerate(batches):

@@ -10,6 +10,7 @@
 
 import functools
 import mmap
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from dpjax._core.checks import narrow
 from dpjax._core.dtypes import strongly_typed
-from dpjax._core.trees import PyTree, describe, map_named, named_leaves
+from dpjax._core.trees import PyTree, describe, listing, map_named, named_leaves
 from dpjax._execute.replicate import as_array, digest, from_main
 from dpjax._execute.spmd_function import fingerprint
 from dpjax._host.exchange import agree
@@ -117,6 +118,13 @@ def _place(tree: PyTree, root: str, shardings: PyTree, mesh: Mesh) -> PyTree:
         is_split = isinstance(x, jax.Array) and not x.is_fully_replicated
         if is_split and not (mesh.is_multi_process and x.is_fully_addressable):
             placed[name] = _resharded(x, wanted[name])
+    whole = [name for name in placed if name not in sharded]
+    if root == "params" and whole:
+        warnings.warn(
+            f"these arrays are sharded, and every device will store all of them:{listing(whole, 4)}"
+            "To keep them sharded, pass shard_params=True.",
+            stacklevel=3,
+        )
     rest = {name: as_array(name, x) for name, x in leaves.items() if name not in placed}
 
     def put(name: str, value: Any) -> jax.Array:

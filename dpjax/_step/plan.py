@@ -149,6 +149,8 @@ class Options:
         return compiler_options(platform, self.shard_params, self.shard_params < self.mesh.size)
 
     def training(self, trainable: Any, loss_fn: Any) -> "Options":
+        while isinstance(loss_fn, functools.partial):
+            loss_fn = loss_fn.func
         return replace(self, trainable=trainable, frozen=getattr(loss_fn, FROZEN, ()))
 
     def terms(self) -> dict[str, Any]:
@@ -274,8 +276,9 @@ def plan_step(
 
 
 def _frozen(options: Options, params: PyTree) -> set[Path]:
-    paths = set(by_path(params))
-    named = paths if options.trainable is None else chosen(params, options.trainable, "trainable")
+    named = paths = set(by_path(params))
+    if options.trainable is not None:
+        named = chosen(params, options.trainable, "trainable", options.frozen)
     trained = named - set(options.frozen)
     if paths and not trained:
         raise ValueError("trainable chooses none of the parameters. Name at least one to train.")
@@ -292,6 +295,15 @@ def _sharding_rule(
         smallest = smallest_sharded([x.size for x in params.values()], shards)
         return replace(rule, smallest=smallest, avoids_layers=True)
     return rule if options.shard_optimizer else None
+
+
+def freezing(plan: StepPlan, unread: Collection[Path]) -> StepPlan:
+    """For the backward pass, which can spare the gradients that the optimizer would not read."""
+    plain = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
+    leaves = {path: plan.params[path] for path in plain if path in unread}
+    spared = {path: x for path, x in leaves.items() if type(x.reducer).init is Reducer.init}
+    trained = {path: leaf for path, leaf in plan.params.items() if path not in spared}
+    return replace(plan, params=trained, frozen=plan.frozen | spared) if trained else plan
 
 
 def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:

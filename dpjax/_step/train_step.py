@@ -12,9 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.cost_model import BucketBytes
 from dpjax._core.checks import check_flag
+from dpjax._core.optimizers import unread_gradients
 from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree, overlaid, without
+from dpjax._core.trees import Path, PyTree, overlaid, without
 from dpjax._data import positions
 from dpjax._data.batch import Batch
 from dpjax._execute.replicate import placed_extra, refuse_donated
@@ -27,8 +28,8 @@ from dpjax._runtime.mesh import data_mesh, topology_of
 from dpjax._runtime.preemption import preemption
 from dpjax._step.init import Init, first_state
 from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
-from dpjax._step.plan import Compression, Options, StepPlan, plan_step, uncompressed
-from dpjax._step.update import for_optimizer, is_finite, select, update
+from dpjax._step.plan import Compression, Options, StepPlan, freezing, plan_step, uncompressed
+from dpjax._step.update import for_optimizer, is_finite, select, update, with_zeros
 from dpjax._step.value_and_grad import Inputs, global_gradients, in_order
 
 
@@ -66,7 +67,8 @@ class Step:
             refuse_donated(state)
         preemption.point(state)
         positions.adopt_sizes(state.key, self._function.sizes)
-        results, _ = self._function(state, batch, extra)
+        donated = state if extra is None else _apart_from(extra, state)
+        results, _ = self._function(donated, batch, extra)
         positions.note_step(batch, results[0].key, self._function.sizes)
         if preemption.on_step:
             preemption.on_step(state.key, results[0].key)
@@ -109,6 +111,14 @@ class Step:
         bandwidth = checked_bandwidth(bandwidth, topology_of(function.mesh).link)
         traced, report = function.trace(state, batch, extra)
         return explain(traced, report.summary, function.mesh, bandwidth, gpus is not None)
+
+
+def _apart_from(extra: PyTree, state: TrainState) -> TrainState:
+    """Copies what is in both, as when a teacher starts as `state.params`, so `extra` survives."""
+    shared = set(map(id, jax.tree.leaves(extra)))
+    if shared.isdisjoint(map(id, jax.tree.leaves(state))):
+        return state
+    return jax.tree.map(lambda x: x.copy() if id(x) in shared else x, state)
 
 
 def _check_state(state: Any) -> None:
@@ -201,7 +211,10 @@ def make_train_step(
             ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
             inputs = Inputs(ctx, batch, count, carried_rows(whole.model_state))
             plan, switches = plan_for(whole.params), (skip_nonfinite, norms)
-            step = functools.partial(_step, loss_fn, optimizer, plan, *switches, state, inputs)
+            trained = without(whole.params, plan.frozen)
+            unread = set() if norms else unread_gradients(optimizer, trained, whole.opt_state)
+            arguments = loss_fn, optimizer, plan, unread, *switches, state, inputs
+            step = functools.partial(_step, *arguments)
             return in_order(plan, step)
 
         terms, loss = options.terms() | flags, lambda results: results[1]["loss"]
@@ -218,13 +231,17 @@ def _step(
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
     plan: StepPlan,
+    unread: set[Path],
     skip_nonfinite: bool,
     norms: bool,
     state: TrainState,
     inputs: Inputs,
 ) -> tuple[PyTree, Report]:
     """One step, as each device runs it."""
-    gradients = global_gradients(loss_fn, plan, state.params, inputs, own_reducer_states(state))
+    moving = dataclasses.replace(state, params=without(state.params, plan.frozen))
+    states = own_reducer_states(state)
+    gradients = global_gradients(loss_fn, freezing(plan, unread), state.params, inputs, states)
+    gradients = with_zeros(gradients, plan, moving) if unread else gradients
 
     def line_search(trained: PyTree) -> tuple[jax.Array, PyTree]:
         params = overlaid(plan.gatherer.whole(state.params), trained)
@@ -238,7 +255,6 @@ def _step(
         finite = is_finite(gradients, state.model_state)
         accept, model_state = finite & accept, select(finite, model_state, state.model_state)
         added["skipped"] = ~finite
-    moving = dataclasses.replace(state, params=without(state.params, plan.frozen))
     trained, opt_state, sizes = update(optimizer, moving, gradients, line_search, accept, norms)
     for name in sorted((added | sizes).keys() & output.metrics.keys()):
         raise ValueError(f"Output.metrics has the key {name!r}, which dpjax fills in. Rename it.")

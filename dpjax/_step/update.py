@@ -1,5 +1,6 @@
 """From the global gradient to the next state."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,14 @@ def for_optimizer(gradients: Gradients, params: PyTree) -> PyTree:
     """The gradients as a tree, with zeros for the leaves that are overwritten."""
     grads, scales = gradients.grads, gradients.plan.updated_by(Update.OVERWRITE)
     return from_paths(params, grads | {path: jnp.zeros_like(grads[path]) for path in scales})
+
+
+def with_zeros(gradients: Gradients, plan: StepPlan, state: TrainState) -> Gradients:
+    """Fills in the gradients that `freezing` spared, so that the optimizer gets its whole tree."""
+    params = by_path(as_shards(plan, state)[0], is_shard)
+    zeros = {p: jax.tree.map(jnp.zeros_like, params[p]) for p in params if p not in gradients.grads}
+    plan = dataclasses.replace(plan, params=plan.params | gradients.plan.params)
+    return gradients._replace(grads=gradients.grads | zeros, plan=plan)
 
 
 def update(

@@ -210,7 +210,7 @@ def test_the_stored_checkpoint_with_frozen_leaves_opens_also_with_plain_orbax():
 def test_a_directory_of_format_1_takes_new_saves(folder):
     shutil.copytree(ROOT / "tests/fixtures/format1", folder)
     checkpoints = dpjax.Checkpoints(folder, keep=2, best="max")
-    checkpoints.save(fresh(1.5, 8), score=1)
+    checkpoints.save(dataclasses.replace(checkpoints.restore(fresh()), step=np.int32(8)), score=1)
     assert_same(checkpoints.restore(fresh(), step=7), fresh(1.5, 7))
     assert_same(dpjax.load_params(folder, fresh().params, step=7), fresh(1.5).params)
     checkpoints.save(fresh(1.5, 9))
@@ -233,6 +233,43 @@ def test_another_runs_checkpoints_are_not_removed(folder):
     dpjax.Checkpoints(folder).restore(state_of(np.zeros(3)))
     dpjax.Checkpoints(folder, keep=1).save(state_of(np.ones(3), 5, optimizer=optax.adam(1)))
     assert dpjax.Checkpoints(folder).steps() == [5]
+
+
+@everywhere
+def test_a_run_that_did_not_resume_removes_only_its_own(folder):
+    dpjax.Checkpoints(folder, best="min").save(state_of(2.0, 2), score=0)
+    ownership._in_this_process.clear()
+    with pytest.warns(UserWarning, match="will never remove them"):
+        dpjax.Checkpoints(folder, keep=1, best="min").save(state_of(5.0, 5), score=1)
+    ownership._in_this_process.clear()
+    resumed = dpjax.Checkpoints(folder, keep=1)
+    assert resumed.restore(state_of(0.0), step="best").params == 5
+    for step in (6, 7):
+        resumed.save(state_of(0.0, step))
+    assert resumed.steps() == [2, 5, 7]
+
+
+def test_a_damaged_manifest_may_be_the_best_ones(folder):
+    checkpoints = dpjax.Checkpoints(folder, best="min")
+    for step in (1, 2):
+        checkpoints.save(state_of(0.0, step), score=step)
+    (folder / "1/manifest/metadata").write_text("{")
+    with pytest.raises(ValueError, match="1 is damaged"):
+        checkpoints.restore(state_of(0.0), step="best")
+    with pytest.warns(UserWarning, match="step 2 is restored"):
+        checkpoints.restore(state_of(0.0), step="best", skip_damaged=True)
+
+
+@everywhere
+@pytest.mark.several
+def test_a_copy_for_each_host_restores_and_cannot_be_saved_in(tmp_path):
+    own = tmp_path / str(dpjax.init().rank)
+    shutil.copytree(ROOT / "tests/fixtures/format1", own)
+    with pytest.warns(UserWarning, match="do not share one directory"):
+        checkpoints = dpjax.Checkpoints(own)
+    assert_same(checkpoints.restore(fresh()), fresh(1.5, 7))
+    with pytest.raises(ValueError, match="do not share one directory"):
+        checkpoints.save(fresh(1.5, 8))
 
 
 @everywhere

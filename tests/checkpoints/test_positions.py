@@ -1,6 +1,7 @@
 """The data's position goes with the state, and reading ahead loses nothing."""
 
 import itertools
+import queue
 import signal
 import sys
 import threading
@@ -214,6 +215,44 @@ def test_what_cannot_resume_is_said(tmp_path):
         dpjax.batches(np.arange(ROWS), 8, start=int(restore(None, "without").step))
 
 
+def test_a_loop_over_epochs_and_an_evaluation_lose_no_batch(tmp_path, sigterm):
+    fresh, step = counter()
+
+    def run(stop):
+        train = dpjax.batches(np.arange(ROWS), 12, mesh=mesh_of(2))
+        with dpjax.Checkpoints(tmp_path, data=train) as checkpoints:
+            state = checkpoints.restore(fresh())
+            assert len(dpjax.predict(lambda _, ids: ids, state, train)) == ROWS
+            for epoch in range(checkpoints.extra.get("epoch", 0), 3):
+                checkpoints.extra["epoch"] = epoch
+                for batch in train:
+                    state, _ = step(state, batch)
+                    if state.step == stop:
+                        sigterm()
+            checkpoints.save(state)
+        return state.params
+
+    for stop in (2, 3):  # At the end of an epoch, and within one.
+        with pytest.raises(SystemExit, match="75"):
+            run(stop)
+        preemption.requested, preemption._stop_at = False, None
+    assert_close(run(None), np.full(ROWS, 3), 0)
+    train = dpjax.batches(np.arange(ROWS), 12)
+    dpjax.Checkpoints(tmp_path, data=train).restore(fresh())
+    assert not list(train)
+    with pytest.warns(UserWarning, match="first loop after restore was empty"):
+        assert len(list(train)) == 2
+
+
+@pytest.mark.parametrize("words", ["reads ahead", "Loop over that same object"])
+def test_a_position_that_cannot_be_known_is_said(tmp_path, words):
+    (fresh, step), (train, other) = counter(), [dpjax.batches(np.arange(ROWS), 2) for _ in "ab"]
+    checkpoints = dpjax.Checkpoints(tmp_path, data=train)
+    batch, _ = itertools.islice(train if "ahead" in words else other, 2)
+    with pytest.warns(UserWarning, match=words):
+        checkpoints.save(step(fresh(), jax.tree.map(lambda x: x, batch))[0])
+
+
 def test_loaders_of_another_number_of_processes_are_refused(tmp_path):
     checkpoints = dpjax.Checkpoints(tmp_path, data=dpjax.shard_batches(Stateful()))
     checkpoints.save(counter()[0]())
@@ -252,6 +291,9 @@ def test_a_new_loop_waits_for_the_last_ones_reads():
             self.numbers = iter(range(5))
             return iter(self.read, None)
 
+        def __len__(self):
+            return 5
+
         def read(self):
             with self.reading:
                 time.sleep(0.02)
@@ -261,6 +303,19 @@ def test_a_new_loop_waits_for_the_last_ones_reads():
     for stop in (1, 2, 1, None):
         seen = [real(x)["x"][0] for x in itertools.islice(dpjax.shard_batches(data), stop)]
         assert seen == list(range(5))[:stop]
+
+
+def test_a_loader_that_does_not_start_afresh_loses_nothing():
+    class Feed(queue.Queue):
+        def __iter__(self):
+            while True:
+                yield self.get(timeout=5)
+
+    feed, seen = Feed(), []
+    for first in (0, 2):
+        feed.put([first]), feed.put([first + 1])
+        seen += [real(x)[0] for x in itertools.islice(dpjax.shard_batches(feed), 2)]
+    assert seen == [0, 1, 2, 3]
 
 
 def test_a_dataloader_with_persistent_workers_may_be_left_early():
@@ -312,6 +367,8 @@ def test_sources_are_compared_without_false_alarms():
     ]:
         with pytest.raises(ValueError, match="(?s)rows with checksum.*in one order"):
             dpjax.batches(data, 8)
+    with pytest.warns(UserWarning, match="most examples will never be used"):
+        dpjax.batches(Source(lambda i: {"x": 2 * i + rank, "label": i // 20}), 8)
 
 
 @pytest.mark.parametrize(

@@ -178,13 +178,50 @@ def test_nnx_trains_only_what_wrt_names():
     grads = nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(plain, x)
     nnx.Optimizer(plain, DECAYING, wrt=nnx.LoRAParam).update(plain, grads)
     loss_fn, params, _ = dpjax.nnx.split(model, loss, wrt=nnx.LoRAParam)
-    for fn in loss_fn, functools.wraps(loss_fn)(lambda *args: loss_fn(*args)):
+    for fn in functools.partial(loss_fn), functools.wraps(loss_fn)(lambda *args: loss_fn(*args)):
         dpjax.nnx.update(model, train(fn, DECAYING, params, [x], shard_params=True)[0])
         assert_close(nnx.state(model), nnx.state(plain))
     with pytest.raises(ValueError, match="functools.wraps"):
         train(lambda params, x, ctx: loss_fn(params, x, ctx), DECAYING, params, [x])
     with pytest.raises(ValueError, match="matches no parameter"):
         dpjax.nnx.split(model, loss, wrt=nnx.PathContains("head"))
+    with pytest.raises(ValueError, match="(?s)kernal.*nearest paths are:\n  kernel"):
+        dpjax.nnx.split(model, loss, wrt=(nnx.LoRAParam, nnx.PathContains("kernal")))
+    with pytest.raises(ValueError, match="'kernel', which .* has frozen"):
+        train(loss_fn, DECAYING, params, [x], trainable=["kernel", "lora"])
+    model.gain = type("Gain", (nnx.Variable,), {})(1.0)
+    assert "gain" in dpjax.nnx.split(model, loss, wrt=nnx.Any(type(model.gain), nnx.LoRAParam))[1]
+
+
+@pytest.mark.parametrize("layout", ["optimizer", "replicated", "hybrid"])
+def test_a_gradient_that_the_optimizer_drops_does_not_travel(layout):
+    params, batches = lora(np.float32, 64), [ids_of(0), ids_of(1)]
+    labels = {"layers": {"base": False, "lora_a": True, "lora_b": True}, "table": False}
+    optimizer = optax.partition({True: DECAYING, False: optax.set_to_zero()}, labels)
+    options = {"mesh": mesh_of(4), **LAYOUTS[layout]}
+    state, losses = train(lora_loss, optimizer, params, batches, **options)
+    assert_close((whole(state.params), losses), adapters_plainly(params, DECAYING, batches))
+
+    def sent(optimizer, **more):
+        init, step = dpjax.make_train_step(lora_loss, optimizer, **options, **more)
+        return sum(x.nbytes for x in collectives(step, init(params), batches[0]))
+
+    assert sent(optimizer) <= 1.1 * sent(DECAYING, trainable="*lora*") < sent(DECAYING)
+
+
+def test_a_teacher_may_start_as_the_students_own_parameters():
+    init, step = dpjax.make_train_step(lambda w, x, ctx: ctx.extra * w * x, optax.sgd(1.0))
+    state = init(2.0)
+    teacher = state.params
+    for _ in range(2):
+        state, _ = step(state, np.ones(8), teacher)
+    assert (teacher, state.params) == (2, -2)
+
+
+def test_parameters_that_were_sharded_are_not_replicated_in_silence():
+    params = jax.device_put(np.ones(8), jax.NamedSharding(mesh_of(4), jax.P("data")))
+    with pytest.warns(UserWarning, match="pass shard_params=True"):
+        dpjax.make_train_step(None, DECAYING, mesh=mesh_of(4))[0](params)
 
 
 def test_no_value_of_extra_recompiles():

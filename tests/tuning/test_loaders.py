@@ -22,6 +22,8 @@ TEXTS = {
     "objects": np.array(["a", None, float("nan")], object),
     "gaps": [None, "b", None],
     "words": [["a"], [], ["b", "c"]],
+    "all missing": [None] * 3,
+    "chats": [[{"role": "user", "content": "a"}] * turns for turns in (1, 0, 3)],
     "bytes": [b"a", b"b", b"c"],
     "paths": [Path("a")] * 3,
     "one string": "train",
@@ -122,3 +124,11 @@ def test_predict_and_evaluate_take_batches_of_different_lengths():
     mean = lambda _, x: x.sum() / (x > 0).sum()  # noqa: E731
     scores = dpjax.evaluate(mean, None, dpjax.shard_batches(own, pad=0))
     assert jax.tree.leaves(scores) == pytest.approx([85 / 11])
+
+
+def test_one_batch_keeps_a_column_of_labels_and_doubts_other_widths():
+    batch = {"tokens": np.ones((8, 5), int), "y": np.ones((8, 1))}
+    shapes = {name: x.shape[1] for name, x in dpjax.shard(batch, pad=0).data.items()}
+    assert shapes == {"tokens": 8, "y": 1}
+    with pytest.warns(UserWarning, match="may not be sequences"):
+        dpjax.shard(batch | {"y": np.ones((8, 3))}, pad=0)

@@ -18,6 +18,7 @@ from dpjax._jaxpr.interpret import as_function, bind, equations, interpret
 from dpjax._jaxpr.propagate import Dependence
 from dpjax._jaxpr.taint import Taint, Taints
 from dpjax._schedule.layers import Stacks, run_with_layers
+from dpjax._sharded.interpret import Gatherer
 from dpjax._step.plan import Options, plan_step
 from dpjax._step.sharded_update import on_shards
 from dpjax._step.update import apply_if
@@ -143,7 +144,8 @@ def test_row_gradients_equal_the_dense_one():
     for wrap, rows in [*((wrap, 5) for wrap in PLAIN), (in_scan, 10)]:
         jaxpr = jax.make_jaxpr(wrap(loss))(*args)
         assert count_lookups(jaxpr, args, {"['table']": "table"}) == ({"['table']": rows}, ())
-        grads, _ = grad_with_rows(jaxpr, lambda out: (out[0], None), args, ["['table']"])
+        plain = ["['table']"], (), Gatherer(), None
+        grads, _ = grad_with_rows(jaxpr, lambda out: (out[0], None), args, *plain)
         found = {"table": grads["['table']"].to_dense(), "w": grads["['w']"]}
         assert_close(found, jax.grad(loss)(*args))
 
