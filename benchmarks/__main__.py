@@ -7,7 +7,9 @@ import sys
 from benchmarks.harness import driver
 from dpjax._launch.resources import has_cuda_plugin
 
-COMPILED_FOR_GPUS = ["gpu.schedules", "gpu.xla_estimate", "gpu.scaling", "gpu.sharded"]
+COMPILED_FOR_GPUS = [
+    f"gpu.{name}" for name in ("schedules", "xla_estimate", "scaling", "sharded", "checkpoints")
+]
 NAMES = [
     "step",
     "step.links",
