@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dpjax._core.trees import PyTree, by_path, named_leaves
+from dpjax._jaxpr.interpret import equations, shape_of
 from dpjax._jaxpr.propagate import union
 from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
 from dpjax._loss.traces import Args, Function, Traces, with_rows
@@ -25,6 +26,11 @@ _FIXED_ROWS = (
     "the function's result is as long as one device's rows, whatever their number, so each device "
     "computes it from its own rows, padding included. Write it for any number of rows, or pass "
     "global_batch=False to keep this without the warning."
+)
+_LITERAL_COUNT = (
+    "a sum over the rows is divided by {rows}, which is also the number of rows that a device runs "
+    "at a time. As on one device, the sum is over the whole batch's {whole}. For their mean, call "
+    ".mean(). If {rows} is meant, pass global_batch=True to keep this without the warning."
 )
 
 
@@ -59,6 +65,8 @@ class PartialFunction:
     nonlinear: bool = False
     """Whether a backward rule must see its cotangent at the one-device scale."""
     single_row: Plan | None = None
+    doubts: tuple[str, ...] = ()
+    """Warnings about a result that is exact, but may not be what was meant."""
 
     @property
     def whole_rows(self) -> int | None:
@@ -174,7 +182,26 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
         tuple(analysis.among(decision.choices.reported)),
         analysis.nonlinear,
         single_row,
+        () if exact else _literal_count(traces, rows, sizes[-1], setting.rows),
     )
+
+
+def _literal_count(traces: Traces, rows: int, other: int, whole: int) -> tuple[str, ...]:
+    """A warning for `x.sum() / 32` with 32 rows in a part, which is a mean only under `pmean`."""
+    trace = traces.get(other)
+    if not trace or rows in (1, 2, other, whole):  # Half a sum of squares is no mean.
+        return ()
+    sums = set()
+    for eqn in equations(trace.jaxpr):
+        name, inputs = eqn.primitive.name, eqn.invars
+        if name == "reduce_sum" and any(
+            shape_of(inputs[0])[i] == other for i in eqn.params["axes"]
+        ):
+            sums.add(id(eqn.outvars[0]))
+        by_literal = name == "div" and isinstance(inputs[1], core.Literal)
+        if by_literal and id(inputs[0]) in sums and inputs[1].val == rows:
+            return (_LITERAL_COUNT.format(rows=rows, whole=whole),)
+    return ()
 
 
 def _unmarked_carry(model_state: PyTree, sizes: Collection[int]) -> str:

@@ -97,7 +97,7 @@ def trace_loss(fn: PartialFunction, args: Args, part: Part, root: str | None) ->
         jaxpr,
         shapes,
         hazards=tuple(dict.fromkeys(_hazards(fn, shapes, taints))),
-        warnings=fn.decision.warnings or _accumulation_warnings(fn, couples),
+        warnings=(fn.decision.warnings or _accumulation_warnings(fn, couples)) + fn.doubts,
         couples=couples,
         state_changes=changes,
         state_varies=states.unflatten(Taint.DEVICE in taint for taint in settled),

@@ -161,7 +161,7 @@ def test_pytorch(workers):
         (dpjax.predict, lambda _, x: x.sum(), [np.ones(8)], "is a scalar"),
         (dpjax.predict, lambda _, x: x.T, [np.ones((8, 3))], r"shape \(3, 1\)"),
         (dpjax.predict, lambda _, x: x.T, [np.ones((24, 3))], "only happens to be as long"),
-        (dpjax.predict, identity, [np.ones((8, 3)), np.ones((8, 4))], "Pad them to one shape"),
+        (dpjax.predict, identity, [np.ones((8, 3)), np.ones((8, 3, 2))], "number of axes"),
     ],
 )
 def test_bad_input(run, fn, batches, message):

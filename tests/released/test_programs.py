@@ -19,6 +19,10 @@ from tests.oracle import assert_close, mesh_of, normal, on_each, train_plainly
 from tests.released import record
 
 RECORDED = json.loads(record.FILE.read_text())
+# None is the released 1e-4, and looser only below float32.
+SAME_DEFAULTS = {
+    ("assert_matches_single_device", "KEYWORD_ONLY rtol=None"): "KEYWORD_ONLY rtol=0.0001"
+}
 SGD = optax.sgd(0.1)
 PARAMS = {"w": normal(1, 3, 4), "b": normal(2, 4)}
 
@@ -82,7 +86,7 @@ def test_every_name_and_parameter_remains(module):
     for name, old in RECORDED[module].items():
         if old is None:
             continue
-        new = current[name]
+        new = [SAME_DEFAULTS.get((name, p), p) for p in current[name]]
         assert [p for p in new if p in old] == old, name
         positional = [p for p in old if p.startswith("POSITIONAL")]
         assert new[: len(positional)] == positional, name
@@ -221,7 +225,6 @@ FIXED = {
     "loop, padded": (looped, 14, 1),
     "loop to a scalar": (lambda p, b: sum(row_error(p, b, i) for i in range(4)) / 4, 16, 1),
     "loop over len": (looped_over_len, 14, 1),
-    "a sum over a literal count": (lambda p, b: errors(p, b).mean(1).sum() / 4, 16, 1),
     "a constant for each row": (lambda p, b: errors(p, b).mean(1) * jnp.ones(4), 14, 1),
     "an assertion": (asserted, 14, 1),
 }
@@ -231,6 +234,19 @@ FIXED = {
 def test_a_loss_for_a_fixed_number_of_rows(name):
     loss_fn, count, accumulate = FIXED[name]
     check(loss_fn, mean_error, count, accumulate=accumulate)
+
+
+def test_a_sum_over_a_literal_count_is_the_one_device_sum_and_warns(recwarn):
+    def loss_fn(params, batch):
+        return errors(params, batch).mean(1).sum() / 4
+
+    check(loss_fn, mean_error, 16, global_batch=False)
+    check(loss_fn, loss_fn, 16, global_batch=True)
+    check(loss_fn, loss_fn, 20)
+    check(mean_error, mean_error, 16)
+    assert not [w for w in recwarn if "divided by" in str(w.message)]
+    with pytest.warns(UserWarning, match="divided by 4.*whole batch's 16"):
+        check(loss_fn, loss_fn, 16)
 
 
 def test_the_only_row_in_evaluate_predict_and_value_and_grad():
