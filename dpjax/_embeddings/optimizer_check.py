@@ -24,6 +24,7 @@ from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
 
 # These apply a gradient at a later step, which may not show the optimizer that row.
 _DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
+_LINE_SEARCHES = (optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState)
 _SAM = (
     "optax.contrib.sam moves the parameters away and back, over gradients that may touch other rows"
 )
@@ -80,6 +81,9 @@ def check_optimizer(
             # Its opaque form needs the loss's gradient at other parameters, whichever it moves.
             if _is_sam(node) and (node.cache is None or _owns(node, whole, owners, path)):
                 _refuse(name, _SAM)
+        for node in jax.tree.leaves(whole, lambda x: isinstance(x, _LINE_SEARCHES)):
+            if isinstance(node, _LINE_SEARCHES):
+                _refuse(name, f"{type(node).__name__} evaluates the loss on the whole table")
 
     def trace(params: PyTree) -> Any:
         return jax.make_jaxpr(update)(params, params, jax.eval_shape(optimizer.init, params))

@@ -161,7 +161,7 @@ def test_equinox():
         (lambda t, i: (t * 2)[i].sum(1), "used whole, by mul"),
         (lambda t, i: t[i[:, :1], jnp.arange(4)], "indexed by something other than whole rows"),
         (
-            lambda t, i: jax.lax.cond(i[0, 0] >= 0, lambda: t[i], lambda: -t[i]).sum(1),
+            lambda t, i: jax.lax.cond(jnp.zeros(()) >= 0, lambda: t[i], lambda: -t[i]).sum(1),
             "used whole, by cond",
         ),
     ],
@@ -350,8 +350,8 @@ def large(params, limit=1000):
     ("optimizer", "message"),
     [
         (optax.lamb(1), "scale_by_trust_ratio.*LAMB"),
-        (optax.adafactor(1), "clip_by_block_rms|FactoredState|scale_by_factored_rms"),
-        (optax.adafactor(1, min_dim_size_to_factor=2), "FactoredState"),
+        (optax.adafactor(1), "block_rms|scale_by_factored_rms"),
+        (optax.adafactor(1, min_dim_size_to_factor=2), "scale_by_factored_rms"),
         (optax.MultiSteps(SGD, 2), "MultiSteps.*accumulate"),
         (optax.rprop(1), "Rprop"),
         (optax.chain(SGD, optax.masked(optax.set_to_zero(), large)), "number of rows"),

@@ -26,9 +26,15 @@ ENVIRONMENT = {
 }
 SERVER = """
     import subprocess, sys
-    from gcp_storage_emulator.server import create_server
+    from http import HTTPStatus
+    from gcp_storage_emulator import server
 
-    with create_server("127.0.0.1", 9000, in_memory=True, default_bucket="bucket"):
+    def refuse(request, response, storage):
+        response.status = HTTPStatus.BAD_REQUEST
+
+    # It cannot move objects. gcsfs then copies them, but first retries a 501 for a minute.
+    server.HANDLERS = ((".*/moveTo/.*", {"POST": refuse}), *server.HANDLERS)
+    with server.create_server("127.0.0.1", 9000, in_memory=True, default_bucket="bucket"):
         status = subprocess.call(sys.argv[1:])
     sys.exit(status)
 """

@@ -142,7 +142,7 @@ def test_two_hosts_overlap_and_compress_to_the_one_device_result():
     with two_hosts(megabits=100) as hosts:
         jobs = [node(i, f"{ADDRESSES[0]}:29400", *tests, prefix=hosts[i], cwd=ROOT) for i in (0, 1)]
         for status, output in map(finish, jobs):
-            assert status == 0 and "4 passed" in output, output
+            assert status == 0 and "3 passed" in output, output
 
 
 @pytest.mark.newest

@@ -42,6 +42,9 @@ BY_HAND = {
     "MultiSteps": lambda: optax.MultiSteps(SGD, 2),
     "opaque sam": lambda: contrib.sam(SGD, optax.sgd(0.01), opaque_mode=True),
     "sam in a chain": lambda: optax.chain(optax.clip(1.0), contrib.sam(SGD, optax.sgd(0.01))),
+    "scale_by_muon": lambda: contrib.scale_by_muon(
+        weight_dimension_numbers=dict.fromkeys(MASK, contrib.MuonDimensionNumbers())
+    ),
     "dog": contrib.dog,
     "dowg": contrib.dowg,
     "hutchinson_estimator_diag_hessian": contrib.hutchinson_estimator_diag_hessian,
@@ -109,7 +112,9 @@ def test_every_transformation(name, sparse):
         assert name not in ("sgd", "adam", "adamw", "adagrad", "rmsprop", "clip_by_global_norm")
         return
     assert not (sparse and "sam" in name)
-    assert_close(state.params, plainly(build(name), name, batches, bool(sparse)), 1e-4)
+    # Without a learning rate some take huge steps, which magnify the rounding.
+    expected = plainly(build(name), name, batches, bool(sparse))
+    assert_close(state.params, expected, 1e-4 * max(abs(x).max() for x in expected.values()))
 
 
 @pytest.mark.parametrize("sparse", [[], ["table"]], ids=["dense", "sparse"])
