@@ -13,6 +13,7 @@ pytest_plugins = ["tests.as_on_gpus"]
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 SLOW = ("newest", "slow", "system")
+IN_EVERY_SHARE = ("tests/released/", "tests/docs/test_docs.py")
 
 
 def is_quick_run(config):
@@ -31,9 +32,18 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item not in firsts or any(map(item.get_closest_marker, SLOW)):
             item.add_marker("slow")
+    slow = [item for item in items if item.get_closest_marker("slow")]
     if is_quick_run(config):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        deselect(config, items, set(slow))
+    elif config.option.share:
+        index, count = map(int, config.option.share.split("/"))
+        shared = [item for item in slow if not item.nodeid.startswith(IN_EVERY_SHARE)]
+        deselect(config, items, set(shared) - set(shared[index % count :: count]))
+
+
+def deselect(config, items, unwanted):
+    config.hook.pytest_deselected(items=list(unwanted))
+    items[:] = [item for item in items if item not in unwanted]
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -43,6 +53,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the slow tests and cases")
+    parser.addoption("--share", metavar="I/N", help="of the slow cases, every Nth from the Ith")
     parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
     parser.addoption("--as-on-gpus", action="store_true", help="run the program that GPUs get")
 

@@ -18,7 +18,7 @@ def main() -> None:
                 job("build", layout == "sharded", folder)
                 timers = {name: functools.partial(held, name) for name in ("dpjax", "Orbax")}
                 driver.interleave(timers, 1)
-                times = driver.interleave(timers, 3 if args.quick else 11)
+                times = driver.interleave(timers, 3 if args.quick else 31)
                 job("close")
             table[layout] = {name: driver.spread(x) for name, x in times.items()}
             table[layout]["ratio"] = driver.ratio(*times.values())

@@ -38,11 +38,18 @@ def _mixed(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
+def _totals(*terms: jax.Array) -> jax.Array:
+    """One reduction of two or more terms. XLA's CPU backend fuses that with what computes them,
+    while it writes a lone sum's terms to memory first, which takes ten times as long."""
+    zeros, axes = (np.uint32(0),) * len(terms), range(terms[0].ndim)
+    return jnp.stack(lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes))
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def sums(
     arrays: Sequence[jax.Array], sizes: Sequence[int | None], fingerprinted: Sequence[bool]
 ) -> jax.Array:
-    """For each array, a checksum and two words of a fingerprint.
+    """For each array, a checksum and two words that are its fingerprint if that is asked for.
 
     The checksum finds damage. It is linear, so it cannot tell an array from its negative, and only
     the fingerprint may decide that an array has been saved before.
@@ -51,11 +58,11 @@ def sums(
     def one(x: jax.Array, size: int | None, has_fingerprint: bool) -> jax.Array:
         words, places = _words(x, size)
         # Odd weights, so that a change in any one word changes the sum.
-        terms: list[Any] = [words * (2 * places + 1), np.uint32(0), np.uint32(0)]
+        weighted = words * (2 * places + 1)
         if has_fingerprint:
             first = _mixed(words ^ (places * np.uint32(0x9E3779B1)))
-            terms[1:] = first, _mixed(first + places)
-        return jnp.stack([jnp.sum(term, dtype=jnp.uint32) for term in terms])
+            return _totals(weighted, first, _mixed(first + places))
+        return jnp.pad(_totals(weighted, words), (0, 1))
 
     return jnp.stack(list(map(one, arrays, sizes, fingerprinted)))
 

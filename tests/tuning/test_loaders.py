@@ -90,7 +90,7 @@ def test_each_process_pads_to_its_own_longest(how):
 def test_a_loader_that_ends_early_and_fills_that_differ():
     rank = dpjax.init().rank
     stream = dpjax.shard_batches([np.ones((2, n + rank)) for n in [3, 9][: 1 + rank]], pad=0)
-    assert [float(batch.data[batch.mask].sum()) for batch in stream] == [14, 20]
+    assert [float(jax.jit(jnp.dot)(b.mask, b.data).sum()) for b in stream] == [14, 20]
     with pytest.raises(Exception, match="pad"):
         dpjax.shard(np.ones((2, 3)), pad=rank)
 
