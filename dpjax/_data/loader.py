@@ -65,11 +65,21 @@ class Loader:
 
     def state(self) -> bytes:
         holder, getter = self._holder()
-        return pickle.dumps(getattr(holder, getter)())
+        state, generator = getattr(holder, getter)(), self._torch_generator()
+        return pickle.dumps((state, generator and generator.get_state()))
 
-    def set_state(self, state: bytes) -> None:
-        holder, getter = self._holder()
-        getattr(holder, _METHODS[getter])(pickle.loads(state))
+    def set_state(self, stored: bytes) -> None:
+        (holder, getter), (state, random_state) = self._holder(), pickle.loads(stored)
+        getattr(holder, _METHODS[getter])(state)
+        if random_state is not None and (generator := self._torch_generator()):
+            self._started()  # Which draws from it.
+            generator.set_state(random_state)
+
+    def _torch_generator(self) -> Any:
+        """A StatefulDataLoader resumes its epoch, but leaves its `generator=` in another state, so
+        that later epochs would be shuffled differently."""
+        generator = getattr(self._iterable, "generator", None)
+        return generator if _getter(generator) == "get_state" else None
 
     def _holder(self) -> tuple[Any, str]:
         holder = self._iterable if _getter(self._iterable) else self._started()

@@ -99,6 +99,28 @@ def test_a_loader_resumes_after_every_batch(folder, kind):
     assert_close(state.params, np.full(ROWS, 2), 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdata_with_a_generator_resumes_in_the_same_order(folder, workers):
+    module = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def shuffled():
+        seeded = sys.modules["torch"].Generator().manual_seed(0)
+        options = {"shuffle": True, "generator": seeded, "num_workers": workers}
+        return module.StatefulDataLoader(range(8), 2, **options)
+
+    (fresh, step), seen, plain = counter(), [], shuffled()
+    for count in (0, 1, 3, 2, None):
+        train = dpjax.shard_batches(shuffled(), epochs=3, mesh=mesh_of(2))
+        with dpjax.Checkpoints(folder, data=train) as checkpoints:
+            state = checkpoints.restore(fresh())
+            for batch in itertools.islice(train, count):
+                state, _ = step(state, batch)
+                seen.append(real(batch))
+            checkpoints.save(state)
+    assert seen == [batch.tolist() for _ in range(3) for batch in plain]
+
+
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 4)), min_size=1, max_size=2))
 def test_batches_resume_with_another_size(tmp_path_factory, runs):
     folder, seen = tmp_path_factory.mktemp("run"), []
