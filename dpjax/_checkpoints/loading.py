@@ -131,7 +131,10 @@ def _as_used(like: Shape, array: jax.Array | None) -> jax.Array:
         data = _as_stored(like)
         own = np.zeros(data.sharding.shard_shape(data.shape), data.dtype)
         array = jax.make_array_from_callback(data.shape, data.sharding, lambda _: own)
-    return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
+    if not is_key(like):
+        return array
+    impl = jax.random.key_impl(jnp.zeros((), like.dtype))  # `like` may be only a shape.
+    return jax.random.wrap_key_data(array, impl=impl)
 
 
 def _misfits(wrong: list[tuple[str, str, str]]) -> str:
