@@ -191,17 +191,15 @@ def _literal_count(traces: Traces, rows: int, other: int, whole: int) -> tuple[s
     trace = traces.get(other)
     if not trace or rows in (1, 2, other, whole):  # Half a sum of squares is no mean.
         return ()
-    sums = set()
+    sums, divisors = set(), []
     for eqn in equations(trace.jaxpr):
-        name, inputs = eqn.primitive.name, eqn.invars
-        if name == "reduce_sum" and any(
-            shape_of(inputs[0])[i] == other for i in eqn.params["axes"]
-        ):
-            sums.add(id(eqn.outvars[0]))
-        by_literal = name == "div" and isinstance(inputs[1], core.Literal)
-        if by_literal and id(inputs[0]) in sums and inputs[1].val == rows:
-            return (_LITERAL_COUNT.format(rows=rows, whole=whole),)
-    return ()
+        primitive, inputs = eqn.primitive, eqn.invars
+        if primitive is jax.lax.reduce_sum_p:
+            if any(shape_of(inputs[0])[i] == other for i in eqn.params["axes"]):
+                sums.add(id(eqn.outvars[0]))
+        elif primitive is jax.lax.div_p and id(inputs[0]) in sums:
+            divisors.append(getattr(inputs[1], "val", None))  # Only a literal has one.
+    return (_LITERAL_COUNT.format(rows=rows, whole=whole),) if rows in divisors else ()
 
 
 def _unmarked_carry(model_state: PyTree, sizes: Collection[int]) -> str:
