@@ -25,6 +25,7 @@ from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.positions import RowCounts
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import to_batch
+from dpjax._execute import in_flight
 from dpjax._execute.per_device import per_device
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program
@@ -145,6 +146,7 @@ class SpmdFunction:
         self._latest: dict[Any, _Variant] = {}
         self._warned: set[str] = set()
         self._rows = by_rows(mesh)
+        self._is_limited = in_flight.needs_limit(mesh)
         self.sizes: RowCounts | None = {}
 
     def __call__(self, state: PyTree, batch: PyTree, extra: PyTree = None) -> tuple[PyTree, Report]:
@@ -191,7 +193,9 @@ class SpmdFunction:
                 _refuse_misplaced(args[0], variant.shardings)
             raise
         if self._loss:
-            activity.running(self._loss(results))
+            activity.running(loss := self._loss(results))
+            if self._is_limited:
+                in_flight.limit(loss)
         return self._finished(results, variant.report, args[1])
 
     def _finished(self, results: PyTree, report: Report, batch: Batch) -> tuple[PyTree, Report]:
