@@ -96,6 +96,7 @@ def test_a_saved_state_may_be_donated_at_once(folder):
         assert_close(checkpoints.restore(state).params, expected, 0)
 
 
+@pytest.mark.slow
 def test_paths_as_people_type_them_and_plain_orbax(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
@@ -132,6 +133,7 @@ def test_names_that_would_collide_are_refused(folder):
         dpjax.Checkpoints(folder).save(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last", "saved"), [("step(state, [1.0])", ["1"]), ("pass", [])])
 def test_sigterm_spares_the_best_checkpoint_and_is_never_swallowed(tmp_path, last, saved):
     source = f"""if True:

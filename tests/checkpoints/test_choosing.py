@@ -35,6 +35,7 @@ def state_of(params, step=0, seed=0, optimizer=None, devices=4, **options):
     return dataclasses.replace(state, step=state.step + step)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize(("best", "kept"), [("max", 2), ("min", 3)])
 def test_the_best_is_kept_also_after_a_restart(folder, best, kept):
@@ -51,6 +52,7 @@ def test_the_best_is_kept_also_after_a_restart(folder, best, kept):
     assert dpjax.load_params(folder, 0.0, step="best") == kept
 
 
+@pytest.mark.slow
 @everywhere
 def test_any_step_with_its_extra(folder):
     with dpjax.Checkpoints(folder, keep=None) as checkpoints:

@@ -121,6 +121,7 @@ def test_torchdata_with_a_generator_resumes_in_the_same_order(folder, workers):
     assert seen == [batch.tolist() for _ in range(3) for batch in plain]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 4)), min_size=1, max_size=2))
 def test_batches_resume_with_another_size(tmp_path_factory, runs):
     folder, seen = tmp_path_factory.mktemp("run"), []
@@ -180,6 +181,7 @@ def test_a_sigterm_save_is_complete(tmp_path, sigterm, kind, steps_on_a_batch):
     assert_close(run(None), (np.full(ROWS, steps_on_a_batch), {"batches": 12}), 0)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("through", ["the step", "shard_batches"])
 def test_a_short_first_batch_is_padded_as_it_would_have_been(folder, through):
@@ -348,6 +350,7 @@ def test_a_dataloader_with_persistent_workers_may_be_left_early():
         assert seen == list(range(8))[:stop]
 
 
+@pytest.mark.slow
 def test_a_blocked_loader_does_not_keep_the_script_alive():
     code = """if True:
         import dpjax, queue

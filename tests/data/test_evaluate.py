@@ -47,6 +47,7 @@ def test_predictions_come_once_and_in_order():
     np.testing.assert_array_equal(out["y"][0], 2 * np.arange(512, dtype=np.int32), strict=True)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 50), st.integers(1, 20), st.integers(1, 8))
 def test_any_size_of_dataset(rows, batch_size, devices):
     x = normal(0, rows, 2)

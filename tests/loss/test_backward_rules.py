@@ -93,6 +93,7 @@ def test_a_layer_with_a_rule_of_its_own_inside_scan():
     check(lambda p, b: jax.lax.scan(lambda x, w: (dense(x, w), 0), b["x"], p["layers"])[0] ** 2)
 
 
+@pytest.mark.slow
 def test_a_rule_that_moves_rows_or_hides_a_sum_is_coupling():
     fused = jax.custom_vjp(lambda x: (x**2).mean())
     fused.defvjp(lambda x: (fused(x), x), lambda x, g: (jnp.clip(2 * g * x / x.size, -0.02, 1),))

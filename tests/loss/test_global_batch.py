@@ -60,6 +60,7 @@ def test_unset_and_false_let_each_device_see_its_own_rows(name):
         assert_close(gradient(loss_fn, params, batch), jax.jit(expected)(params))
 
 
+@pytest.mark.slow
 def test_unset_keeps_the_statistics_that_each_device_normalised_with():
     model, (batch,) = Net(nn.BatchNorm), images(16)
     state = model.init(jax.random.key(0), batch["x"])
@@ -75,6 +76,7 @@ def test_unset_keeps_the_statistics_that_each_device_normalised_with():
     assert_close(result.model_state, jax.tree.map(lambda x: x.mean(0), each))
 
 
+@pytest.mark.slow
 def test_a_short_batch_is_not_padded_for_rows_that_see_other_rows():
     fn = dpjax.value_and_grad(losses.simclr, mesh=mesh_of(1))
     with pytest.warns(UserWarning, match="rows see other rows"):
@@ -83,6 +85,7 @@ def test_a_short_batch_is_not_padded_for_rows_that_see_other_rows():
     assert_close(fn(make_params(), make_batch(4))[0].loss, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flatten", [False, True])
 def test_losses_with_time_first(flatten):
     """Each of four devices has three rows, and a row has three steps."""
@@ -129,6 +132,7 @@ def test_metrics_without_rows(rows, accumulate):
     assert_close(fn(params, mine(batch))[0].metrics, jax.jit(scores)(params, batch))
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("batch_size", [7, 40])
 def test_evaluate_gives_what_one_batch_of_everything_gives(batch_size):
@@ -197,6 +201,7 @@ def check_training(loss_fn, params, state, batches, **options):
     assert_close((result.params, result.model_state), (params, state))
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("fast", [True, False])
 def test_flaxs_own_batch_norm_with_its_statistics(fast):
@@ -265,6 +270,7 @@ def test_state_that_each_micro_batch_updates_warns():
         train(loss_fn, SGD, 1.0, [np.ones(32)], {"teacher": 0.0}, accumulate=4)
 
 
+@pytest.mark.slow
 def test_a_key_in_the_model_state_warns_or_draws_as_one_device():
     def loss_fn(w, key, x):
         key, own = jax.random.split(key)
@@ -285,6 +291,7 @@ def diffusion(params, batch, ctx):
     return jax.vmap(one)(ctx.row_keys, batch["x"]).mean() * (1 + ctx.step)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize(("devices", "accumulate"), [(1, 1), (3, 2), (8, 1)])
 def test_row_keys_follow_the_seed_the_step_and_the_row(devices, accumulate):
@@ -299,6 +306,7 @@ def test_row_keys_follow_the_seed_the_step_and_the_row(devices, accumulate):
     assert_close(state.params, params)
 
 
+@pytest.mark.slow
 @everywhere
 def test_row_keys_can_be_checked_and_do_not_depend_on_the_batch_size_in_predict():
     dpjax.testing.assert_matches_single_device(diffusion, SGD, make_params(), mine(make_batch(13)))
@@ -324,6 +332,7 @@ def test_under_true_each_row_still_has_noise_of_its_own(rows, accumulate):
     assert len(set(np.ravel(grads))) == 2 * rows
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_mixup_with_a_random_weight_and_permutation(accumulate):
@@ -394,6 +403,7 @@ def test_a_formula_for_the_count_that_looks_simpler_than_it_is(of_count):
         gradient(*args)
 
 
+@pytest.mark.slow
 def test_true_with_a_mask_in_any_pattern_and_a_single_real_row():
     fn = dpjax.value_and_grad(losses.mixup_by_roll, mesh=mesh_of(4), global_batch=True)
     params, batch = make_params(), make_batch(8)
@@ -410,6 +420,7 @@ def test_a_batch_without_rows_changes_nothing(name):
     assert_close((state.params, metrics["loss"]), (make_params(), 0), 0)
 
 
+@pytest.mark.slow
 def test_inside_jit_sums_take_any_count_and_gathers_only_a_known_one():
     params, batch = make_params(), make_batch(13)
     for loss_fn, given in ((losses.flax_batch_norm, dpjax.shard(batch)), (losses.simclr, batch)):

@@ -25,6 +25,7 @@ from tests.jobs import (
 JOINED = "import dpjax, os, sys, time\nworld = dpjax.init()\n"
 
 
+@pytest.mark.slow
 def test_import_starts_nothing():
     code = """if True:
         import sys, dpjax, dpjax._cli, os
@@ -135,6 +136,7 @@ def test_computing_before_init_is_explained(tmp_path):
     assert status == 1 and "Call dpjax.init() first" in output
 
 
+@pytest.mark.slow
 def test_a_users_own_jax_distributed_is_adopted(tmp_path):
     source = """
         import dpjax, jax, sys

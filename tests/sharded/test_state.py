@@ -156,6 +156,7 @@ def test_evaluate_and_predict(group):
     assert_close(dpjax.predict(decoder(), state.params, data), decoder()(params, ids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saved", "restored"),
     [((4, True), (6, 3)), ((8, 2), (2, False)), ((3, False), (8, True)), ((4, 2), (4, 2))],
@@ -190,6 +191,7 @@ def test_a_state_of_another_layout_is_named():
         built()[1](state, tokens(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [True, 2])
 def test_a_step_inside_the_users_jit(group):
     (init, step), batch = built(group=group), dpjax.shard(tokens(0, 8), mesh=mesh_of(4))
@@ -211,6 +213,7 @@ def check_model(loss_fn, make, oracle=None):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 def test_linen(axis):
     class Block(nn.Module):
@@ -231,6 +234,7 @@ def test_linen(axis):
     check_model(Model().apply, lambda: Model().init(jax.random.key(0), tokens(0)))
 
 
+@pytest.mark.slow
 def test_equinox():
     model = eqx.nn.MLP(2, 4, 16, 2, key=jax.random.key(0))
     params, rest = eqx.partition(model, eqx.is_inexact_array)
@@ -273,6 +277,7 @@ def test_groups_should_follow_hosts(hosts, size, follows):
     assert follow_hosts(hosts, size) is follows
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 def test_the_users_own_check_takes_the_option():
     options = {"mesh": mesh_of(4), "shard_params": True, "sparse": "table"}

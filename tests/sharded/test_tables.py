@@ -101,6 +101,7 @@ def test_state_with_one_number_for_each_row():
     check(looking_up(LOOKUPS["index"]), start(), [ids_of(0), ids_of(1)], by_row, sparse="table")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [["table"], []])
 def test_no_collective_or_temporary_grows_with_the_table(sparse):
     def compiled(rows):

@@ -142,12 +142,14 @@ def test_five_clipped_steps_equal_one_devices(devices, group):
     assert held <= 1.05 / shards * sum(x.nbytes for x in leaves)
 
 
+@pytest.mark.slow
 @pytest.mark.interpreters
 @pytest.mark.parametrize("stack", STACKS)
 def test_layers_as_people_stack_them(stack):
     check(decoder(STACKS[stack]), weights(tied=True), shard_params=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [1, 2])
 def test_layers_stacked_on_another_axis(axis):
     def move(layers, source, target):
@@ -173,6 +175,7 @@ def test_shapes_that_may_not_divide(layout, depth, width, inner, words, stack):
     check(decoder(STACKS[stack]), params, layout[0], shard_params=layout[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", ["scan", "unrolled"])
 def test_only_the_axis_of_the_layers_divides(stack):
     check(decoder(STACKS[stack]), weights(8, 5, 7, 61), 2)
@@ -201,12 +204,14 @@ def two_sums(params, ids):
     return (losses**2).sum() / losses.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [penalised, two_sums])
 @pytest.mark.parametrize("group", [2, True])
 def test_accumulation(loss_fn, group):
     check(loss_fn, weights(), shard_params=group, accumulate=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [[], ["table"]])
 def test_a_device_without_tokens_adds_no_nan(sparse):
     def mean(params, ids):
@@ -232,6 +237,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(name):
     check(decoder(), weights(), optimizer=OPTIMIZERS[name], tolerance=1e-4, shard_params=2)
@@ -276,11 +282,13 @@ def test_bfloat16_gradients_are_added_in_float32(group, gpus, request):
     assert_close(state.params, np.tile(-x.astype(np.float32).mean(0), (2, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wire", "tolerance"), [("bf16", 2e-3), ("fp16", 3e-4)])
 def test_compression(wire, tolerance):
     check(decoder(), weights(), shard_params=2, compression=wire, tolerance=tolerance)
 
 
+@pytest.mark.slow
 def test_float16_compute_where_devices_differ_in_weight():
     check(decoder(dtype=jnp.float16), weights(), tolerance=2e-2, steps=1)
 

@@ -137,6 +137,7 @@ def test_powersgd_resumes_from_a_checkpoint(tmp_path, devices):
     assert_close(resumed.params, step(state, second)[0].params, 0 if devices == 4 else 1e-5)
 
 
+@pytest.mark.slow
 def test_powersgd_starts_from_an_uncompressed_checkpoint(tmp_path):
     w, rows = normal(0, 9, 9), np.ones((8, 9, 9), np.float32)
     init, step = dpjax.make_train_step(linear, SGD)

@@ -40,6 +40,7 @@ def linen_loss(model, masked=True):
     return loss_fn
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("options", [{}, {"use_fast_variance": False, "axis": (1, 2)}])
 def test_linen_with_padded_rows_and_empty_devices(options):

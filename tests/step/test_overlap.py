@@ -85,6 +85,7 @@ def test_the_last_micro_batch_is_outside_the_loop_and_sees_the_model_state():
     assert_close((state.params, state.model_state), (-(x.T * [1, 2, 4, 1, 2, 4]).mean(1), 8))
 
 
+@pytest.mark.slow
 def test_between_hosts_buckets_are_smaller_and_the_sum_is_the_same(monkeypatch):
     def losses(params, x):
         return sum(jnp.tanh(x @ w) for w in params)

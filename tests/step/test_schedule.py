@@ -73,6 +73,7 @@ def check(losses, params, devices=4, optimizer=OPTIMIZER, **options):
     assert_close((state.params, found), expected, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.interpreters
 @pytest.mark.parametrize("stack", STACKS)

@@ -79,6 +79,7 @@ def test_any_optimizer_gives_the_unsharded_result(name):
     assert all(np.isfinite(x).all() for x in floats)
 
 
+@pytest.mark.slow
 def test_a_line_search_works():
     optimizer = optax.chain(optax.sgd(9.0), optax.scale_by_backtracking_linesearch(9))
     state, _ = train(losses, optimizer, PARAMS, BATCHES[:1], mesh=mesh_of(4), shard_optimizer=True)
@@ -170,6 +171,7 @@ def test_checkpoints_move_between_sizes_and_to_and_from_unsharded(tmp_path):
     assert_close(state.params, train_plainly(objective, CLIPPED, PARAMS, batches)[0])
 
 
+@pytest.mark.slow
 @everywhere
 def test_the_users_check_takes_it():
     dpjax.testing.assert_matches_single_device(

@@ -40,6 +40,7 @@ def test_mean_of_rows(num_rows, check_vma):
         assert rows.values[:3].tolist() == [1, 0.5, 0.5] and not rows.values[3:].any()
 
 
+@pytest.mark.slow
 @everywhere
 @given(
     st.integers(0, 99),
@@ -192,6 +193,7 @@ def test_optimizers_that_equal_the_dense_result(name, accumulate, num_rows):
     check_dense(losses, params_of(num_rows), batches, OPTIMIZERS[name], accumulate=accumulate)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("num_rows", [LARGE, SMALL])
 def test_adamw_is_lazy(num_rows):
@@ -238,6 +240,7 @@ def test_many_rows_are_each_updated_once(optimizer):
     check_dense(loss_fn, params, batches, optimizer, 1e-4, sparse=["a", "b"])
 
 
+@pytest.mark.slow
 def test_chunks_copy_no_table_and_load_their_rows_first():
     options = {"sparse": ["a", "b"], "skip_nonfinite": True, "mesh": mesh_of(2)}
     init, step = dpjax.make_train_step(two_tables, optax.adamw(1), **options)
@@ -315,6 +318,7 @@ def test_a_skipped_step_changes_no_row():
     assert_close(state.params, params_of(LARGE), 0)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("num_rows", [LARGE, SMALL])
 def test_value_and_grad_returns_rows_and_the_users_check_passes(num_rows):

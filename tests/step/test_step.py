@@ -187,6 +187,7 @@ def test_metrics_are_global_means():
     assert_close(step(init(params), mine(b))[1], expected)
 
 
+@pytest.mark.slow
 @everywhere
 def test_keys_differ_by_device_step_and_micro_batch():
     def loss_fn(w, row, ctx):

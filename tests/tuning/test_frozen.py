@@ -136,6 +136,7 @@ def test_frozen_leaves_are_neither_sent_nor_copied():
     assert step(state, x)[0].params["base"].addressable_data(0).unsafe_buffer_pointer() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["replicated", "sharded"])
 def test_a_line_search_and_a_checkpoint(layout, tmp_path):
     search = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(3))
@@ -193,6 +194,7 @@ def test_nnx_trains_only_what_wrt_names():
     assert "gain" in dpjax.nnx.split(model, loss, wrt=nnx.Any(type(model.gain), nnx.LoRAParam))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["optimizer", "replicated", "hybrid"])
 def test_a_gradient_that_the_optimizer_drops_does_not_travel(layout):
     params, batches = lora(np.float32, 64), [ids_of(0), ids_of(1)]
@@ -244,6 +246,7 @@ def table_params(rows=1200):
     return {"table": normal(0, rows, 4), "w": normal(1, 4, 12), "odd": normal(2, 7, 3) / 9}
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize(
     ("layout", "rows"),

@@ -124,6 +124,7 @@ def test_what_a_step_cannot_run_is_named(name, sparse):
         train(loss_fn, build(name), start(), [np.arange(8)], sparse=sparse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["add_noise", "opaque sam"])
 def test_with_shards_skipping_norms_and_a_checkpoint(name, tmp_path):
     options = {"shard_params": True, "skip_nonfinite": True, "norms": True, "mesh": mesh_of(2)}

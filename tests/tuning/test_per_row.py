@@ -162,6 +162,7 @@ def test_evaluate_predict_and_value_and_grad():
     assert_close(out.metrics["rows"]["hidden"], carry[0])
 
 
+@pytest.mark.slow
 def test_inside_the_users_jit_and_check():
     (state, step), x = built(7), normal(2, 7, 3)
     check(state, jax.jit(step), [x], [x])

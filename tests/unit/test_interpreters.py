@@ -135,6 +135,7 @@ def test_repeated_equations_share_a_derivative_and_leave_the_program_as_it_was()
     assert products(grad) == products(jax.grad(loss))
 
 
+@pytest.mark.slow
 def test_row_gradients_equal_the_dense_one():
     def loss(params, ids):
         table = params["table"].astype(jnp.float32)

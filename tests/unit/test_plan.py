@@ -91,6 +91,7 @@ def test_a_line_search_gets_whole_exact_gradients():
     assert {leaf.reducer for leaf in plan.params.values()} == {EXACT, Max()}
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(0, 9), max_size=3), min_size=1, max_size=12))
 def test_init_stores_each_leaf_as_planned(shapes):
     params = [array(*shape) for shape in shapes]
