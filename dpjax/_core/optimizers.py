@@ -24,14 +24,15 @@ _UNSUPPORTED = {
 }
 
 
-def _holds(opt_state: PyTree, kind: type) -> bool:
+def states_of(opt_state: PyTree, kind: type | tuple[type, ...]) -> list[Any]:
+    """The outermost parts of `opt_state` that are of that kind."""
     nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kind))
-    return any(isinstance(node, kind) for node in nodes)
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def refuse_per_example_gradients(opt_state: PyTree) -> None:
     """Such a transformation would run, and take a parameter's first axis for the examples."""
-    if _holds(opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
+    if states_of(opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise ValueError(
             "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each "
             "example, and a step gives the optimizer their mean. Clip each example's gradient in "
@@ -51,7 +52,7 @@ def updates_of(
     extra: dict[str, Any] = {"value": value, "grad": grads}
     if value_fn:
         extra["value_fn"] = value_fn
-        if _holds(opt_state, optax.contrib.SAMState):  # A line search would refuse this one.
+        if states_of(opt_state, optax.contrib.SAMState):  # A line search would refuse this one.
             extra["grad_fn"] = lambda params, _: jax.grad(value_fn)(params)
     update = optax.with_extra_args_support(optimizer).update
     while True:
@@ -64,7 +65,7 @@ def updates_of(
                 del extra[refused[1]]
                 continue
             for kind, message in _UNSUPPORTED.items():
-                if _holds(opt_state, kind):
+                if states_of(opt_state, kind):
                     raise ValueError(message) from error
             raise
 
@@ -73,7 +74,7 @@ def unread_gradients(
     optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree
 ) -> set[Path]:
     """Those that a mask sends to `optax.set_to_zero`, as `optax.freeze` does."""
-    if not _holds(opt_state, optax.MaskedState):
+    if not states_of(opt_state, optax.MaskedState):
         return set()
 
     def update(grads: PyTree, params: PyTree) -> PyTree:

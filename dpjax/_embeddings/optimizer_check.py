@@ -18,6 +18,7 @@ import optax
 from jax import lax
 from jax.extend import core, source_info_util
 
+from dpjax._core.optimizers import states_of
 from dpjax._core.trees import Path, PyTree, by_path, from_paths
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
@@ -73,17 +74,16 @@ def check_optimizer(
                 if a.shape[:1] != leaves[path].shape[:1] or a.shape[1:] != b.shape[1:]:
                     _refuse(name, f"{type(_holder(whole, a)).__name__} is not row by row")
                 owners[i] = path
-        for node in jax.tree.leaves(whole, lambda x: isinstance(x, _DEFERRING)):
-            if isinstance(node, _DEFERRING) and _owns(node, whole, owners, path):
+        for node in states_of(whole, _DEFERRING):
+            if _owns(node, whole, owners, path):
                 advice = "(to add up batches, use accumulate)"
                 _refuse(name, f"{type(node).__name__} holds gradients back {advice}")
-        for node in jax.tree.leaves(whole, _is_sam):
+        for node in states_of(whole, optax.contrib.SAMState):
             # Its opaque form needs the loss's gradient at other parameters, whichever it moves.
-            if _is_sam(node) and (node.cache is None or _owns(node, whole, owners, path)):
+            if node.cache is None or _owns(node, whole, owners, path):
                 _refuse(name, _SAM)
-        for node in jax.tree.leaves(whole, lambda x: isinstance(x, _LINE_SEARCHES)):
-            if isinstance(node, _LINE_SEARCHES):
-                _refuse(name, f"{type(node).__name__} evaluates the loss on the whole table")
+        for node in states_of(whole, _LINE_SEARCHES):
+            _refuse(name, f"{type(node).__name__} evaluates the loss on the whole table")
 
     def trace(params: PyTree) -> Any:
         return jax.make_jaxpr(update)(params, params, jax.eval_shape(optimizer.init, params))
@@ -98,10 +98,6 @@ def check_optimizer(
     if takes_norms or full.effects or not chunks:
         return owners, False
     return owners, not _first_difference(full, trace(resized(counts | chunks)))
-
-
-def _is_sam(node: Any) -> bool:
-    return isinstance(node, optax.contrib.SAMState)
 
 
 def _first_difference(*jaxprs: Any) -> tuple[Any, ...] | None:
