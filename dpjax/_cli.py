@@ -3,12 +3,11 @@
 import argparse
 import hashlib
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dpjax._launch import job, network, resources, supervisor
-from dpjax._launch.rendezvous import Cluster
+from dpjax._launch import faults, job, launchers, network, resources, supervisor, terminal
+from dpjax._launch.nodes.messages import Cluster
 
 
 def _at_least(least: int, most: float = float("inf")) -> Callable[[str], int]:
@@ -22,6 +21,17 @@ def _at_least(least: int, most: float = float("inf")) -> Callable[[str], int]:
     return parse
 
 
+def _nodes(text: str) -> tuple[int | None, int]:
+    """MIN, which is None for a fixed number, and MAX."""
+    count = _at_least(1, most=launchers.MOST_TASKS)
+    if ":" not in text:
+        return None, count(text)
+    least, most = map(count, text.split(":", 1))
+    if least > most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not MIN:MAX, such as 2:4")
+    return least, most
+
+
 def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     parser = argparse.ArgumentParser(prog="dpjax", description="Data-parallel training for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -31,10 +41,10 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     def option(flag: str, name: str, kind: Any, default: Any, text: str) -> None:
         run.add_argument(flag, metavar=name, type=kind, default=default, help=text)
 
-    positive, natural, on_a_host = _at_least(1), _at_least(0), _at_least(1, most=4096)
+    natural, on_a_host = _at_least(0), _at_least(1, most=4096)
     option("-n", "N", on_a_host, None, "processes on this host (default: one for each GPU, or 1)")
     option("--devices-per-process", "D", on_a_host, None, "GPUs, or virtual devices on a CPU host")
-    option("--nodes", "M", positive, 1, "hosts in the job; run the same command on each")
+    option("--nodes", "M", _nodes, None, "hosts in the job, or MIN:MAX; run this command on each")
     option("--node-rank", "R", natural, None, "this host's number, from 0")
     option("--coordinator", "HOST:PORT", str, None, "an address of node 0")
     option("--max-restarts", "K", natural, 0, "how often to start a failed job again (default: 0)")
@@ -44,27 +54,50 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     return parser, run
 
 
+def _task(args: argparse.Namespace) -> launchers.Task | None:
+    """This launcher's place among those that a scheduler has started, unless the flags give it."""
+    if args.node_rank is not None and args.coordinator and args.nodes:
+        return None
+    if args.nodes == (None, 1) or job.is_child_of_a_rank():
+        return None
+    task = launchers.find_task(os.environ, args.coordinator)
+    if task and args.nodes and not (args.nodes[0] or args.nodes[1]) <= task.size <= args.nodes[1]:
+        raise ValueError(
+            f"--nodes does not allow the {task.size} tasks that were started. Start one "
+            "`dpjax run` on each node, or leave out --nodes."
+        )
+    return task
+
+
 def _cluster(args: argparse.Namespace, script: Sequence[str]) -> Cluster:
-    if args.nodes > 1 and (args.node_rank is None or not args.coordinator):
+    task = _task(args)
+    least, nodes = args.nodes or (None, task.size if task else 1)
+    node = task.rank if task and args.node_rank is None else args.node_rank
+    coordinator = task.coordinator if task else args.coordinator
+    if nodes > 1 and (node is None or not coordinator):
         raise ValueError("--nodes needs --node-rank and --coordinator")
-    if (args.node_rank or 0) >= args.nodes:
-        raise ValueError(f"--node-rank {args.node_rank} is not below --nodes {args.nodes}")
-    host, port = network.split_address(args.coordinator) if args.coordinator else ("", 0)
+    if (node or 0) >= nodes:
+        raise ValueError(f"--node-rank {node} is not below the {nodes} nodes of --nodes")
+    host, port = network.split_address(coordinator) if coordinator else ("", 0)
     # The script may lie at different paths on different hosts.
-    command = [os.path.basename(script[0]), *script[1:], os.environ.get("SLURM_JOB_ID")]
-    identity = repr([args.nodes, os.environ.get("DPJAX_JOB_ID") or command])
+    command = [os.path.basename(script[0]), *script[1:]]
+    # A node that comes back to an elastic job may do so in another allocation.
+    command += [] if least else [os.environ.get("SLURM_JOB_ID", "")]
+    identity = repr([least, nodes, os.environ.get("DPJAX_JOB_ID") or command])
     return Cluster(
-        args.nodes,
-        args.node_rank or 0,
-        host if args.nodes > 1 else "127.0.0.1",
+        nodes,
+        node or 0,
+        host if nodes > 1 else "127.0.0.1",
         port,
         hashlib.sha256(identity.encode()).hexdigest(),
         args.max_restarts,
         job.default_timeout(os.environ) if args.timeout is None else job.seconds(args.timeout),
+        least,
     )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    terminal.open_missing_streams()
     parser, run = _parser()
     args = parser.parse_args(argv)
     if args.command == "doctor":
@@ -77,12 +110,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         cluster = _cluster(args, script)
         shares = resources.share_out(args.n, args.devices_per_process, cluster.nodes)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         run.error(str(error))
+    network.allow_many_sockets()
     try:
         return supervisor.run(["-m"] * args.m + script, shares, cluster)
     except RuntimeError as error:
-        print(f"dpjax: {error}", file=sys.stderr)
+        faults.say(str(error))
         return 1
     except KeyboardInterrupt:
         return 130

@@ -3,8 +3,10 @@
 import functools
 import os
 import platform
+import shutil
 import socket
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +20,7 @@ from dpjax._collectives.all_reduce import all_reduce
 from dpjax._collectives.ragged import all_gather_ragged
 from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
 from dpjax._core.topology import AXIS
-from dpjax._launch import network, resources
+from dpjax._launch import gpus, network
 from dpjax._launch.job import claim_job
 from dpjax._runtime.mesh import by_rows
 from dpjax._runtime.rendezvous import versions
@@ -29,11 +31,15 @@ _LARGE = 16 << 20
 
 def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
     """Common mistakes in this process's setup: whether each is a fault, and what to do."""
-    if resources.installed_gpus() and not resources.has_cuda_plugin():
-        wanted_cpu = env.get("JAX_PLATFORMS") == "cpu"
-        yield not wanted_cpu, "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
-    elif resources.installed_gpus() and not resources.usable_gpus(env):
+    if gpus.installed_gpus() and not gpus.has_cuda_plugin():
+        text = "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
+        yield gpus.wants_gpus(env), text
+    elif gpus.installed_gpus() and not gpus.wants_gpus(env):
         yield False, "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides this host's GPUs."
+    elif gpus.installed_gpus() and not shutil.which("nvidia-smi"):
+        yield False, "nvidia-smi is missing, so the GPUs were counted through the driver's library."
+    elif gpus.has_cuda_plugin() and gpus.wants_gpus(env) and not gpus.installed_gpus():
+        yield False, "JAX has its CUDA plugin, and neither nvidia-smi nor the driver lists a GPU."
     if proxies := [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if env.get(name)]:
         text = (
             f"{' and '.join(proxies)} is set. dpjax.init() bypasses it. If you call "
@@ -57,11 +63,23 @@ def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
 
 def examine() -> int:
     """Prints the findings on process 0, and returns the exit status."""
-    job, failed = claim_job(), False
-    for fault, text in traps(os.environ):  # Before joining, which a trap may prevent.
-        print(f"{'FAULT' if fault else 'note'} on {socket.gethostname()}: {text}", flush=True)
-        failed |= fault
-    world = init()
+    failed = False
+
+    def tell(is_fault: bool, text: object) -> None:
+        nonlocal failed
+        print(f"{'FAULT' if is_fault else 'note'} on {socket.gethostname()}: {text}", flush=True)
+        failed |= is_fault
+
+    try:
+        for trap in traps(os.environ):  # Before joining, which a trap may prevent.
+            tell(*trap)
+        with warnings.catch_warnings(record=True) as warned:
+            job, world = claim_job(), init()
+    except (RuntimeError, ValueError) as error:
+        tell(True, error)
+        return 1
+    for warning in warned:
+        tell("GPUs" in str(warning.message), warning.message)
     devices = jax.local_devices()
     own = f"{socket.gethostname()}: {len(devices)} x {devices[0].device_kind}"
     if job and job.size > 1:

@@ -13,6 +13,7 @@ from benchmarks.harness.jax_job import join, version  # noqa: F401
 from benchmarks.harness.worker import memory
 from dpjax._runtime import activity
 from dpjax._runtime.preemption import preemption
+from dpjax._runtime.stragglers.survey import survey
 
 
 @functools.cache
@@ -46,6 +47,8 @@ def hook_microseconds() -> float:
     result, start = jax.numpy.zeros(()), clock.perf_counter()
     for _ in range(10_000):
         preemption.point(None)
+        survey.before_step("probe")
         activity.enter("probe")
         activity.running(result)
+        survey.after_step(result)
     return (clock.perf_counter() - start) * 100

@@ -104,8 +104,12 @@ def all_gather_ragged(
         sizes = gather_by_sum(_checked_count(count, rows), axis)
     total = sizes.sum(dtype=sizes.dtype)
     if capacity < worst:
-        message = f"all_gather_ragged got {{}} rows, more than capacity={capacity}. Raise capacity."
-        raise_if(total > capacity, message, total)
+        # Every device raises, so the message says where the rows came from.
+        message = (
+            f"all_gather_ragged got {{}} rows, more than capacity={capacity}. Raise capacity. "
+            "Device {} has the most, {}."
+        )
+        raise_if(total > capacity, message, total, sizes.argmax(), sizes.max())
     leaves, structure = jax.tree.flatten(x)
     with jax.named_scope(_SCOPE):
         values = _gather([_varying(leaf, axis) for leaf in leaves], sizes, axis, capacity, method)

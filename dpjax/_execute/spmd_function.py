@@ -8,6 +8,7 @@ A *variant* is the program for one set of shapes. Its *report* is what tracing i
 """
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -36,6 +37,7 @@ from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
+from dpjax._runtime.stragglers.survey import survey
 
 _NOTHING = nullcontext()
 _SAME_PROGRAM = (
@@ -181,19 +183,20 @@ class SpmdFunction:
             with using(self.mesh):
                 self._refuse_padding(variant.report, args[1])
         if self._loss:
+            survey.before_step(variant.name)
             activity.enter(variant.name)
         try:
             with self._own_mesh():
                 results = variant.jits[len(args)][0](*args)
-        except (RuntimeError, ValueError) as error:
-            if "same buffer twice" in str(error):
-                error.add_note("The state holds one array twice. Copy it with jnp.copy.")
-            refuse_donated(args[0])
-            if signature(args[0]) == variant.state:
-                _refuse_misplaced(args[0], variant.shardings)
+        except BaseException as error:
+            if self._loss:
+                activity.failed(error)
+            if isinstance(error, RuntimeError | ValueError):
+                _explain_refusal(error, args[0], variant)
             raise
         if self._loss:
             activity.running(loss := self._loss(results))
+            survey.after_step(loss)
             if self._is_limited:
                 in_flight.limit(loss)
         return self._finished(results, variant.report, args[1])
@@ -302,6 +305,17 @@ def signature(tree: PyTree) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     types = (x if isinstance(x, jax.Array) else jax.typeof(x) for x in leaves)
     return structure, *[(x.shape, x.dtype) for x in types]
+
+
+def _explain_refusal(error: Exception, state: PyTree, variant: _Variant) -> None:
+    """Raises a better error if JAX refused the state. One from running the step stays as it is."""
+    if "same buffer twice" in str(error):
+        error.add_note("The state holds one array twice. Copy it with jnp.copy.")
+    # After any failed run the state has been donated, so that alone says nothing.
+    if re.search("has been deleted|deleted or donated", str(error).partition("\n")[0]):
+        refuse_donated(state)
+    if signature(state) == variant.state:
+        _refuse_misplaced(state, variant.shardings)
 
 
 def _refuse_misplaced(state: PyTree, shardings: PyTree) -> None:

@@ -56,8 +56,7 @@ def exchange(
         terms, segments = prepare()
     except Exception as error:
         failure, terms, segments = error, {}, []
-    activity.enter_exchange()
-    with activity.working():
+    with activity.exchanging():
         call = json.dumps(terms, sort_keys=True).encode()
         digest = hashlib.blake2b(call, digest_size=16).digest()
         size = sum(segment.size for segment in segments)

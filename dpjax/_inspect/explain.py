@@ -142,7 +142,12 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 def explain(
     traced: jax.stages.Traced, summary: StepSummary, mesh: Mesh, bandwidth: float, imagined: bool
 ) -> Explanation:
-    compiled = traced.lower().compile(QUICK_COMPILE if imagined else None)
+    # GPU processes share out the autotuning, and would wait for those that do not call this.
+    is_shared = mesh.is_multi_process and mesh.devices.flat[0].platform == "gpu"
+    options = (
+        QUICK_COMPILE if imagined else {"xla_gpu_shard_autotuning": False} if is_shared else None
+    )
+    compiled = traced.lower().compile(options)
     module, device = parse(compiled.as_text() or ""), mesh.devices.flat[0]
     timeline = None if device.platform == "cpu" else play(module, mesh.size, bandwidth)
     limit = MEMORY_BYTES if imagined else None

@@ -2,23 +2,26 @@
 
 A worker leaves *notes*: files named `RANK.KIND` in a folder of its launcher's. "stack" appears when
 the worker starts and receives its stack dumps, "joining" when it calls `dpjax.init()`, "ended" when
-its script returns, and "fault" holds the `Fault` that it failed with.
+its script returns, and "fault" holds the `Fault` that it failed with. "catching" holds "yes" while
+a SIGTERM would make it save a checkpoint.
 """
 
+import contextlib
 import json
 import os
+import re
 import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from dpjax._launch.job import Job
 
 PREEMPTED = 75  # EX_TEMPFAIL, which tells a scheduler to run the job again.
 STALLED = 124  # The status that timeout(1) uses.
+_PEER_LOST = re.compile(r"Gloo .*failed|NCCL operation .*failed")
 
 
 class Fault(NamedTuple):
@@ -30,33 +33,43 @@ class Fault(NamedTuple):
     """Ranks that cannot report their own stacks, so their launcher should dump them."""
 
 
+def name_numbers(noun: str, numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - 8} more" if numbers[8:] else ""
+    return f"{noun}{'s' if numbers[1:] else ''} {', '.join(map(str, numbers[:8]))}{more}"
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
-    return f"ranks {shown}" if ranks[1:] else f"rank {shown}"
+    return name_numbers("rank", ranks)
 
 
-def raised(rank: int, error: BaseException) -> Fault:
+def is_peer_lost(error: BaseException) -> bool:
+    """Whether the error only follows from the failure of another process."""
+    return bool(_PEER_LOST.search(str(error)))
+
+
+def described(error: BaseException) -> str:
+    """Its traceback, and then its cause in one line."""
     trace = "".join(traceback.format_exception(error)).rstrip()[-20_000:]
+    # When a host callback raises, XLA's message is its whole traceback.
+    _, is_wrapped, inner = str(error).rpartition("Traceback (most recent call last):\n")
+    lines = (line for line in inner.splitlines() if line and not (is_wrapped and line[0] == " "))
+    cause = next(lines, "")[:300]
+    return f"{trace}\n{cause if is_wrapped else f'{type(error).__name__}: {cause}'}"
+
+
+def raised(who: str, description: str) -> Fault:
+    trace, _, cause = description.rpartition("\n")
     # The name comes again at the end, where a long traceback cannot push it off the screen.
-    who = f"rank {rank} on {socket.gethostname()}"
-    lines = str(error).splitlines() or [""]
-    # When a host callback raises, XLA's message is its whole traceback, with the cause last.
-    cause = lines[-1] if "Traceback" in lines[0] else lines[0]
-    summary = f"{type(error).__name__}: {cause[:300]}"
-    return Fault(
-        1, f"{who} raised an exception:\n{trace}\ndpjax: {who} failed first, with {summary}"
-    )
+    return Fault(1, f"{who} raised an exception:\n{trace}\ndpjax: {who} failed first, with {cause}")
 
 
-def note(job: Job, kind: str, rank: int | None = None) -> Path:
-    """A file in the launcher's folder. Without a launcher, writing to it does nothing."""
-    rank = job.rank if rank is None else rank
-    return Path(job.notes, f"{rank}.{kind}") if job.notes else Path(os.devnull)
+def on_this_host(rank: int) -> str:
+    return f"rank {rank} on {socket.gethostname()}"
 
 
 def read_fault(job: Job) -> Fault | None:
     try:
-        return Fault(*json.loads(note(job, "fault").read_text()))
+        return Fault(*json.loads(job.note("fault").read_text()))
     except (OSError, ValueError):
         return None
 
@@ -64,9 +77,15 @@ def read_fault(job: Job) -> Fault | None:
 def report(job: Job, fault: Fault) -> None:
     """Leaves `fault` for the launcher to print after all other output. Without one, prints it."""
     if job.notes:
-        note(job, "fault").write_text(json.dumps(fault))
+        job.note("fault").write_text(json.dumps(fault))
     else:
-        os.write(2, f"dpjax: {fault.text}\n".encode(errors="replace"))
+        say(fault.text)
+
+
+def say(text: str) -> None:
+    """In one write, so that no other thread's output splits it. Nobody need be reading."""
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
+        stream.write(f"dpjax: {text}\n".encode(errors="replace"))
 
 
 def die(status: int) -> NoReturn:

@@ -4,10 +4,10 @@ import dataclasses
 import json
 import os
 import re
-import zlib
 from collections.abc import Mapping
+from pathlib import Path
 
-from dpjax._launch.network import join_address, split_address
+from dpjax._launch.launchers import find_task
 
 DEFAULT_TIMEOUT = 1800.0
 COLUMNS = "DPJAX_COLUMNS"
@@ -27,18 +27,42 @@ class Job:
     notes: str | None = None
     """The folder in which `dpjax run` expects notes from its workers."""
 
+    def note(self, kind: str, rank: int | None = None) -> Path:
+        """A file in the launcher's folder. Without a launcher, writing to it does nothing."""
+        rank = self.rank if rank is None else rank
+        return Path(self.notes, f"{rank}.{kind}") if self.notes else Path(os.devnull)
+
     def environment(self) -> dict[str, str]:
         return {_JOB: json.dumps(dataclasses.asdict(self)), _OWNER: ""}
 
 
 def claim_job() -> Job | None:
     """The job that this process was started for, or None when it runs alone."""
-    # A worker's children, such as a loader's, inherit its variables but are not ranks.
-    if os.environ.get(_OWNER, "") not in ("", str(os.getpid())):
+    if is_child_of_a_rank():
         return None
     if job := find_job(os.environ):
         os.environ[_OWNER] = str(os.getpid())
     return job
+
+
+def adopt_job(rank: int, size: int) -> Job:
+    """For a process that has joined its job by itself, whatever the environment says."""
+    job = Job(rank, size, "its coordinator", "", default_timeout(os.environ))
+    if _JOB in os.environ and not is_child_of_a_rank():
+        job = dataclasses.replace(Job(**json.loads(os.environ[_JOB])), rank=rank, size=size)
+    os.environ[_OWNER] = str(os.getpid())
+    return job
+
+
+def is_child_of_a_rank() -> bool:
+    """Such a process, like a loader's, inherits the rank's variables but is not a rank."""
+    return os.environ.get(_OWNER, "") not in ("", str(os.getpid()))
+
+
+def own_note(kind: str) -> Path:
+    """This worker's file in its launcher's folder (see `faults.py`), or else /dev/null."""
+    job = find_job(os.environ) if _JOB in os.environ and not is_child_of_a_rank() else None
+    return job.note(kind) if job else Path(os.devnull)
 
 
 def seconds(text: str) -> float:
@@ -56,58 +80,14 @@ def startup_timeout(timeout: float) -> float:
     return max(timeout, 10)
 
 
+def storage_timeout(timeout: float) -> float:
+    """How long one process may keep the others waiting at a checkpoint."""
+    return max(timeout, DEFAULT_TIMEOUT)
+
+
 def find_job(env: Mapping[str, str]) -> Job | None:
-    """The innermost launcher wins: torchrun and mpirun may themselves run under Slurm."""
     if _JOB in env:
         return Job(**json.loads(env[_JOB]))
-    found = _torchrun(env) or _open_mpi(env) or _slurm(env)
-    if not found or found[1] == 1:
-        return None
-    rank, size, host, identity = found
-    # Every rank derives the same port from the job's identity, below the kernel's ephemeral range.
-    port = 20000 + zlib.crc32(identity.encode()) % 12000
-    coordinator = env.get("DPJAX_COORDINATOR") or join_address(host, port)
-    if coordinator.startswith(":"):
-        raise RuntimeError(
-            "the launcher's variables do not say which host runs rank 0. "
-            "Set DPJAX_COORDINATOR=HOST:PORT for every process."
-        )
-    split_address(coordinator)  # Raises if it is malformed.
-    identity += env.get("DPJAX_JOB_ID", "")
-    return Job(rank, size, coordinator, identity, default_timeout(env))
-
-
-_Found = tuple[int, int, str, str] | None
-"""Rank, size, rank 0's host, identity."""
-
-
-def _torchrun(env: Mapping[str, str]) -> _Found:
-    if "TORCHELASTIC_RUN_ID" not in env:
-        return None
-    host = "127.0.0.1" if env["LOCAL_WORLD_SIZE"] == env["WORLD_SIZE"] else env["MASTER_ADDR"]
-    # MASTER_PORT itself belongs to torchrun's store.
-    identity = f"torchrun {env['TORCHELASTIC_RUN_ID']} {env['MASTER_PORT']}"
-    return int(env["RANK"]), int(env["WORLD_SIZE"]), host, identity
-
-
-def _open_mpi(env: Mapping[str, str]) -> _Found:
-    if "OMPI_COMM_WORLD_RANK" not in env:
-        return None
-    rank, size, local = (int(env[f"OMPI_COMM_WORLD_{n}"]) for n in ("RANK", "SIZE", "LOCAL_SIZE"))
-    # Rank 0 runs on mpirun's host, which Open MPI 4 names in the URI, and 5 in the namespace.
-    uri, namespace = env.get("OMPI_MCA_orte_hnp_uri", ""), env.get("PMIX_NAMESPACE", "")
-    named = re.search(r"tcp://([\d.]+)", uri) or re.fullmatch(r"\w+-(.+)-\d+@\d+", namespace)
-    host = "127.0.0.1" if local == size else named[1] if named else ""
-    return rank, size, host, f"mpirun {namespace} {uri}"
-
-
-def _slurm(env: Mapping[str, str]) -> _Found:
-    # A batch script has no step, and the shell of `srun --pty` or `salloc` has no peers.
-    interactive = "SLURM_PTY_PORT" in env or int(env.get("SLURM_STEP_ID", "0")) >= 0xFFFFFFF0
-    if "SLURM_STEP_NUM_TASKS" not in env or interactive:
-        return None
-    # The first of "gpu[07-09,12]-ib,login" is gpu07-ib.
-    first = re.sub(r"\[(\d+)[^]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
-    host = "127.0.0.1" if env.get("SLURM_STEP_NUM_NODES") == "1" else first
-    step = [env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")]
-    return int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), host, f"slurm {step}"
+    if task := find_task(env):
+        return Job(task.rank, task.size, task.coordinator, task.identity, default_timeout(env))
+    return None

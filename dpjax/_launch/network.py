@@ -1,9 +1,13 @@
 """Addresses and ports."""
 
+import contextlib
 import errno
 import ipaddress
+import os
+import resource
 import socket
 import sys
+import time
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -13,7 +17,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def join_address(host: str, port: int) -> str:
+def join_address(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -72,3 +76,20 @@ def route_to(host: str) -> tuple[str, str]:
             f"{socket.gethostname()} has no route to the coordinator {host!r} ({error}). Name rank "
             "0's host by an address that all hosts reach, in --coordinator or DPJAX_COORDINATOR."
         ) from None
+
+
+def await_route(host: str, seconds: float) -> tuple[str, str]:
+    """`route_to`. On Kubernetes it waits, as a pod's name resolves only once it has started."""
+    deadline = time.monotonic() + (seconds if "KUBERNETES_SERVICE_HOST" in os.environ else 0)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(RuntimeError):
+            return route_to(host)
+        time.sleep(1)
+    return route_to(host)
+
+
+def allow_many_sockets() -> None:
+    """Gloo keeps a socket to every peer, and the usual soft limit is 1,024 open files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited number.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,12 +1,12 @@
 """How a host's GPUs and cores are shared among its workers."""
 
 import dataclasses
-import functools
-import importlib.metadata
 import os
-import shutil
-import subprocess
+import resource
 from collections.abc import Mapping, Sequence
+
+from dpjax._launch.faults import say
+from dpjax._launch.gpus import usable_ids
 
 # XLA frees its temporaries after every step. By default glibc returns large blocks to the kernel,
 # and the next step faults each page in again. These settings make it keep freed memory instead, in
@@ -18,6 +18,8 @@ ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
+_PROCESS_BYTES = 100 << 20  # Less than JAX takes before it has computed anything.
+
 
 @dataclasses.dataclass(frozen=True)
 class Share:
@@ -28,53 +30,47 @@ class Share:
     batch_policy: bool = False
 
 
-@functools.cache
-def installed_gpus() -> list[str]:
-    """The GPUs that the driver lists, whether or not JAX can use them."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=120)
-    except subprocess.TimeoutExpired:
-        raise ValueError("nvidia-smi does not answer. Check this host's GPU driver.") from None
-    return [line for line in listed.stdout.splitlines() if line.startswith("GPU ")]
-
-
-def has_cuda_plugin() -> bool:
-    return any("cuda" in e.name for e in importlib.metadata.entry_points(group="jax_plugins"))
-
-
 def usable_gpus(environ: Mapping[str, str]) -> int:
-    """How many GPUs JAX would see, found without starting it."""
-    platforms = environ.get("JAX_PLATFORMS") or "cuda"
-    if not ("cuda" in platforms or "gpu" in platforms) or not has_cuda_plugin():
-        return 0
-    count = len(installed_gpus())
-    if count and "CUDA_VISIBLE_DEVICES" in environ:
-        names = [name.strip() for name in environ["CUDA_VISIBLE_DEVICES"].split(",")]
-        # CUDA stops reading the list at the first invalid entry.
-        return next((i for i, name in enumerate(names) if name[:1] in ("", "-")), len(names))
-    return count
+    return len(usable_ids(environ))
 
 
 def share_out(processes: int | None, devices: int | None, nodes: int = 1) -> list[Share]:
     """One share for each worker on this host."""
-    gpus = usable_gpus(os.environ)
-    if gpus:
+    if gpus := usable_ids(os.environ):
         return _gpu_shares(gpus, processes, devices)
+    _refuse_too_many(processes or 1, devices or 1, nodes)
     return _cpu_shares(processes or 1, devices, nodes)
 
 
-def _gpu_shares(gpus: int, processes: int | None, devices: int | None) -> list[Share]:
-    processes = processes or max(1, gpus // (devices or 1))
-    devices = devices or max(1, gpus // processes)
-    if processes * devices > gpus:
+def _gpu_shares(gpus: list[int], processes: int | None, devices: int | None) -> list[Share]:
+    is_chosen = processes and devices
+    processes = processes or max(1, len(gpus) // (devices or 1))
+    devices = devices or max(1, len(gpus) // processes)
+    if (used := processes * devices) > len(gpus):
         raise ValueError(
-            f"{processes} processes with {devices} GPUs each need {processes * devices} GPUs, and "
-            f"this host shows {gpus}. Ask for fewer, or set JAX_PLATFORMS=cpu to run on the CPU."
+            f"{processes} processes with {devices} GPUs each need {used} GPUs, and this host shows "
+            f"{len(gpus)}. Ask for fewer, or set JAX_PLATFORMS=cpu to run on the CPU."
         )
-    ids = [range(rank * devices, (rank + 1) * devices) for rank in range(processes)]
+    if used < len(gpus) and not is_chosen:
+        say(f"{processes} equal shares leave {len(gpus) - used} of {len(gpus)} GPUs idle")
+    ids = [gpus[rank * devices : (rank + 1) * devices] for rank in range(processes)]
     return [Share({"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, own))}) for own in ids]
+
+
+def _refuse_too_many(processes: int, devices: int, nodes: int) -> None:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if processes * _PROCESS_BYTES > memory:
+        raise ValueError(
+            f"{processes} processes do not fit in this host's {memory / 2**30:.0f} GiB. Ask for "
+            "fewer. To rehearse a large job, use virtual devices: --devices-per-process."
+        )
+    sockets = devices * devices * processes * nodes  # From each device to every other.
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if processes * nodes > 1 and 0 < limit < sockets:
+        raise ValueError(
+            f"each process would need {sockets:,} sockets for Gloo, and may open {limit:,} files. "
+            "Ask for fewer devices, or raise `ulimit -Hn`."
+        )
 
 
 def _cpu_shares(processes: int, devices: int | None, nodes: int) -> list[Share]:

@@ -13,14 +13,14 @@ import types
 from pathlib import Path
 from typing import NoReturn
 
-from dpjax._launch import faults
+from dpjax._launch import debugger, faults
 from dpjax._launch.job import Job, claim_job
 
 STACK_SIGNAL = signal.SIGVTALRM  # One that neither schedulers nor users' scripts use.
 
 
 def main() -> None:
-    cores, batch_policy = json.loads(sys.argv[1])
+    cores, batch_policy, keyboard = json.loads(sys.argv[1])
     # Threads inherit both settings, so they come before any thread starts.
     if cores:
         os.sched_setaffinity(0, cores)
@@ -28,7 +28,11 @@ def main() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     job = claim_job()
     assert job
-    faulthandler.register(STACK_SIGNAL, faults.note(job, "stack").open("w"))
+    faulthandler.register(STACK_SIGNAL, job.note("stack").open("w"))
+    if keyboard is None:
+        debugger.skip_breakpoints(job.rank)
+    else:
+        debugger.read_keyboard_through(keyboard)
     try:
         _run(sys.argv[2:])
     except SystemExit as stop:
@@ -46,9 +50,9 @@ def main() -> None:
         while frames and any(frames.tb_frame.f_globals is g for g in (globals(), vars(runpy))):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        faults.report(job, faults.raised(job.rank, error))
+        faults.report(job, faults.raised(faults.on_this_host(job.rank), faults.described(error)))
         _fail(job, 1)
-    faults.note(job, "ended").touch()
+    job.note("ended").touch()
 
 
 def _fail(job: Job, status: int) -> NoReturn:

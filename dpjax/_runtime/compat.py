@@ -22,6 +22,9 @@ UNEXPORTED_PRIMITIVES = {
 }
 """The names of those that have no public object, by their set in `_jaxpr/primitives.py`."""
 
+CALLBACK_LOGGERS = ("jax._src.callback", "jax._src.debugging")
+"""The modules that run host callbacks, and log their errors."""
+
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 """For `jax.jit`. Where `jax.Inline` exists, True inlines only when the program is lowered."""
 

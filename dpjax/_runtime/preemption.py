@@ -9,6 +9,7 @@ it could stop: the start of a step and the end of a save. The heartbeats carry t
 3. Rank 0 names the first point that none has passed. All run on to it, and call `on_stop` there.
 """
 
+import atexit
 import os
 import signal
 import threading
@@ -18,6 +19,7 @@ from typing import Any
 import jax
 
 from dpjax._launch.faults import die
+from dpjax._launch.job import own_note
 
 
 class Preemption:
@@ -49,11 +51,18 @@ class Preemption:
         self.on_stop, self.on_step = on_stop, on_step
         if threading.current_thread() is threading.main_thread():
             self._previous_handlers.append(signal.signal(signal.SIGTERM, handle))
+            own_note("catching").write_text("yes")
 
     def release(self) -> None:
         self.on_stop = self.on_step = None
         if self._previous_handlers:
+            own_note("catching").write_text("")
             signal.signal(signal.SIGTERM, self._previous_handlers.pop() or signal.SIG_DFL)
+            if self.requested or self._stop_at is not None:
+                # A scheduler may answer the first task's exit with SIGTERM to the others, whose
+                # status would then hide the 75 that asks for a requeue. No task exits before all
+                # have run this, since the watchdog's own exit handler comes later and waits.
+                atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
     def point(self, state: Any, before_step: bool = True) -> None:
         """Marks a place where the job could stop, and `state` be saved."""

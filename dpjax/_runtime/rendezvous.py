@@ -10,14 +10,14 @@ versions are refused here, where they would otherwise hang in the first collecti
 import importlib.metadata
 import json
 import os
-import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dpjax._core.agreement import checksum, require_same
-from dpjax._launch import network, resources
+from dpjax._launch import network
 from dpjax._launch.job import Job, startup_timeout
 from dpjax._runtime.compat import distributed_client
+from dpjax._runtime.gpus import View
 
 # Keep this name: processes of different dpjax versions must meet to be told that they differ.
 _TOPIC = "dpjax/roll"
@@ -28,8 +28,7 @@ class Entry(NamedTuple):
     versions: dict[str, str]
     route: Sequence[str]
     """This process's address, and the coordinator's as it sees it."""
-    gpus: str
-    """The same for processes that see the same GPUs."""
+    gpus: View
     threads: int = 1
 
 
@@ -54,10 +53,8 @@ def read_posts(topic: str) -> dict[int, Any]:
     return dict(sorted((int(key.rpartition("/")[2]), json.loads(text)) for key, text in posts))
 
 
-def rendezvous(job: Job, route: Sequence[str]) -> list[Entry]:
+def rendezvous(job: Job, route: Sequence[str], gpus: View) -> list[Entry]:
     """Every process's entry, in rank order."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = checksum(repr([socket.gethostname(), resources.installed_gpus(), visible]))
     post(_TOPIC, job.rank, Entry(checksum(job.identity), versions(), route, gpus, _threads()))
     await_posts(_TOPIC, job)
     entries = [Entry(*fields) for fields in read_posts(_TOPIC).values()]
@@ -67,7 +64,7 @@ def rendezvous(job: Job, route: Sequence[str]) -> list[Entry]:
     )
     installed = {rank: entry.versions for rank, entry in enumerate(entries)}
     require_same(installed, "Install the same versions on every host.")
-    return entries
+    return [entry._replace(gpus=View(*entry.gpus)) for entry in entries]
 
 
 def own_address(entries: Sequence[Entry], rank: int) -> str:
@@ -79,21 +76,6 @@ def own_address(entries: Sequence[Entry], rank: int) -> str:
     own = entries[rank].route[0]
     outside = (entry.route[1] for entry in entries if not network.is_loopback(entry.route[1]))
     return next(outside, own) if network.is_loopback(own) else own
-
-
-def own_gpus(entries: Sequence[Entry], rank: int, env: Mapping[str, str]) -> list[int] | None:
-    """This process's share of the GPUs that it sees, unless somebody has already chosen."""
-    count = resources.usable_gpus(env)
-    if not count or "JAX_LOCAL_DEVICE_IDS" in env or "JAX_CUDA_VISIBLE_DEVICES" in env:
-        return None
-    sharing = [r for r, entry in enumerate(entries) if entry.gpus == entries[rank].gpus]
-    if len(sharing) > count:
-        raise RuntimeError(
-            f"{len(sharing)} processes on {socket.gethostname()} share {count} GPUs. Start at most "
-            "one for each GPU, or set JAX_PLATFORMS=cpu."
-        )
-    place = sharing.index(rank)
-    return list(range(place * count // len(sharing), (place + 1) * count // len(sharing)))
 
 
 def _threads() -> int:

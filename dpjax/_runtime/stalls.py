@@ -1,25 +1,44 @@
 """The stall detector: decides from the ranks' heartbeats whether a job can still finish.
 
-A collective that one rank never enters blocks the others for ever, without an error. A plain
-timeout cannot tell that from a long compilation, nor say who is at fault. So each heartbeat counts
-the collective calls that its rank has entered, and rank 0 compares the counts. A rank is
+A collective that one rank never enters, or never finishes, blocks the others for ever without an
+error. A plain timeout cannot tell that from a long compilation, nor say who is at fault. So each
+heartbeat counts the collective calls that its rank has entered, and says what it is doing (see
+`activity.py`). Rank 0 compares them. A rank is
 
 - *silent* if its heartbeats have stopped: it is frozen, dead or cut off;
 - *behind* if another rank has entered a call that it has not;
-- *missing* if it is behind, enters no further call, and is not busy (see `activity.py`).
+- *still* while it enters no call, finishes no work, and stays at the same kind of work;
+- *missing* if it is behind, still, and doing nothing that dpjax knows of.
 
-The job fails when a rank is silent or missing for the whole timeout, or ends while behind, or when
-the counts show that ranks made their calls in different orders. This module does no I/O.
+Each check below finds one way in which a job cannot finish. This module does no I/O.
 """
 
 import dataclasses
+import enum
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from dpjax._launch.faults import STALLED, Fault, name_ranks
+from dpjax._launch.faults import STALLED, Fault, name_ranks, raised
+from dpjax._launch.job import startup_timeout, storage_timeout
 
 # Once a collective has lost a peer, a rank that is silent for this many seconds is that peer.
 _SILENCE_AFTER_LOSS = 3.0
+# A script may catch an error that all ranks get. They have this long to get it too.
+_WAIT_AFTER_FAILURE = 3.0
+_RAISE_IT = "If it is only slow, raise --timeout or DPJAX_TIMEOUT."
+
+
+class Doing(enum.IntEnum):
+    """Of several at once, the first counts."""
+
+    DEBUGGING = enum.auto()
+    COMPILING = enum.auto()
+    STORING = enum.auto()
+    """Reading or writing a checkpoint."""
+    WAITING = enum.auto()
+    """In a step or a collective, which only other ranks can let finish."""
+    NOTHING = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,92 +49,191 @@ class Status:
     heartbeat: int
     """Its serial number."""
     entered: dict[str, int]
-    """This and the next two are as `activity.py` records them."""
     last_exchange: Sequence[int] = (0, 0)
-    busy: bool = False
+    doing: Doing = Doing.NOTHING
+    progress: int = 0
+    """It grows whenever a step, a compilation or other work finishes."""
+    waits_for: int | None = None
+    """The number of the oldest step that has not finished."""
+    failure: tuple[int, str] | None = None
+    """The number of the latest step that failed here, and its error."""
     done: bool = False
     """Whether the script has ended."""
     lost_peer: bool = False
     """Whether a collective has failed because its connection broke."""
     stack: str = ""
+    in_callback: bool = False
+    """Whether `stack` is that of a step's host callback, and not the main thread's."""
     fault: Fault | None = None
     sigterm: bool = False
     held_at: int | None = None
     """See `preemption.py`."""
+    timings: Any = None
+    """See `stragglers/survey.py`."""
+
+    def place(self) -> Any:
+        """What stays the same while the rank is still."""
+        return self.entered, self.doing, self.progress
 
 
 class StallDetector:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._last: Mapping[int, Status] = {}
+        self._statuses: Mapping[int, Status] = {}
+        self._ahead: Counter[str] = Counter()
+        """For each kind of call, the highest count of any rank."""
+        self._behind: set[int] = set()
+        # For how many seconds each rank has been so.
         self._silent: dict[int, float] = defaultdict(float)
+        self._still: dict[int, float] = defaultdict(float)
         self._missing: dict[int, float] = defaultdict(float)
 
     def __call__(self, statuses: Mapping[int, Status], elapsed: float) -> Fault | None:
         """Why the job cannot finish, or None. `elapsed` is the seconds since the last call."""
-        ahead: Counter[str] = Counter()  # For each kind of call, the highest count of any rank.
+        self._update(statuses, elapsed)
+        # A cause comes before what would follow from it.
+        checks = self._raised, self._failed_step, self._silence, self._out_of_order, self._absent
+        return next(filter(None, (check() for check in (*checks, self._alone, self._stuck))), None)
+
+    def notice(self) -> str | None:
+        """What has outlasted the timeout, and is no fault."""
+        slow = self._where(lambda r, s: s.doing == Doing.COMPILING)
+        if slow and min(self._still[rank] for rank in slow) > self._timeout:
+            return f"{name_ranks(slow)}: still compiling after {self._timeout:g} s. The job waits."
+        return None
+
+    def _update(self, statuses: Mapping[int, Status], elapsed: float) -> None:
+        self._ahead = Counter()
         for status in statuses.values():
-            ahead |= Counter(status.entered)
-        behind = [rank for rank, status in statuses.items() if Counter(status.entered) != ahead]
+            self._ahead |= Counter(status.entered)
+        self._behind = {r for r, own in statuses.items() if Counter(own.entered) != self._ahead}
+        debugging = any(status.doing == Doing.DEBUGGING for status in statuses.values())
         for rank, now in statuses.items():
-            before = self._last.get(rank)
+            before = self._statuses.get(rank)
             silent = before is not None and now.heartbeat == before.heartbeat
-            idle = before is not None and now.entered == before.entered and not now.busy
-            missing = idle and rank in behind
+            still = before is not None and now.place() == before.place() and not debugging
+            missing = still and rank in self._behind and now.doing == Doing.NOTHING
             self._silent[rank] = self._silent[rank] + elapsed if silent else 0
+            self._still[rank] = self._still[rank] + elapsed if still else 0
             self._missing[rank] = self._missing[rank] + elapsed if missing else 0
-        self._last = statuses
+        self._statuses = statuses
 
-        def named(ranks: Sequence[int]) -> str:
-            hosts = dict.fromkeys(statuses[rank].host for rank in ranks[:8])
-            return f"{name_ranks(ranks)} on {', '.join(hosts)}"
+    def _where(self, test: Callable[[int, Status], Any]) -> list[int]:
+        return [rank for rank, status in self._statuses.items() if test(rank, status)]
 
-        if failed := [status.fault for status in statuses.values() if status.fault]:
-            return Fault(*failed[0])
-        lost = any(status.lost_peer for status in statuses.values())
+    def _named(self, ranks: Sequence[int]) -> str:
+        hosts = dict.fromkeys(self._statuses[rank].host for rank in ranks[:8])
+        return f"{name_ranks(ranks)} on {', '.join(hosts)}"
+
+    def _stalled(self, ranks: Sequence[int], text: str) -> Fault | None:
+        # A rank that is falling silent is left to `_silence`, which gives the better reason.
+        if max(self._silent.values()) > self._timeout / 2:
+            return None
+        stack = self._statuses[ranks[0]].stack
+        where = f"rank {ranks[0]} is at:\n{stack}dpjax: " if stack else ""
+        return Fault(STALLED, f"{where}{self._named(ranks)} {text}")
+
+    def _raised(self) -> Fault | None:
+        return next((Fault(*s.fault) for s in self._statuses.values() if s.fault), None)
+
+    def _failed_step(self) -> Fault | None:
+        """A step has failed on some device, and others wait for that device in the same step."""
+        waiting = self._where(lambda r, s: self._still[r] > _WAIT_AFTER_FAILURE)
+        steps = [s.waits_for for r in waiting if (s := self._statuses[r]).waits_for]
+        for rank, status in self._statuses.items():
+            if steps and status.failure and status.failure[0] >= min(steps):
+                return raised(self._named([rank]), status.failure[1])
+        return None
+
+    def _silence(self) -> Fault | None:
+        lost = any(status.lost_peer for status in self._statuses.values())
         limit = min(self._timeout, _SILENCE_AFTER_LOSS) if lost else self._timeout
-        if gone := [rank for rank in statuses if self._silent[rank] > limit]:
-            return silence(named(gone), gone, limit)
+        gone = self._where(lambda rank, _: self._silent[rank] > limit)
+        return silence(self._named(gone), gone, limit) if gone else None
+
+    def _out_of_order(self) -> Fault | None:
         # Steps are asynchronous, so a rank that runs one too many still enters the next host
         # collective. It shows as the same host collective after different numbers of steps.
-        marks = {tuple(status.last_exchange) for status in statuses.values()}
+        marks = {tuple(status.last_exchange) for status in self._statuses.values()}
         extra_steps = len({number for number, _ in marks}) < len(marks)
         # If all ranks made their calls in one order, the fastest would be behind in none.
-        if extra_steps or len(behind) == len(statuses):
-            return _out_of_order(statuses)
-        ended = [rank for rank in behind if statuses[rank].done]
-        # A rank that is also silent is left to the check above, which gives the better reason.
-        late = [
-            r for r in behind if self._missing[r] > self._timeout and self._silent[r] < limit / 2
-        ]
-        if not (absent := ended or late):
+        if not extra_steps and len(self._behind) < len(self._statuses):
             return None
-        first = statuses[absent[0]]
-        call = next(iter(ahead - Counter(first.entered))).partition(" #")[0]
-        waiting = name_ranks([rank for rank in statuses if rank not in behind])
-        if ended:
-            text = f"{named(ended)} ended without entering the {call} that {waiting} entered. "
-            return Fault(STALLED, text + "Every process must make the same calls.")
+        if self._may_follow_a_failure():
+            return None
+        groups = defaultdict(list)
+        for rank, status in self._statuses.items():
+            counts = (f"{count} x {kind}" for kind, count in sorted(status.entered.items()))
+            groups[", ".join(counts)].append(rank)
+        lines = "".join(f"\n  {name_ranks(ranks)}: {calls}" for calls, ranks in groups.items())
         return Fault(
             STALLED,
-            f"rank {absent[0]} is at:\n{first.stack}dpjax: {named(late)} did not enter, within "
-            f"{self._timeout:g} s, the {call} that {waiting} entered. Every process must make the "
-            "same calls. If it is only slow, raise --timeout or DPJAX_TIMEOUT.",
+            f"the ranks have entered steps and collectives in different orders:{lines}\nEvery "
+            "process must make the same calls, `evaluate` and `Checkpoints.save` among them. For "
+            "loaders of different lengths, use dpjax.shard_batches.",
         )
 
+    def _may_follow_a_failure(self) -> bool:
+        """Whether `_failed_step` is only waiting to give the better reason."""
+        statuses = self._statuses.values()
+        latest = max((status.failure[0] for status in statuses if status.failure), default=0)
+        return any(status.waits_for and status.waits_for <= latest for status in statuses)
 
-def _out_of_order(statuses: Mapping[int, Status]) -> Fault:
-    groups = defaultdict(list)
-    for rank, status in statuses.items():
-        counts = (f"{count} x {kind}" for kind, count in sorted(status.entered.items()))
-        groups[", ".join(counts)].append(rank)
-    lines = "".join(f"\n  {name_ranks(ranks)}: {calls}" for calls, ranks in groups.items())
-    return Fault(
-        STALLED,
-        f"the ranks have entered steps and collectives in different orders:{lines}\nEvery process "
-        "must make the same calls, `evaluate` and `Checkpoints.save` among them. For loaders of "
-        "different lengths, use dpjax.shard_batches.",
-    )
+    def _absent(self) -> Fault | None:
+        """A rank has ended while behind, or has been missing for the whole timeout."""
+        ended = self._where(lambda rank, status: rank in self._behind and status.done)
+        late = self._where(lambda rank, _: self._missing[rank] > self._timeout)
+        if not (absent := ended or late) or self._may_follow_a_failure():
+            return None
+        missed = self._ahead - Counter(self._statuses[absent[0]].entered)
+        others = name_ranks(self._where(lambda rank, _: rank not in self._behind))
+        call = f"the {next(iter(missed)).partition(' #')[0]} that {others} entered"
+        advice = "Every process must make the same calls."
+        if ended:
+            return Fault(STALLED, f"{self._named(ended)} ended without entering {call}. {advice}")
+        text = f"did not enter, within {self._timeout:g} s, {call}. {advice} {_RAISE_IT}"
+        return self._stalled(late, text)
+
+    def _alone(self) -> Fault | None:
+        """Others have long waited for a rank that compiles, or is at its checkpoint."""
+        waiting = self._where(lambda _, status: status.doing == Doing.WAITING or status.done)
+        waited = max((self._still[rank] for rank in waiting), default=0)
+
+        def longer(doing: Doing, limit: float) -> list[int]:
+            return self._where(
+                lambda r, s: s.doing == doing and min(self._still[r], waited) > limit
+            )
+
+        if slow := longer(Doing.COMPILING, limit := startup_timeout(self._timeout)):
+            return self._stalled(
+                slow,
+                f"has compiled alone for {limit:g} s, while {name_ranks(waiting)} waited. On GPUs "
+                "all processes must compile the same programs, and see the same compilation "
+                f"cache. {_RAISE_IT}",
+            )
+        if slow := longer(Doing.STORING, limit := storage_timeout(self._timeout)):
+            text = f"has been reading or writing a checkpoint for {limit:g} s. Check the storage."
+            return self._stalled(slow, f"{text} {_RAISE_IT}")
+        return None
+
+    def _stuck(self) -> Fault | None:
+        """No rank gets anywhere, although none is missing from a call that dpjax counts."""
+        waiting = self._where(lambda _, status: status.doing == Doing.WAITING)
+        excused = self._where(lambda r, status: status.doing < Doing.WAITING or self._missing[r])
+        if not waiting or excused or min(self._still.values()) <= self._timeout:
+            return None
+        wait = f"for {self._timeout:g} s"
+        if ranks := self._where(lambda _, status: status.in_callback):
+            return self._stalled(ranks, f"has held up a step in a callback {wait}. {_RAISE_IT}")
+        if len(waiting) < len(self._statuses):
+            ranks = self._where(lambda _, status: status.doing != Doing.WAITING)
+            text = f"has left {name_ranks(waiting)} waiting in a step or a collective {wait}."
+            return self._stalled(ranks, f"{text} All must run the same programs. {_RAISE_IT}")
+        return self._stalled(
+            waiting,
+            f"entered a step or a collective, and none has finished it {wait}. Check the network "
+            f"with `dpjax doctor`, and that all run the same programs. {_RAISE_IT}",
+        )
 
 
 def silence(who: str, ranks: Sequence[int], seconds: float) -> Fault:

@@ -4,7 +4,7 @@ When one process dies, hangs or skips a collective, the others block inside XLA,
 interrupt them. So each process has a thread that posts a *heartbeat*, its `Status`, about once a
 second in the key-value store of JAX's coordinator. Rank 0 reads them all, runs the stall detector
 (`stalls.py`), and posts one *verdict* that all act on: fail with a fault, stop for a preemption
-(`preemption.py`), or exit because every rank has finished.
+(`preemption.py`), time the next steps (`stragglers/`), or exit because every rank has finished.
 
 The store lives in rank 0, and calls to it may block if that freezes. A second thread, which never
 calls the store, therefore notices when verdicts stop coming, or when the job never forms.
@@ -14,12 +14,12 @@ import atexit
 import contextlib
 import dataclasses
 import json
-import re
+import os
 import socket
 import sys
 import threading
 import time
-import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -27,15 +27,15 @@ import jax
 from dpjax._launch import faults
 from dpjax._launch.faults import STALLED, Fault, name_ranks, spawn
 from dpjax._launch.job import Job, startup_timeout
-from dpjax._runtime import activity
+from dpjax._runtime import activity, stacks
 from dpjax._runtime.compat import distributed_client
 from dpjax._runtime.preemption import preemption
 from dpjax._runtime.rendezvous import await_posts, post, read_posts
 from dpjax._runtime.stalls import StallDetector, Status, silence
+from dpjax._runtime.stragglers.detector import StragglerDetector
+from dpjax._runtime.stragglers.survey import survey
 
 _HEARTBEATS, _VERDICT = "dpjax/heartbeats", "dpjax/verdict"
-# Errors that only follow from the failure of another process.
-_PEER_LOST = re.compile(r"Gloo .*failed|NCCL operation .*failed")
 # Long enough for rank 0 to find which peer was lost, and for its verdict to arrive.
 _VERDICT_SECONDS = 8
 
@@ -50,12 +50,16 @@ class Watchdog:
         self._heartbeat_thread: threading.Thread | None = None
         self._wake, self._over = threading.Event(), threading.Event()
         self._detect_stall = StallDetector(job.timeout)
-        faults.note(job, "joining").touch()
+        self._stragglers = StragglerDetector()
+        self._notice: str | None = None
+        job.note("joining").touch()
         spawn(self._watch_rank_0)
 
     def start(self) -> None:
         """Starts the heartbeats, once the job has been joined."""
-        activity.notice_compilation()
+        self._observer = activity.Observer(search_seconds=self._job.timeout / 4)
+        if os.environ.get("DPJAX_FIND_SLOW_RANKS") != "0":
+            survey.enable(self._job.rank, self._job.size, lambda own: self._announce(timings=own))
         self._post()
         await_posts(_HEARTBEATS, self._job)  # Every verdict is then about all ranks.
         self._heartbeat_thread = spawn(self._send_heartbeats)
@@ -81,7 +85,7 @@ class Watchdog:
 
         def ranks_with(kind: str) -> set[int]:
             ranks = range(job.size if job.notes else 0)
-            return {rank for rank in ranks if faults.note(job, kind, rank).exists()}
+            return {rank for rank in ranks if job.note(kind, rank).exists()}
 
         # Workers on this host that have started, but have not called `dpjax.init()`.
         absent = sorted(ranks_with("stack") - ranks_with("joining"))
@@ -99,30 +103,31 @@ class Watchdog:
             self.end(Fault(STALLED, text, absent))
 
     def _send_heartbeats(self) -> None:
-        pause, last, idle = self._interval, time.monotonic(), 0.0
+        pause, last, still = self._interval, time.monotonic(), 0.0
         while not self._over.is_set() and jax.distributed.is_initialized():
             now = time.monotonic()
             elapsed, last = min(now - last, 2 * self._interval), now
-            idle = idle + elapsed if activity.entered == self._status.entered else 0.0
+            before = self._status.place()
             with contextlib.suppress(RuntimeError, AttributeError):  # The coordinator may be gone.
-                self._post(stack=_main_stack() if idle > self._job.timeout / 2 else "")
+                self._post(with_stack=still > self._job.timeout / 2)
                 self._obey(self._decide(elapsed) if self._job.rank == 0 else _read_verdict())
+            still = still + elapsed if self._status.place() == before else 0.0
             # A wake-up means that an answer is awaited: poll quickly at first, then back off.
             pause = 0.005 if self._wake.wait(pause) else min(1.3 * pause, self._interval)
             self._wake.clear()
         self._over.set()
 
-    def _post(self, stack: str = "") -> None:
+    def _post(self, with_stack: bool = False) -> None:
+        callback = stacks.callback_stack() if with_stack else ""
         self._status = dataclasses.replace(
             self._status,
             heartbeat=self._status.heartbeat + 1,
-            entered=dict(activity.entered),
-            last_exchange=list(activity.last_exchange),
-            busy=activity.is_busy(),
             sigterm=preemption.requested,
             held_at=preemption.held_at,
-            stack=stack,
+            stack=callback or (stacks.main_stack() if with_stack else ""),
+            in_callback=bool(callback),
             **self._flags,
+            **self._observer.fields(),
         )
         post(_HEARTBEATS, self._job.rank, vars(self._status))
 
@@ -130,14 +135,20 @@ class Watchdog:
         """On rank 0, makes and posts the verdict."""
         statuses = {rank: Status(**fields) for rank, fields in read_posts(_HEARTBEATS).items()}
         held = [s.held_at for s in statuses.values() if s.held_at is not None]
+        self._stragglers.watch(survey, activity.program, self._observer.finished, time.monotonic())
         verdict = {
             "heartbeat": self._status.heartbeat,
             "host": self._status.host,
             "fault": self._detect_stall(statuses, elapsed),
             "hold": any(s.sigterm for s in statuses.values()),
             "stop_at": max(held) + 1 if len(held) == len(statuses) else None,
+            "survey": self._stragglers.request,
             "finished": all(s.done for s in statuses.values()),
         }
+        notice = self._stragglers.notice(statuses) or self._detect_stall.notice()
+        if notice and notice != self._notice and not verdict["fault"]:
+            faults.say(notice)
+        self._notice = notice
         distributed_client().key_value_set(_VERDICT, json.dumps(verdict), True)
         return verdict
 
@@ -150,6 +161,7 @@ class Watchdog:
             self._wake.set()
         if verdict["stop_at"]:
             preemption.stop_at(verdict["stop_at"])
+        survey.request(*verdict["survey"])
         if verdict["finished"]:
             self._over.set()
 
@@ -160,18 +172,26 @@ class Watchdog:
             time.sleep(2.5 * self._interval)
         faults.die(fault.status)
 
+    @contextlib.contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """For errors while the job forms. Raising them would block in JAX's exit barrier."""
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            self.end(Fault(1, str(error)))
+
     def _announce(self, **flags: Any) -> None:
         """Sets fields of `Status` from the main thread, and sends a heartbeat at once."""
         self._flags = self._flags | flags
         self._wake.set()
 
     def _on_exception(self, show: Any, kind: Any, error: BaseException, frames: Any) -> None:
-        if _PEER_LOST.search(str(error)):  # Wait for the verdict that names the real cause.
+        if faults.is_peer_lost(error):  # Wait for the verdict that names the real cause.
             self._announce(lost_peer=True)
             time.sleep(_VERDICT_SECONDS)
         show(kind, error, frames)
         if not self._job.notes:  # Without `dpjax run`, nobody else would end the other ranks.
-            fault = faults.raised(self._job.rank, error)
+            fault = faults.raised(faults.on_this_host(self._job.rank), faults.described(error))
             self._announce(fault=fault)
             time.sleep(5 * self._interval)  # Normally the verdict ends this process sooner.
             self.end(fault)
@@ -184,8 +204,3 @@ class Watchdog:
 
 def _read_verdict() -> dict[str, Any]:
     return json.loads(distributed_client().key_value_try_get(_VERDICT))
-
-
-def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return "".join(traceback.format_stack(frame, limit=12)) if frame else ""

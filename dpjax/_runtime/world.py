@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 
 import jax
 from jax.sharding import Mesh
 
 from dpjax._core.topology import AXIS
-from dpjax._launch import network, resources
-from dpjax._launch.faults import Fault
-from dpjax._launch.job import Job, claim_job, default_timeout
-from dpjax._runtime import compat
-from dpjax._runtime.rendezvous import own_address, own_gpus, rendezvous
+from dpjax._launch import debugger, network
+from dpjax._launch.gpus import parse_ids
+from dpjax._launch.job import Job, adopt_job, claim_job, startup_timeout, storage_timeout
+from dpjax._runtime import compat, gpus
+from dpjax._runtime.rendezvous import own_address, rendezvous
 from dpjax._runtime.watchdog import Watchdog
 
 _addresses: set[str] = set()  # Of the job's processes, if they met at dpjax's rendezvous.
@@ -65,16 +66,19 @@ def init() -> World:
         >>> dpjax.init().size
         1
     """
-    job, watchdog = claim_job(), None
+    env, watchdog = gpus.settings(), None
     if jax.distributed.is_initialized():
         if jax.process_count() > 1:
-            job = job or Job(0, 0, "its coordinator", "", default_timeout(os.environ))
-            job = dataclasses.replace(job, rank=jax.process_index(), size=jax.process_count())
-            watchdog = Watchdog(job)
-    elif job and job.size > 1:
-        watchdog = _join(job)
-    elif ids := os.environ.get("JAX_LOCAL_DEVICE_IDS"):  # Only jax.distributed would read it.
-        jax.config.update("jax_cuda_visible_devices", ids)
+            watchdog = Watchdog(adopt_job(jax.process_index(), jax.process_count()))
+    elif (job := claim_job()) and job.size > 1:
+        watchdog = _join(job, gpus.own_view(env))
+    elif not compat.backends_started():
+        # Only jax.distributed would read the first, and nothing the second.
+        gpus.take(
+            parse_ids(env, "JAX_LOCAL_DEVICE_IDS") or parse_ids(env, "JAX_CUDA_VISIBLE_DEVICES")
+        )
+    with watchdog.ending_on_error() if watchdog else contextlib.nullcontext():
+        gpus.refuse_fallback(env)
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     world = World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
     if watchdog:
@@ -117,7 +121,14 @@ def _compile_alike(threads: int) -> None:
         jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"{threads}-threads"))
 
 
-def _join(job: Job) -> Watchdog:
+def _outlast_the_watchdog(timeout: float) -> None:
+    """Raises Gloo's own limit of 30 minutes, whose error would blame the rank that waits."""
+    flags, name = os.environ.get("XLA_FLAGS", "").strip(), "--xla_cpu_collective_timeout_seconds"
+    if name not in flags and flags[:1] in ("", "-"):  # Anything else names a file of flags.
+        os.environ["XLA_FLAGS"] = f"{flags} {name}={2 * storage_timeout(timeout):.0f}".strip()
+
+
+def _join(job: Job, view: gpus.View) -> Watchdog:
     if compat.backends_started():
         raise RuntimeError(
             "JAX has already computed something in this process, so it can no longer join its "
@@ -128,10 +139,14 @@ def _join(job: Job) -> Watchdog:
             f"JAX_MTLS_CERT_FILE is set, but jax {jax.__version__} has no mutual TLS. Upgrade it."
         )
     host, port = network.split_address(job.coordinator)
-    route = network.route_to(host)
+    route = network.await_route(host, startup_timeout(job.timeout))
+    network.allow_many_sockets()
+    if job.rank and not os.isatty(0):
+        debugger.skip_breakpoints(job.rank)
     # gRPC would send even a loopback connection through http_proxy.
     bypass = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = f"{bypass},{host}" if bypass else host  # noqa: SIM112
+    _outlast_the_watchdog(job.timeout)
     jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
     if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
@@ -148,17 +163,17 @@ def _join(job: Job) -> Watchdog:
             initialization_timeout=int(job.timeout) + 60,
             heartbeat_timeout_seconds=2 * int(job.timeout) + 100,
         )
-    try:
-        entries = rendezvous(job, route)
+    with watchdog.ending_on_error():
+        entries = rendezvous(job, route, view)
         _addresses.update(own_address(entries, rank) for rank in range(job.size))
-        if gpus := own_gpus(entries, job.rank, os.environ):
-            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, gpus)))
-        if not resources.usable_gpus(os.environ):
+        views = [entry.gpus for entry in entries]
+        gpus.take(gpus.share_out(views)[job.rank])
+        if job.rank == 0 and (text := gpus.hidden_peers(views)):
+            warnings.warn(text, stacklevel=3)
+        if not view.usable:
             # A collective blocks its thread. Between hosts that takes long, so keep a second
             # thread to compute meanwhile.
             least = 2 if len(_addresses) > 1 else 1
             _compile_alike(max(least, min(entry.threads for entry in entries)))
-    except (ValueError, RuntimeError) as error:  # Raising would block in JAX's exit barrier.
-        watchdog.end(Fault(1, str(error)))
     compat.bind_gloo(own_address(entries, job.rank))
     return watchdog

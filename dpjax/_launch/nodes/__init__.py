@@ -1,0 +1,1 @@
+"""The link between the launchers of a job's nodes."""
