@@ -1,15 +1,17 @@
 """Runs every benchmark, one at a time, and draws the plots."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 from benchmarks.harness import driver
-from dpjax._launch.resources import has_cuda_plugin
+from dpjax._launch.gpus import has_cuda_plugin
 
 COMPILED_FOR_GPUS = [
     f"gpu.{name}" for name in ("schedules", "xla_estimate", "scaling", "sharded", "checkpoints")
 ]
+AS_ROOT = ["step.links", "faults", "faults.elastic", "faults.slurm"]
 NAMES = [
     "step",
     "step.links",
@@ -25,6 +27,9 @@ NAMES = [
     "checkpoints",
     "fine_tuning",
     "faults",
+    "faults.elastic",
+    "faults.slurm",
+    "faults.stragglers",
     "plots",  # They read the others' results.
 ]
 
@@ -32,7 +37,8 @@ NAMES = [
 def main() -> None:
     driver.arguments(__doc__).parse_args()
     lacking = {} if has_cuda_plugin() else dict.fromkeys(COMPILED_FOR_GPUS, "dpjax[explain]")
-    lacking |= dict.fromkeys(["step.links", "faults"], "root") if os.geteuid() else {}
+    lacking |= dict.fromkeys(AS_ROOT, "root") if os.geteuid() else {}
+    lacking |= {} if shutil.which("slurmd") else {"faults.slurm": "Slurm"}
     failed = []
     for name in NAMES:
         print(

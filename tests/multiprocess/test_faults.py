@@ -5,8 +5,7 @@ import socket
 
 import pytest
 
-from dpjax._runtime.stalls import StallDetector, Status
-from tests.jobs import run, succeed, write
+from tests.jobs import ROOT, run, succeed, write
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +69,7 @@ def test_a_process_that_never_joins_is_named(tmp_path, rest, message):
 
 
 @pytest.mark.newest
-def test_long_compiles_slow_steps_and_late_work_are_not_stalls(tmp_path):
+def test_an_uneven_compile_and_late_work_are_not_stalls(tmp_path):
     source = """
 def slow_trace(w, x):
     time.sleep(7 * world.rank)
@@ -125,22 +124,121 @@ def test_restarts_are_counted(tmp_path):
     assert status == 5 and output.count("tried") == 3 and "restart 2 of 2" in output
 
 
-def verdict(*ranks, heartbeats=9):
-    detector = StallDetector(timeout=5)
-    for heartbeat in range(heartbeats):
-        fault = detector({r: Status("h", heartbeat, **own) for r, own in enumerate(ranks)}, 1)
-    return fault and fault.text
+FAULTS_IN_A_STEP = {
+    "pure_callback": (1, "failed first, with KeyError: 'no such label'"),
+    "io_callback": (1, "failed first, with KeyError: 'no such label'"),
+    "debug.callback": (1, "failed first, with KeyError: 'no such label'"),
+    "error_if": (1, "failed first, with .*a label is out of range"),
+    "full buffer": (1, "failed first, with ValueError: .*more than capacity.*Device {device} has"),
+    "out of memory": (1, "failed first, with .*Out of memory"),
+    "killed": (137, "was ended by SIGKILL"),
+    "crashed": (139, "was ended by SIGSEGV"),
+    "frozen": (124, "has been silent for 6 s"),
+    "endless callback": (124, "has held up a step in a callback for 6 s"),
+}
 
 
-def test_the_stall_detector():
-    ahead, behind = {"entered": {"step #a": 9}}, {"entered": {"step #a": 8}}
-    assert verdict(ahead, ahead) is None
-    waiting = {"busy": True, "last_exchange": [3, 8]}
-    assert verdict(ahead | waiting, behind | waiting) is None
-    assert "shard_batches" in verdict(ahead | {"last_exchange": [3, 9]}, behind | waiting)
-    assert verdict(ahead, behind, heartbeats=5) is None
-    assert verdict(ahead, behind | {"busy": True}) is None
-    assert "rank 2 on h did not enter" in verdict(ahead, behind | {"busy": True}, behind)
-    assert "different orders" in verdict(
-        ahead, {"entered": {"step #a": 8, "step #b": 1}}, heartbeats=1
-    )
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("fault", FAULTS_IN_A_STEP)
+def test_a_fault_in_a_step_is_shown_as_itself(fault, devices):
+    rank = (list(FAULTS_IN_A_STEP).index(fault) + devices) % 2
+    expected, message = FAULTS_IN_A_STEP[fault]
+    options = [
+        "-n",
+        2,
+        "--devices-per-process",
+        devices,
+        "--timeout",
+        6 if "6 s" in message else 60,
+    ]
+    status, output = run(*options, ROOT / "benchmarks/faults/faulty_job.py", fault, rank)
+    last, message = output.splitlines()[-1], message.format(device=(rank + 1) * devices - 1)
+    assert status == expected and re.search(message, last) and "donated" not in output, output
+    if fault != "full buffer":  # There every rank raises, and names the device.
+        assert last.startswith(f"dpjax: rank {rank} on {HOST} "), output
+        assert f"[{1 - rank}]" not in output, output
+
+
+@pytest.mark.newest
+def test_an_error_that_all_ranks_catch_ends_nothing(tmp_path):
+    source = """
+def check(x):
+    if x.any(): raise KeyError("too large")
+    time.sleep(6)
+    return x
+def loss(w, x):
+    return w * jax.pure_callback(check, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+init, step = dpjax.make_train_step(loss, optax.sgd(1.0), global_batch=False)
+for value in (1.0, 0.0):
+    try:
+        print("loss", float(step(init(0.0), np.full(1, value))[1]["loss"]))
+    except Exception as error:
+        print("caught", "too large" in str(error))
+"""
+    output = succeed("-n", 2, write(tmp_path, START + source))
+    assert output.count("caught True") == 2 and output.count("loss 0.0") == 2, output
+
+
+OWN_COLLECTIVE = """
+total = jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=world.mesh, in_specs=jax.P("data"),
+                      out_specs=jax.P())
+"""
+
+
+@pytest.mark.newest
+def test_a_collective_in_the_users_own_jit_that_one_rank_skips(tmp_path):
+    source = "if world.rank: dawdle()\nprint(jax.jit(total)(batch.data))"
+    status, output = run("-n", 2, "--timeout", 4, write(tmp_path, START + OWN_COLLECTIVE + source))
+    assert status == 124 and f"rank 1 on {HOST} has left rank 0 waiting" in output, output
+    assert "in dawdle" in last_lines(output), output
+
+
+def test_a_step_that_all_have_entered_and_none_finishes(tmp_path):
+    source = """
+endless = lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, jax.numpy.abs, x)
+init, step = dpjax.make_train_step(lambda w, x: w * endless(x), optax.sgd(1.0), global_batch=False)
+print(step(init(0.0), np.full(1, world.rank))[0].params)
+"""
+    status, output = run("-n", 2, "--timeout", 4, write(tmp_path, START + source))
+    assert status == 124 and "none has finished it for 4 s" in output.splitlines()[-1], output
+
+
+@pytest.mark.newest
+def test_a_rank_that_compiles_alone_is_named(tmp_path):
+    source = """
+if world.rank == 1:
+    dpjax.make_train_step(lambda w, x: dawdle(), optax.sgd(1.0))[1].explain(state, batch)
+"""
+    status, output = run("-n", 2, "--timeout", 4, write(tmp_path, START + source + STEP))
+    assert status == 124 and f"rank 1 on {HOST} has compiled alone" in output, output
+
+
+@pytest.mark.newest
+def test_a_long_compile_that_all_share_is_only_reported(tmp_path):
+    source = "jax.jit(lambda: time.sleep(14))()"
+    output = succeed("-n", 2, "--timeout", 3, write(tmp_path, START + source + STEP))
+    assert output.count("ranks 0, 1: still compiling after 3 s") == 1, output
+
+
+@pytest.mark.newest
+def test_gloo_waits_longer_than_the_timeout(tmp_path):
+    source = "import dpjax, os\ndpjax.init()\nprint(os.environ['XLA_FLAGS'])"
+    output = succeed("-n", 2, "--timeout", 7200, write(tmp_path, source))
+    assert output.count("--xla_cpu_collective_timeout_seconds=14400") == 2
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("cause", ["step", "loader"])
+def test_a_rank_that_is_many_times_slower_is_named(tmp_path, cause):
+    source = f"""
+def pause(x, kind="step"):
+    time.sleep(0.15 if kind == {cause!r} and world.rank == 1 else 0)
+    return x
+def loss(w, x):
+    return w * jax.pure_callback(pause, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+init, step = dpjax.make_train_step(loss, optax.sgd(1.0), global_batch=False)
+for batch in dpjax.shard_batches(pause(np.ones(1), "loader") for _ in range(100)):
+    state, _ = step(state, batch)
+"""
+    output = succeed("-n", 2, write(tmp_path, START + source))
+    assert f"dpjax: rank 1 on {HOST} keeps the others waiting: its {cause}" in output, output

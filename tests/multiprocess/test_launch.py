@@ -1,18 +1,20 @@
-import importlib.metadata
 import json
 import os
 import re
+import select
 import signal
+import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
-from dpjax._launch import resources
 from tests.jobs import (
     DPJAX,
     ROOT,
     alive,
+    environment,
     eventually,
     finish,
     read_until,
@@ -25,7 +27,6 @@ from tests.jobs import (
 JOINED = "import dpjax, os, sys, time\nworld = dpjax.init()\n"
 
 
-@pytest.mark.slow
 def test_import_starts_nothing():
     code = """if True:
         import sys, dpjax, dpjax._cli, os
@@ -157,6 +158,12 @@ def test_a_users_own_jax_distributed_is_adopted(tmp_path):
         (["-n", "0", "x.py"], "at least 1"),
         (["nope.py"], "no file 'nope.py'"),
         (["--nodes", 2, __file__], "needs --node-rank"),
+        (["--nodes", "3:2", __file__], "not MIN:MAX"),
+        (["--nodes", "2:", __file__], "not a whole number"),
+        (["--nodes", "1:2", "--node-rank", 2, "--coordinator", "a:1", __file__], "not below"),
+        (["--nodes", 10**9, __file__], "above the limit"),
+        (["-n", 10**6, __file__], "above the limit"),
+        (["-n", 2, "--devices-per-process", 4096, __file__], "sockets for Gloo"),
         (["--timeout", "0", __file__], "number of seconds"),
         (["--coordinator", "host", __file__], "not HOST:PORT"),
     ],
@@ -164,35 +171,6 @@ def test_a_users_own_jax_distributed_is_adopted(tmp_path):
 def test_bad_command_lines(args, message):
     status, output = run(*args)
     assert status == 2 and message in output
-
-
-@pytest.fixture
-def four_gpus(tmp_path, monkeypatch, request):
-    resources.installed_gpus.cache_clear()
-    request.addfinalizer(resources.installed_gpus.cache_clear)
-    listing = "".join(f"echo 'GPU {i}: H100'\n" for i in range(4))
-    write(tmp_path, f"#!/bin/sh\n{listing}", "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    plugin = importlib.metadata.EntryPoint("xla_cuda12", "", "jax_plugins")
-    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [plugin])
-
-
-def test_gpus_are_shared_out_without_cpu_settings(four_gpus, monkeypatch):
-    def ids(*args):
-        shares = resources.share_out(*args)
-        assert all(len(s.environment) == 1 and not s.cores and not s.batch_policy for s in shares)
-        return [share.environment["JAX_LOCAL_DEVICE_IDS"] for share in shares]
-
-    assert ids(None, None) == ["0", "1", "2", "3"]
-    assert ids(2, None) == ids(None, 2) == ["0,1", "2,3"]
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
-    assert ids(None, None) == ["0", "1"]
-    with pytest.raises(ValueError, match="need 3 GPUs.*JAX_PLATFORMS=cpu"):
-        ids(3, None)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert resources.usable_gpus(os.environ) == 0
 
 
 @pytest.mark.newest
@@ -212,23 +190,63 @@ def test_doctor():
     assert status == 1 and "nowhere7 is no interface" in output and output.count(": ok") == 12
 
 
-def test_doctor_notices_a_gpu_without_cuda(four_gpus, monkeypatch):
-    from dpjax._doctor import traps
+def test_a_job_ends_when_the_reader_of_its_output_has(tmp_path):
+    script = write(tmp_path, "import time\nwhile True: print('line'); time.sleep(0.01)")
+    pipeline = 'set -o pipefail; "$@" | head -n 1'
+    status, output = finish(start("bash", "-c", pipeline, "-", *DPJAX, "run", script), timeout=30)
+    assert status == 128 + signal.SIGPIPE and "Traceback" not in output, output
 
-    assert not list(traps({}))
-    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [])
-    assert [fault for fault, text in traps({}) if "CPU-only" in text] == [True]
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_a_job_runs_with_its_streams_closed(tmp_path, closed):
+    source = "import os; os.write(1, b'out\\n'); os.write(2, b'err\\n'); open('ran', 'w')"
+    command = ["sh", "-c", f'"$@" {closed}', "-", *DPJAX, "run", write(tmp_path, source)]
+    status, output = finish(start(*command, cwd=tmp_path))
+    assert status == 0 and (tmp_path / "ran").exists() and "Traceback" not in output, output
 
 
-def test_other_launchers_processes_share_the_gpus_that_they_see(four_gpus):
-    from dpjax._runtime.rendezvous import Entry, own_gpus
+def on_a_terminal(command, dialogue):
+    """Types each answer once its prompt has appeared. Returns the status and the screen."""
+    ours, theirs = os.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    command = ["setsid", "--ctty", "--wait", *map(str, command)]
+    process, screen = subprocess.Popen(command, env=environment(), **streams), b""
+    os.close(theirs)
+    try:
+        for prompt, answer in [*dialogue, (None, b"")]:
+            seen = len(screen)
+            while prompt is None or prompt not in screen[seen:]:
+                assert select.select([ours], [], [], 60)[0], screen
+                try:
+                    screen += os.read(ours, 4096)
+                except OSError:  # The terminal has closed.
+                    return process.wait(), screen.decode()
+            time.sleep(answer if isinstance(answer, int) else 0)
+            os.write(ours, b"c\n" if isinstance(answer, int) else answer)
+    finally:
+        process.kill()
+        os.close(ours)
 
-    def shares(views, env):
-        entries = [Entry("", {}, (), view) for view in views]
-        return [own_gpus(entries, rank, env) for rank in range(len(views))]
 
-    assert shares("ab", {}) == [[0, 1, 2, 3]] * 2  # One task for each node uses them all.
-    assert shares("abab", {}) == [[0, 1], [0, 1], [2, 3], [2, 3]]
-    assert shares("aa", {"CUDA_VISIBLE_DEVICES": "3,1"}) == [[0], [1]]
-    with pytest.raises(RuntimeError, match="2 processes .* share 1 GPUs"):
-        shares("aa", {"CUDA_VISIBLE_DEVICES": "3"})
+@pytest.mark.parametrize("processes", [1, 2])
+def test_breakpoint_gives_rank_0_a_debugger(tmp_path, processes):
+    script = write(tmp_path, "answer = 6\nbreakpoint()\nprint('went on with', answer)")
+    dialogue = [(b"(Pdb) ", b"p answer * 7\n"), (b"(Pdb) ", b"answer = 1\n"), (b"(Pdb) ", b"c\n")]
+    status, screen = on_a_terminal([*DPJAX, "run", "-n", processes, script], dialogue)
+    assert status == 0 and "[0] 42" in screen and "[0] went on with 1" in screen, screen
+    assert ("rank 1 skips the breakpoint()" in screen) == (processes == 2), screen
+
+
+@pytest.mark.slow
+def test_time_in_the_debugger_is_no_stall(tmp_path):
+    script = write(tmp_path, f"{JOINED}breakpoint()\ndpjax.host.barrier()")
+    command = [*DPJAX, "run", "-n", 2, "--timeout", 3, script]
+    status, screen = on_a_terminal(command, [(b"(Pdb) ", 7)])
+    assert status == 0, screen
+
+
+def test_breakpoint_without_a_terminal_says_how(tmp_path):
+    script = write(tmp_path, "for _ in range(3): breakpoint()\nprint('went on')")
+    command = ["sh", "-c", '"$@" </dev/null', "-", *DPJAX, "run", script]
+    status, output = finish(start(*command))
+    assert status == 0 and output.count("on a terminal") == 1 and "went on" in output, output

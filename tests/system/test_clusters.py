@@ -1,5 +1,6 @@
 """The same script under every launcher, and on two hosts."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.hosts import ADDRESSES, two_hosts
-from dpjax._launch import rendezvous
-from dpjax._launch.job import find_job
 from dpjax._launch.network import free_port, listen, reserve
+from dpjax._launch.nodes import rendezvous
 from dpjax._runtime.compat import has_mutual_tls
 from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
 
@@ -56,6 +56,40 @@ def test_open_mpi(tmp_path):
 
 
 @system
+@pytest.mark.newest
+def test_mpich(tmp_path):
+    need("mpiexec.hydra")
+    check_launcher(tmp_path, "mpiexec.hydra", "-n", 2, sys.executable, "script.py")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "RANK={rank} WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT={port}",
+        "JAX_PROCESS_ID={rank} JAX_NUM_PROCESSES=2 JAX_COORDINATOR_ADDRESS=127.0.0.1:{port}",
+        "JOB_COMPLETION_INDEX={rank} WORLD_SIZE=2 DPJAX_COORDINATOR=127.0.0.1:{port}",
+    ],
+)
+@pytest.mark.parametrize("launcher", [[sys.executable], [*DPJAX, "run"]], ids=["python", "run"])
+@pytest.mark.newest
+def test_pods_make_one_job(tmp_path, variables, launcher):
+    script, port = write(tmp_path, SCRIPT), free_port("127.0.0.1")
+    envs = [variables.format(rank=rank, port=port).split() for rank in (0, 1)]
+    for status, output in map(finish, [start("env", *env, *launcher, script) for env in envs]):
+        assert status == 0 and "result -2.0 of 2" in output, output
+
+
+@system
+@pytest.mark.newest
+@pytest.mark.parametrize("flags", [[], ["--kill-on-bad-exit"]])
+def test_slurm_requeues_four_preempted_tasks(tmp_path, flags):
+    need("slurmd", "slurmctld", "ip", root=True)
+    drill = [sys.executable, "-m", "benchmarks.faults.slurm", "--quick", "--out", tmp_path]
+    _, output = finish(start(*drill, *flags, cwd=ROOT))
+    assert "| saved, status 75, requeued | 2 |" in output, output
+
+
+@system
 def test_torchrun(tmp_path):
     pytest.importorskip("torch")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
@@ -82,7 +116,11 @@ def test_slurm(tmp_path):
     (tmp_path / "slurm").mkdir()
     # The shipped file, less the GPUs that this node lacks.
     lines = (ROOT / "examples/train.sbatch").read_text().splitlines(keepends=True)
-    write(tmp_path, "".join(line for line in lines if "--gpus" not in line), "train.sbatch")
+    write(
+        tmp_path,
+        "".join(line for line in lines if not re.search("--(gpus|cpus)", line)),
+        "train.sbatch",
+    )
     write(tmp_path, SCRIPT)
     write(tmp_path, WITH_A_CHILD, "endless.py")
     script = f"""
@@ -94,11 +132,13 @@ def test_slurm(tmp_path):
         until scontrol show job "$job" | grep -q Restarts=1; do sleep 0.2; done
         scancel "$job"; cat long.out
         salloc -n 2 python script.py
+        srun -n 2 python -m dpjax run script.py
+        srun --mpi=pmi2 -n 2 python script.py
         touch fail; srun -n 2 python script.py; echo status $?
     """
-    slurm = ["sh", ROOT / "tests/scripts/with_slurm.sh", tmp_path / "slurm"]
+    slurm = ["sh", ROOT / "benchmarks/harness/with_slurm.sh", tmp_path / "slurm"]
     _, output = finish(start(*slurm, "sh", "-c", script, cwd=tmp_path))
-    assert output.count("result -2.0 of 2") == 2 and output.count("result 0.0 of 1") == 1, output
+    assert output.count("result -2.0 of 2") == 6 and output.count("result 0.0 of 1") == 1, output
     assert "rank 1 on localhost failed first" in output and "status 1" in output, output
     assert "SIGTERM: saved step" in output, output
 
@@ -222,30 +262,3 @@ def test_mutual_tls(tmp_path):
     env["JAX_DISTRIBUTED_VERIFY_SECURE_CREDENTIALS"] = "1"  # JAX refuses to run without TLS.
     _, output = run("-n", 2, write(tmp_path, SCRIPT), **env)
     assert ("result -2.0 of 2" if has_mutual_tls() else "has no mutual TLS") in output, output
-
-
-SLURM = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "3", "SLURM_NTASKS": "8"}
-STEP = SLURM | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "gpu[07-09,12]-ib,login"}
-MPI = {f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": "1", "SIZE": "4", "LOCAL_SIZE": "2"}.items()}
-TORCH = {"TORCHELASTIC_RUN_ID": "x", "RANK": "2", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
-
-
-@pytest.mark.parametrize(
-    ("env", "expected"),
-    [
-        ({"RANK": "1", "WORLD_SIZE": "2"}, None),
-        (SLURM, None),
-        (STEP | {"SLURM_PTY_PORT": "1"}, None),
-        (STEP | {"SLURM_STEP_ID": "4294967290"}, None),
-        (STEP, (3, 8, "gpu07-ib")),
-        (
-            STEP | MPI | {"OMPI_MCA_orte_hnp_uri": "9.0;tcp://192.0.2.5,192.0.2.6:1"},
-            (1, 4, "192.0.2.5"),
-        ),
-        (MPI | {"PMIX_NAMESPACE": "prterun-node-a-123@1"}, (1, 4, "node-a")),
-        (STEP | TORCH | {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}, (2, 4, "first")),
-    ],
-)
-def test_the_job_is_read_from_the_environment(env, expected):
-    job = find_job(env)
-    assert (job and (job.rank, job.size, job.coordinator.rpartition(":")[0])) == expected

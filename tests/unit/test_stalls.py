@@ -1,0 +1,98 @@
+"""The watchdog's decisions, from heartbeats that are made up."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpjax._runtime.stalls import Doing, StallDetector, Status
+from dpjax._runtime.stragglers.detector import Pace, straggler
+from dpjax._runtime.stragglers.survey import Timings
+
+AHEAD, BEHIND = {"entered": {"step #a": 9}}, {"entered": {"step #a": 8}}
+WAITING, COMPILING = {"doing": Doing.WAITING}, {"doing": Doing.COMPILING}
+
+
+def verdict(*ranks, heartbeats=9, progressing=()):
+    detector = StallDetector(timeout=5)
+    for beat in range(heartbeats):
+        statuses = {
+            rank: Status("h", beat, progress=beat * (rank in progressing), **own)
+            for rank, own in enumerate(ranks)
+        }
+        if fault := detector(statuses, 1):
+            return fault.text
+    return None
+
+
+def test_a_rank_that_does_not_enter_a_call():
+    assert verdict(AHEAD, AHEAD) is None
+    assert verdict(AHEAD, BEHIND, heartbeats=5) is None
+    assert verdict(AHEAD, BEHIND | COMPILING) is None
+    assert "rank 2 on h did not enter" in verdict(AHEAD | WAITING, BEHIND | COMPILING, BEHIND)
+    assert verdict(AHEAD | WAITING, BEHIND | {"doing": Doing.DEBUGGING}, heartbeats=99) is None
+
+
+def test_calls_in_different_orders():
+    exchanging = WAITING | {"last_exchange": [3, 8]}
+    assert verdict(AHEAD | exchanging, BEHIND | exchanging, heartbeats=5) is None
+    assert "shard_batches" in verdict(AHEAD | {"last_exchange": [3, 9]}, BEHIND | exchanging)
+    other = {"entered": {"step #a": 8, "step #b": 1}}
+    assert "different orders" in verdict(AHEAD, other, heartbeats=1)
+
+
+def test_a_collective_that_all_have_entered():
+    assert "ranks 0, 1 on h entered a step" in verdict(AHEAD | WAITING, AHEAD | WAITING)
+    assert verdict(AHEAD | WAITING, AHEAD | WAITING, progressing=[1], heartbeats=99) is None
+
+
+def test_compiling_and_storing_alone():
+    assert verdict(AHEAD | COMPILING, AHEAD | COMPILING, heartbeats=99) is None
+    alone = AHEAD | WAITING, AHEAD | COMPILING
+    assert "rank 1 on h has compiled alone" in verdict(*alone, heartbeats=15)
+    assert verdict(*alone, progressing=[1], heartbeats=99) is None
+    alone = AHEAD | WAITING, BEHIND | {"doing": Doing.STORING}
+    assert verdict(*alone, heartbeats=1700) is None
+    assert "rank 1 on h has been reading or writing" in verdict(*alone, heartbeats=1900)
+
+
+def test_a_failed_step_counts_only_while_others_wait_in_it():
+    failed = AHEAD | {"failure": (8, "trace\nKeyError: 1")}
+    assert "rank 1 on h failed first, with KeyError" in verdict(AHEAD | {"waits_for": 8}, failed)
+    assert verdict(AHEAD | {"waits_for": 9}, failed) is None
+
+
+@given(st.integers(2, 1024), st.data())
+def test_the_straggler_is_the_rank_that_is_30_percent_slower(size, data):
+    rng, slow = random.Random(size), data.draw(st.integers(0, size - 1))
+    hosts = {rank: f"h{rank // 8}" for rank in range(size)}
+    even = {r: Timings(1, rng.uniform(0, 0.005), True, rng.uniform(0.1, 0.105)) for r in hosts}
+
+    def named(**change):
+        return straggler(even | {slow: even[slow]._replace(**change)}, hosts)
+
+    who = f"rank {slow} on h{slow // 8} keeps the others waiting: its"
+    assert named() is None
+    assert named(own=0.13).startswith(f"{who} step takes 130.0 ms")
+    assert named(gap=0.035).startswith(f"{who} loader")
+    assert named(gap=0.035, starves=False) is None  # It is hidden behind the steps.
+
+
+def surveys(periods):
+    """The steps at which surveys are asked for, with a heartbeat each second."""
+    pace, asked, now, next_beat = Pace(), [], 0.0, 0
+    for number, period in enumerate(periods):
+        now += period
+        while next_beat < now:
+            asked += [number] * pace.has_slowed(number, next_beat, 1 + len(asked))
+            next_beat += 1
+    return asked
+
+
+@pytest.mark.parametrize("period", [0.05, 0.4, 7.0])
+def test_a_survey_follows_a_lasting_slowdown_and_not_a_pause(period):
+    assert surveys(([period] * 199 + [100 * period]) * 20) == []
+    (asked,) = surveys([period] * 300 + [1.3 * period] * 300)
+    assert 300 < asked < 400
+    assert len(surveys(([period] * 200 + [2 * period] * 200) * 25)) <= 7
