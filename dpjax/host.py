@@ -80,7 +80,7 @@ def all_gather_object(obj: _T) -> list[_T]:
 
 
 def gather_object(obj: _T, root: int = 0) -> list[_T] | None:
-    """Every process's value on `root`, and None on the others, which receive nothing.
+    """Every process's value on `root`, and None on the others, which keep nothing.
 
     Example:
         >>> dpjax.host.gather_object("done")

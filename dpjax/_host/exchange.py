@@ -20,18 +20,18 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from dpjax._core.agreement import require_same, shared_failure
-from dpjax._host.plan import plan_rounds
-from dpjax._host.wire import move
+from dpjax._host.plan import Packed, Round, plan_rounds, slot_size
+from dpjax._host.wire import merge, move
 from dpjax._host.zero_copy import aligned, outbox
 from dpjax._runtime import activity
 from dpjax._runtime.world import init
 
 Segments = Sequence[np.ndarray]
 """A payload in parts, each a flat uint8 array, so that large arrays need not be joined first."""
+_Part = tuple[int, int, np.ndarray]
+"""A sender, a place in its payload, and the bytes received from there on, perhaps with padding."""
 
 _HEADER = struct.Struct("<16sq40x")  # Digest, size, and padding that aligns the payload.
-_SLOT = 2048
-_INLINE = _SLOT - _HEADER.size
 _FAILED = -1
 
 
@@ -61,18 +61,19 @@ def exchange(
         call = json.dumps(terms, sort_keys=True).encode()
         digest = hashlib.blake2b(call, digest_size=16).digest()
         size = sum(segment.size for segment in segments)
-        slot = outbox()[:_SLOT]
+        slot = outbox()[: slot_size(world.size)]
+        inline = slot.size - _HEADER.size
         _HEADER.pack_into(slot.data, 0, digest, _FAILED if failure else size)
-        _read(segments if size <= _INLINE else [], 0, slot[_HEADER.size :])
-        slots = move(_SLOT, None, None)
+        _read(segments if size <= inline else [], 0, slot[_HEADER.size :])
+        slots = move(slot.size, None, None)
         digests, sizes = zip(*(_HEADER.unpack_from(row.data) for row in slots), strict=True)
         if _FAILED in sizes or len(set(digests)) > 1:
             _raise_everywhere(terms, failure, advice)
 
-        payloads = {r: slots[r, _HEADER.size :][:n] for r, n in enumerate(sizes) if n <= _INLINE}
+        payloads = {r: slots[r, _HEADER.size :][:n] for r, n in enumerate(sizes) if n <= inline}
         if target == world.rank:
             payloads[target] = _read(segments, 0, aligned(size))
-        bulk = [n if n > _INLINE and rank != target else 0 for rank, n in enumerate(sizes)]
+        bulk = [n if n > inline and rank != target else 0 for rank, n in enumerate(sizes)]
         if any(bulk):
             payloads |= _send_bulk(segments, bulk, target)
     return [payloads[rank] for rank in range(world.size)] if target in (None, world.rank) else []
@@ -85,25 +86,45 @@ def agree(terms: Callable[[], Mapping[str, str]], advice: str) -> None:
 
 def _send_bulk(segments: Segments, sizes: list[int], target: int | None) -> dict[int, np.ndarray]:
     rank, payloads = init().rank, {}
-    for source, start, size in plan_rounds(sizes, to_all=target is None):
-        if source in (None, rank):
-            _read(segments, start, outbox()[:size])
-        received = move(size, source, target)
-        senders = range(len(sizes)) if source is None else [source]
-        for sender, row in zip(senders, received, strict=True):
+    for chunk in plan_rounds(sizes, to_all=target is None):
+        if isinstance(chunk, Packed):
+            parts = _send_packed(segments, chunk)
+        else:
+            parts = _send_round(segments, chunk, target)
+        for sender, start, row in parts:
             left = sizes[sender] - start
             if target not in (None, rank) or left <= 0:
                 continue
-            # A payload that came in one chunk, and fills at least half of it, is used in place.
-            # The sender's own row cannot be: it is the outbox, which the next round overwrites.
-            if start == 0 and size // 2 <= left <= size and source != rank:
+            # A payload that came in one row, and fills at least half of it, is used in place. The
+            # sender's own row cannot be: it is the outbox, which the next round overwrites. Nor can
+            # a packed piece, which is not aligned.
+            may_keep = isinstance(chunk, Round) and chunk.source != rank
+            if start == 0 and row.size // 2 <= left <= row.size and may_keep:
                 payloads[sender] = row[:left]
                 continue
             if start == 0:
                 payloads[sender] = aligned(left)
-            payloads[sender][start : start + size] = row[:left]
-        del received, row  # Frees this chunk before the next one is allocated.
+            payloads[sender][start : start + row.size] = row[:left]
+        del parts, row  # Frees this chunk before the next one is allocated.
     return payloads
+
+
+def _send_round(segments: Segments, chunk: Round, target: int | None) -> list[_Part]:
+    source, start, size = chunk
+    if source in (None, init().rank):
+        _read(segments, start, outbox()[:size])
+    rows = move(size, source, target)
+    return [(sender, start, row) for sender, row in enumerate(rows, source or 0)]
+
+
+def _send_packed(segments: Segments, chunk: Packed) -> list[_Part]:
+    rank = init().rank
+    outbox()[: chunk.size] = 0
+    for source, start, size, offset in chunk.pieces:
+        if source == rank:
+            _read(segments, start, outbox()[offset : offset + size])
+    merged = merge(chunk.size)
+    return [(source, start, merged[at : at + size]) for source, start, size, at in chunk.pieces]
 
 
 def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:
