@@ -6,7 +6,6 @@ features, so an axis is rounded only once it has *varied*: between processes, or
 
 import numbers
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,6 +22,11 @@ def rounded_up(length: int) -> int:
     """To 8, 16, 32, 64 or 128, and then to a power of two or one and a half times one."""
     power = max(8, 1 << (length - 1).bit_length())
     return 3 * power // 4 if 128 < length <= 3 * power // 4 else power
+
+
+def flat_lengths(shapes: Shapes) -> list[int]:
+    """The length of every padded axis, in an order that does not depend on the process."""
+    return [length for name in sorted(shapes) for length in shapes[name]]
 
 
 class Padder:
@@ -67,20 +71,25 @@ class Padder:
                 shapes[name] = x.shape[1:]
         return shapes
 
-    def padded(self, rows: PyTree, everyone: Sequence[Shapes]) -> PyTree:
+    def padded(self, rows: PyTree, everyone: np.ndarray) -> PyTree:
+        """`everyone` has the `flat_lengths` of one process in each row."""
+        shapes = self.shapes(rows)
+        axes = [(name, axis) for name in sorted(shapes) for axis in range(len(shapes[name]))]
+        found = dict(zip(axes, everyone.T.tolist(), strict=True))
+
         def width(name: str, axis: int) -> int:
-            lengths = [shapes[name][axis] for shapes in everyone]
+            lengths = found[name, axis]
             (seen := self.seen.setdefault((name, axis), set())).update(lengths)
             varies = len(seen) > 1 or (self._single_batch and axis == 0 and max(lengths) > 1)
             return rounded_up(max(lengths)) if varies else max(lengths)
 
         def one(name: str, x: Any) -> Any:
-            if name not in everyone[0]:
+            if name not in shapes:
                 return x
             more = [(0, width(name, axis) - length) for axis, length in enumerate(x.shape[1:])]
             return np.pad(np.asarray(x), [(0, 0), *more], constant_values=self._fill(name))
 
-        own = {name: max(shapes[name][0] for shapes in everyone) for name in everyone[0]}
+        own = {name: max(found[name, 0]) for name in shapes}
         if self._single_batch and "batch" in self._fills and len(set(own.values()) - {1}) > 1:
             warnings.warn(
                 f"pad rounds up the second axis of each of these:{listing(own)}Their lengths "

@@ -1,12 +1,14 @@
 """One global batch from each process's own rows.
 
 A compiled step needs the same number of rows on every device, but processes may have different
-numbers of rows, or none. So each process makes an *offer*, its row count and the dtypes and shapes
-of its rows, and the offers are all-gathered. All then pad to the same *rows per device*, and a mask
-marks the *real* rows. Padding repeats real rows, since zeros can be NaN in a model. A process with
-no rows borrows one from another.
+numbers of rows, or none. So each process makes an *offer*, and the offers are all-gathered. All
+then pad to the same *rows per device*, and a mask marks the *real* rows. Padding repeats real rows,
+since zeros can be NaN in a model. A process with no rows borrows one from another.
 
-A loader that has ended offers None, and its process takes part with padding until all have ended.
+Every process reads every offer for each batch, so an offer is only a few integers: the row count, a
+checksum of the rows' dtypes and shapes, and the lengths of the axes that are to be padded.
+
+A loader that has ended says so, and its process takes part with padding until all have ended.
 """
 
 from collections.abc import Callable
@@ -17,18 +19,19 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dpjax import host
-from dpjax._core.agreement import require_same
+from dpjax._core.agreement import checksum, require_same
 from dpjax._core.checks import MOST_ROWS, check_count
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
-from dpjax._data.lengths import Padder, Shapes
+from dpjax._data.lengths import Padder, flat_lengths
 from dpjax._data.positions import RowCounts
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
 from dpjax._host.exchange import exchange
-from dpjax._host.objects import decode, encode
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import by_rows, data_mesh, owners
 from dpjax._runtime.world import init
+
+_ENDED = -1  # In place of a row count.
 
 
 def shard(
@@ -91,33 +94,35 @@ def shard_together(
     A short batch is padded to one of `sizes`, so that it needs no program of its own.
     """
     rows = None
+    types: dict[str, str] = {}
 
-    def offer() -> tuple[int, dict[str, str], Shapes] | None:
-        nonlocal rows
+    def offer() -> np.ndarray:
+        nonlocal rows, types
         if (rows := fetch()) is None:
-            return None
+            return np.array([_ENDED, 0], "<i8")
         shapes = padder.shapes(rows) if padder else {}
-        return row_count(_at_most(rows, size)), row_types(rows, shapes), shapes
+        count, types = row_count(_at_most(rows, size)), row_types(rows, shapes)
+        digest = int(checksum(repr(sorted(types.items()))), 16)
+        return np.array([count, digest, *flat_lengths(shapes)], "<i8")
 
-    if init().size == 1:
-        offers = [offer()]
-    else:
-        call = "shard (for loaders of different lengths, use shard_batches)"
-        terms = {"call": call, "size": str(size), "pad": repr(padder)}
-        offers = [decode(p) for p in exchange(lambda: (terms, encode(offer())))]
-    if not any(offers):
+    call = "shard (for loaders of different lengths, use shard_batches)"
+    terms = {"call": call, "size": str(size), "pad": repr(padder)}
+    offers = exchange(lambda: (terms, [offer().view(np.uint8)]))
+    offered, digests = np.stack([own[:16] for own in offers]).view("<i8").T
+    if (offered == _ENDED).all():
         return None
-    counts = [offer[0] if offer else 0 for offer in offers]
+    counts = np.maximum(offered, 0).tolist()
     # An empty array's dtype is often accidental, so it counts only if no process has rows.
-    types = {r: o[1] for r, o in enumerate(offers) if o and (o[0] or not any(counts))}
-    require_same(
-        types, "Give rows the same dtypes and shapes everywhere. For sequences, pass pad=."
-    )
-    if len(types) < len(offers):
-        borrowed = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=min(types))
-        rows = rows if init().rank in types else borrowed
+    ranks = np.flatnonzero(offered > 0 if any(counts) else offered == 0).tolist()
+    if (digests[ranks] != digests[ranks[0]]).any():
+        everyone = host.all_gather_object(types)
+        advice = "Give rows the same dtypes and shapes everywhere. For sequences, pass pad=."
+        require_same({rank: everyone[rank] for rank in ranks}, advice)
+    if len(ranks) < len(offers):
+        borrowed = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=ranks[0])
+        rows = rows if init().rank in ranks else borrowed
     if padder:
-        rows = padder.padded(rows, [own[2] for r, own in enumerate(offers) if own and r in types])
+        rows = padder.padded(rows, np.stack([offers[rank] for rank in ranks]).view("<i8")[:, 2:])
     per_device = _rows_per_device(counts if size is None else [size] * len(counts), mesh)
     if sizes is not None:
         used = sizes.setdefault(tuple(row_types(rows).items()), set())
