@@ -19,6 +19,7 @@ NAMES = [
     "convergence.accuracy",
     *COMPILED_FOR_GPUS,
     "gather",
+    "gather.plans",
     "sparse",
     "sharded",
     "losses",

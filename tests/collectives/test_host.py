@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpjax
+from benchmarks.gather.plans import programs
 from dpjax import host
 from dpjax._host import plan, wire
+from dpjax._host.exchange import exchange
 from tests.oracle import Compilations
 
 everywhere, several = pytest.mark.everywhere, pytest.mark.several
@@ -45,7 +47,7 @@ def test_a_barrier_waits_for_the_last_process(tmp_path):
 
 @everywhere
 def test_lists_of_any_length():
-    lists = [[], [1, 2], [3]]
+    lists = [[], [1, 2], [3]] * SIZE
     gathered = host.all_gather(lists[RANK])
     assert [x.tolist() for x in gathered] == lists[:SIZE]
     assert SIZE == 1 or np.concatenate(gathered).dtype == np.int64
@@ -89,7 +91,7 @@ def test_any_sizes(seed):
     assert host.broadcast_object([own, own[:99]], root)[0].tobytes() == expected[root]
 
 
-@given(st.lists(st.integers(0, 10**4) | st.integers(0, 10**9), min_size=2, max_size=9))
+@given(st.lists(st.integers(0, 10**4) | st.integers(0, 10**9), min_size=2, max_size=plan.FEW))
 def test_the_plan_sends_every_byte_once_and_little_more(sizes):
     rounds = plan.plan_rounds(sizes, to_all=True)
     sent = 0
@@ -101,6 +103,39 @@ def test_the_plan_sends_every_byte_once_and_little_more(sizes):
         assert end >= size
         sent += end
     assert sent <= 1.09 * sum(sizes) + len(sizes) * 200_000
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The programs that the host collectives run."""
+    found, program = [], wire._program
+    monkeypatch.setattr(wire, "_program", lambda *key: found.append(key) or program(*key))
+    return found
+
+
+@everywhere
+@several
+@pytest.mark.parametrize("target", [None, 1])
+def test_the_programs_that_run_are_those_that_the_benchmark_counts(ran, target):
+    sizes = [100, 9000, 5_000_000, 70_001, 0, 300_000, 8000, 3, 50_000][:SIZE]
+    payloads = exchange(lambda: ({}, [noise(RANK, sizes[RANK])]), target=target)
+    assert ran == programs(sizes, target)
+    expected = [noise(rank, size).tobytes() for rank, size in enumerate(sizes)]
+    assert [x.tobytes() for x in payloads] == (expected if target in (None, RANK) else [])
+    assert all(x.ctypes.data % 64 == 0 for x in payloads if x.size > 2048)
+
+
+@everywhere
+@several
+def test_a_batch_takes_one_handshake_however_many_leaves_it_has(ran):
+    """Each process has its own lengths, and its own order of keys."""
+    names = np.random.default_rng(RANK).permutation(200).tolist()
+    rows = collections.OrderedDict((f"leaf {i}", np.ones((1, 2))) for i in names)
+    ragged = [("a", np.ones((1, 9 + RANK % 2, 3))), ("b", np.ones((1, 40 - RANK % 2)))]
+    rows.update(ragged[:: 1 if RANK % 2 else -1])
+    batches = list(dpjax.shard_batches([rows] * 3, pad={"a": 0, "b": 0}))
+    assert ran == programs([0] * SIZE) * 4  # The last finds that all loaders have ended.
+    assert [batches[0].data[name].shape[1:] for name in "ab"] == [(16, 3), (64,)]
 
 
 @everywhere
@@ -116,11 +151,11 @@ def test_device_arrays_arrive_as_host_arrays():
 
 @everywhere
 def test_reduce_dict_matches_by_key():
-    values = [{"a": 1, "b": 10}, {"b": 30, "a": 3}, {"b": 20, "a": 2}][RANK]
+    values = [{"a": 1, "b": 10}, {"b": 30, "a": 3}, {"b": 20, "a": 2}][min(RANK, 2)]
     assert host.reduce_dict(values) == ({"a": 2, "b": 20} if SIZE > 1 else values)
-    values = {0: 2**60 + RANK, "n": {"x": jnp.full(2, 256 if RANK else 1, jnp.bfloat16)}}
+    values = {0: 2**58 + RANK, "n": {"x": jnp.full(2, 256 if RANK else 1, jnp.bfloat16)}}
     total = host.reduce_dict(values, "sum")
-    assert total[0] == SIZE * 2**60 + sum(range(SIZE))
+    assert total[0] == SIZE * 2**58 + sum(range(SIZE))
     assert total["n"]["x"].tolist() == [256 * (SIZE - 1) + 1] * 2
     assert host.reduce_dict({"r": RANK}, "max") == {"r": SIZE - 1}
 

@@ -102,7 +102,9 @@ def test_evaluate_reads_no_result_while_it_starts_batches(monkeypatch):
 @pytest.mark.parametrize("lengths", [(5, 3, 4), (0, 2, 0)])
 def test_loaders_of_different_lengths(lengths, size):
     def loader(rank):
-        return [[100 * rank + 10 * i + j for j in range(3 - i % 2)] for i in range(lengths[rank])]
+        return [
+            [100 * rank + 10 * i + j for j in range(3 - i % 2)] for i in range(lengths[rank % 3])
+        ]
 
     batches = list(dpjax.shard_batches(loader(RANK), size=size))
     expected = [

@@ -17,6 +17,9 @@ MORE += [(2, 2, name) for name in ("global_batch", "state", "tables")]
 MORE += [(2, 2, name) for name in ("frozen", "per_row", "loaders")]
 MORE += [(2, 2, name) for name in ("positions", "choosing")]
 MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
+# Above four processes, host collectives take other programs, and above eight a gather does too.
+JOBS += [(5, 1, "host")]
+MORE += [(5, 1, "data"), (5, 1, "evaluate"), (9, 1, "host")]
 
 
 @pytest.mark.parametrize(
