@@ -21,6 +21,7 @@ NAMES = [
     "convergence.accuracy",
     *COMPILED_FOR_GPUS,
     "gather",
+    "gather.plans",
     "sparse",
     "sharded",
     "losses",
