@@ -86,6 +86,7 @@ def agree(terms: Callable[[], Mapping[str, str]], advice: str) -> None:
 def _send_bulk(segments: Segments, sizes: list[int], target: int | None) -> dict[int, np.ndarray]:
     rank, payloads = init().rank, {}
     for chunk in plan_rounds(sizes, to_all=target is None):
+        activity.advance()
         if isinstance(chunk, Packed):
             parts = _send_packed(segments, chunk)
         else:

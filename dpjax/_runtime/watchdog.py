@@ -33,7 +33,7 @@ from dpjax._runtime.preemption import preemption
 from dpjax._runtime.rendezvous import await_posts, post, read_posts
 from dpjax._runtime.stalls import StallDetector, Status, silence
 from dpjax._runtime.stragglers.detector import StragglerDetector
-from dpjax._runtime.stragglers.survey import survey
+from dpjax._runtime.stragglers.survey import Request, survey
 
 _HEARTBEATS, _VERDICT = "dpjax/heartbeats", "dpjax/verdict"
 # Long enough for rank 0 to find which peer was lost, and for its verdict to arrive.
@@ -50,7 +50,7 @@ class Watchdog:
         self._heartbeat_thread: threading.Thread | None = None
         self._wake, self._over = threading.Event(), threading.Event()
         self._detect_stall = StallDetector(job.timeout)
-        self._stragglers = StragglerDetector()
+        self._stragglers = StragglerDetector(survey)
         self._notice: str | None = None
         job.note("joining").touch()
         spawn(self._watch_rank_0)
@@ -135,7 +135,8 @@ class Watchdog:
         """On rank 0, makes and posts the verdict."""
         statuses = {rank: Status(**fields) for rank, fields in read_posts(_HEARTBEATS).items()}
         held = [s.held_at for s in statuses.values() if s.held_at is not None]
-        self._stragglers.watch(survey, activity.program, self._observer.finished, time.monotonic())
+        self._stragglers.watch(activity.program, self._observer.finished, time.monotonic())
+        straggler = self._stragglers.notice(statuses)
         verdict = {
             "heartbeat": self._status.heartbeat,
             "host": self._status.host,
@@ -145,7 +146,7 @@ class Watchdog:
             "survey": self._stragglers.request,
             "finished": all(s.done for s in statuses.values()),
         }
-        notice = self._stragglers.notice(statuses) or self._detect_stall.notice()
+        notice = straggler or self._detect_stall.notice()
         if notice and notice != self._notice and not verdict["fault"]:
             faults.say(notice)
         self._notice = notice
@@ -161,7 +162,7 @@ class Watchdog:
             self._wake.set()
         if verdict["stop_at"]:
             preemption.stop_at(verdict["stop_at"])
-        survey.request(*verdict["survey"])
+        survey.request(Request(*verdict["survey"]))
         if verdict["finished"]:
             self._over.set()
 

@@ -232,12 +232,12 @@ def test_gloo_waits_longer_than_the_timeout(tmp_path):
 def test_a_rank_that_is_many_times_slower_is_named(tmp_path, cause):
     source = f"""
 def pause(x, kind="step"):
-    time.sleep(0.15 if kind == {cause!r} and world.rank == 1 else 0)
+    time.sleep(0.1 if kind == {cause!r} and world.rank == 1 else 0)
     return x
 def loss(w, x):
     return w * jax.pure_callback(pause, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 init, step = dpjax.make_train_step(loss, optax.sgd(1.0), global_batch=False)
-for batch in dpjax.shard_batches(pause(np.ones(1), "loader") for _ in range(100)):
+for batch in dpjax.shard_batches(pause(np.ones(1), "loader") for _ in range(170)):
     state, _ = step(state, batch)
 """
     output = succeed("-n", 2, write(tmp_path, START + source))

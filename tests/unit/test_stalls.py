@@ -1,13 +1,18 @@
 """The watchdog's decisions, from heartbeats that are made up."""
 
+import functools
 import random
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpjax._runtime import activity
 from dpjax._runtime.stalls import Doing, StallDetector, Status
-from dpjax._runtime.stragglers.detector import Pace, straggler
+from dpjax._runtime.stragglers import survey
+from dpjax._runtime.stragglers.detector import Pace, slow_loaders, slow_steps
 from dpjax._runtime.stragglers.survey import Timings
 
 AHEAD, BEHIND = {"entered": {"step #a": 9}}, {"entered": {"step #a": 8}}
@@ -67,16 +72,42 @@ def test_a_failed_step_counts_only_while_others_wait_in_it():
 def test_the_straggler_is_the_rank_that_is_30_percent_slower(size, data):
     rng, slow = random.Random(size), data.draw(st.integers(0, size - 1))
     hosts = {rank: f"h{rank // 8}" for rank in range(size)}
-    even = {r: Timings(1, rng.uniform(0, 0.005), True, rng.uniform(0.1, 0.105)) for r in hosts}
+    even = {r: Timings(1, rng.uniform(0, 0.005), True, rng.uniform(0.1, 0.105), 0) for r in hosts}
 
-    def named(**change):
-        return straggler(even | {slow: even[slow]._replace(**change)}, hosts)
+    def changed(**change):
+        return even | {slow: even[slow]._replace(**change)}
 
-    who = f"rank {slow} on h{slow // 8} keeps the others waiting: its"
-    assert named() is None
-    assert named(own=0.13).startswith(f"{who} step takes 130.0 ms")
-    assert named(gap=0.035).startswith(f"{who} loader")
-    assert named(gap=0.035, starves=False) is None  # It is hidden behind the steps.
+    assert not slow_steps(even, is_long=False).ranks and not slow_loaders(even).ranks
+    text = slow_steps(changed(own=0.13), is_long=True).described(hosts)
+    assert text.startswith(
+        f"rank {slow} on h{slow // 8} keeps the others waiting: its step takes 130"
+    )
+    noisy = {rank: own._replace(error=0.01) for rank, own in changed(own=0.13).items()}
+    assert not slow_steps(noisy, is_long=True).ranks
+    assert slow_loaders(changed(gap=0.035)).ranks == {slow: 0.035}
+    assert not slow_loaders(changed(gap=0.035, starves=False)).ranks  # It is hidden behind steps.
+
+
+@pytest.mark.parametrize(("size", "slow"), [(2, [1]), (7, [4]), (64, range(40, 48)), (1024, [613])])
+def test_surveys_part_the_slow_ranks_from_all_others(monkeypatch, size, slow):
+    """A simulated job. A late step lasts as long as that of the slowest late rank."""
+    monkeypatch.setattr(activity, "entered", Counter())
+    monkeypatch.setattr(activity, "latest_result", lambda: None)
+    monkeypatch.setattr(survey, "time", clock := SimpleNamespace(perf_counter=lambda: clock.now))
+    timings, surveys = {}, [survey.Survey() for _ in range(size)]
+    for rank, own in enumerate(surveys):
+        own.enable(rank, size, functools.partial(timings.__setitem__, rank))
+        own.request(survey.Request(1, "a", is_long=True))
+    for _ in range(90):
+        clock.now, late = 0, set()
+        for rank, own in enumerate(surveys):
+            clock.sleep = lambda _, rank=rank, late=late: late.add(rank)
+            own.before_step("a")
+        activity.entered["a"] += 1
+        clock.now = 1.3 if not late or late & set(slow) else 1.0
+        for own in surveys:
+            own.after_step(None)
+    assert len(timings) == size and slow_steps(timings, is_long=True).ranks.keys() == set(slow)
 
 
 def surveys(periods):
@@ -85,7 +116,7 @@ def surveys(periods):
     for number, period in enumerate(periods):
         now += period
         while next_beat < now:
-            asked += [number] * pace.has_slowed(number, next_beat, 1 + len(asked))
+            asked += [number] * pace.has_slowed(number, next_beat)
             next_beat += 1
     return asked
 
@@ -93,6 +124,5 @@ def surveys(periods):
 @pytest.mark.parametrize("period", [0.05, 0.4, 7.0])
 def test_a_survey_follows_a_lasting_slowdown_and_not_a_pause(period):
     assert surveys(([period] * 199 + [100 * period]) * 20) == []
-    (asked,) = surveys([period] * 300 + [1.3 * period] * 300)
-    assert 300 < asked < 400
-    assert len(surveys(([period] * 200 + [2 * period] * 200) * 25)) <= 7
+    first, second = surveys(([period] * 300 + [1.3 * period] * 300) * 2)
+    assert 300 < first < 380 and 900 < second < 980

@@ -1,71 +1,98 @@
 """Naming a straggler: a rank that keeps the others waiting over many steps.
 
-Rank 0 compares the timings of each survey (see `survey.py`). One runs near the start of a job, and
-another when the job has slowed down. This module does no I/O.
+Rank 0 compares the timings of each survey (see `survey.py`). A short one runs near the start of a
+job, and then rarely. A long one follows when that has found a suspect, or when the job has slowed
+down. This module does no I/O.
 """
 
 import statistics
 from collections import deque
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from dpjax._launch.faults import name_ranks
 from dpjax._runtime.stalls import Status
-from dpjax._runtime.stragglers.survey import Survey, Timings
+from dpjax._runtime.stragglers.survey import Request, Survey, Timings
 
 _SLOWER = 0.15  # By this share of a step, a rank or the job counts as slow.
+_SUSPECT = 0.08  # The same, for the few samples of a short survey.
+_ERRORS = 4.0  # It must also be this many standard errors: three of the difference of two ranks.
 _LEAST_SECONDS = 1e-3  # Smaller differences are within the noise of the host's scheduler.
-_WINDOW_STEPS, _WINDOWS = 12, 3
-# A survey costs up to twelve steps, so a job whose pace keeps changing gets only so many.
-_FREE_SURVEYS, _STEPS_PER_SURVEY = 3, 2000
+_WINDOW_STEPS, _RECENT_WINDOWS, _USUAL_WINDOWS = 12, 5, 30
+_STEPS_BETWEEN_SHORT = 20_000
+# Surveys cost time, so a job whose pace keeps changing gets only so many.
+_FREE_SURVEYS, _STEPS_PER_SURVEY = 4, 5_000
 
 
-def straggler(timings: Mapping[int, Timings], hosts: Mapping[int, str]) -> str | None:
-    """Who is slow in what, if anybody is."""
-    usual_gap = statistics.median_low(own.gap for own in timings.values())
-    usual_step = statistics.median_low(own.own for own in timings.values())
-    # The fastest, since while one rank's loader is very slow, the others' steps include a wait.
-    margin = _SLOWER * (usual_gap + min(own.own for own in timings.values()))
-    margin = max(margin, _LEAST_SECONDS)
+class Slow(NamedTuple):
+    """The seconds of the ranks that are slow in something, and of a usual rank."""
+
+    ranks: dict[int, float]
+    usual: float
+    cause: str
+
+    def described(self, hosts: Mapping[int, str]) -> str:
+        ranks = sorted(self.ranks, key=self.ranks.__getitem__, reverse=True)
+        who = f"{name_ranks(ranks)} on {', '.join(dict.fromkeys(hosts[r] for r in ranks[:8]))}"
+        keeps = (
+            f"{who} keep the others waiting: their"
+            if ranks[1:]
+            else f"{who} keeps the others waiting: its"
+        )
+        own, usual = 1e3 * self.ranks[ranks[0]], 1e3 * self.usual
+        return f"{keeps} {self.cause} takes {own:,.1f} ms, against {usual:,.1f} ms elsewhere"
+
+
+def slow_loaders(timings: Mapping[int, Timings]) -> Slow:
+    usual = statistics.median_low(own.gap for own in timings.values())
+    # The fastest step, since while one rank's loader is very slow, the others' include a wait.
+    step = usual + min(own.own for own in timings.values())
+    limit = usual + max(_SLOWER * step, _LEAST_SECONDS)
     # A slow loader keeps nobody waiting as long as its work is hidden behind the last step.
-    loaders = {r: t.gap for r, t in timings.items() if t.starves and t.gap > usual_gap + margin}
-    steps = {r: t.own for r, t in timings.items() if t.own > usual_step + margin}
-    if not (slow := loaders or steps):
-        return None
-    ranks = sorted(slow, key=slow.__getitem__, reverse=True)
-    who = f"{name_ranks(ranks)} on {', '.join(dict.fromkeys(hosts[r] for r in ranks[:8]))}"
-    ours, usual = (
-        f"{1e3 * x:,.1f} ms" for x in (slow[ranks[0]], usual_gap if loaders else usual_step)
-    )
-    if loaders:
-        cause = f"its loader, or other Python between calls, takes {ours}, and theirs {usual}"
-    else:
-        cause = f"its step takes {ours}, and theirs {usual}"
-    return f"{who} keeps the others waiting: {cause}"
+    ranks = {rank: own.gap for rank, own in timings.items() if own.starves and own.gap > limit}
+    return Slow(ranks, usual, "loader, or other Python between steps,")
+
+
+def slow_steps(timings: Mapping[int, Timings], is_long: bool) -> Slow:
+    usual = statistics.median_low(own.own for own in timings.values())
+    noise = _ERRORS * statistics.median(own.error for own in timings.values())
+    margin = max(_SLOWER * usual, noise) if is_long else _SUSPECT * usual
+    limit = usual + max(margin, _LEAST_SECONDS)
+    return Slow({rank: own.own for rank, own in timings.items() if own.own > limit}, usual, "step")
 
 
 class StragglerDetector:
-    """Rank 0's part: it asks for surveys, and reads their results."""
+    def __init__(self, survey: Survey) -> None:
+        self.request = Request()
+        """The latest, for the verdict."""
+        self._survey, self._pace = survey, Pace()
+        self._surveyed_steps = self._surveyed_at = self._judged = 0
 
-    def __init__(self) -> None:
-        self.request = 0, ""
-        """The number of the latest survey that was asked for, and the step that it times."""
-        self._pace, self._surveyed_steps, self._judged = Pace(), 0, 0
-
-    def watch(self, survey: Survey, program: str, finished: int, now: float) -> None:
-        if survey.steps != self._surveyed_steps:  # A survey itself slows the job.
-            self._surveyed_steps = survey.steps
+    def watch(self, program: str, finished: int, now: float) -> None:
+        """Takes the latest step's name, and how many steps have finished."""
+        if self._survey.steps != self._surveyed_steps:  # A survey itself slows the job.
+            self._surveyed_steps, self._surveyed_at = self._survey.steps, finished
             self._pace.interrupt()
-        if survey.number and self._pace.has_slowed(finished, now, survey.number):
-            self.request = survey.number + 1, program
+        if not (number := self._survey.latest.number):
+            return
+        is_allowed = number < _FREE_SURVEYS + finished // _STEPS_PER_SURVEY
+        has_slowed = self._pace.has_slowed(finished, now) and is_allowed
+        if has_slowed or finished > self._surveyed_at + _STEPS_BETWEEN_SHORT:
+            self.request, self._surveyed_at = Request(number + 1, program, has_slowed), finished
 
     def notice(self, statuses: Mapping[int, Status]) -> str | None:
-        """Once for each survey, when all ranks have ended it."""
+        """Who is slow, once all ranks have ended a survey."""
+        latest = self._survey.latest
         timings = {rank: Timings(*s.timings) for rank, s in statuses.items() if s.timings}
-        numbers = {own.number for own in timings.values()}
-        if len(timings) < len(statuses) or len(numbers) > 1 or self._judged in numbers:
+        ended = sum(own.number == latest.number for own in timings.values())
+        if ended < len(statuses) or self._judged == latest.number:
             return None
-        self._judged = numbers.pop()
-        return straggler(timings, {rank: status.host for rank, status in statuses.items()})
+        self._judged, hosts = latest.number, {rank: s.host for rank, s in statuses.items()}
+        if (slow := slow_loaders(timings)).ranks:
+            return slow.described(hosts)
+        if (slow := slow_steps(timings, latest.is_long)).ranks and not latest.is_long:
+            self.request = Request(latest.number + 1, latest.program, is_long=True)
+        return slow.described(hosts) if slow.ranks and latest.is_long else None
 
 
 class Pace:
@@ -73,26 +100,26 @@ class Pace:
 
     def __init__(self) -> None:
         self._start: tuple[int, float] | None = None
-        self._periods = deque[float](maxlen=_WINDOWS)
-        self._best = float("inf")
+        self._recent = deque[float](maxlen=_RECENT_WINDOWS)
+        self._usual: list[float] = []
+        """The first windows since the pace last changed."""
 
     def interrupt(self) -> None:
         """Drops the window that is open."""
         self._start = None
 
-    def has_slowed(self, finished: int, now: float, surveys: int) -> bool:
-        """Whether a survey is due. `surveys` is how many there have been."""
+    def has_slowed(self, finished: int, now: float) -> bool:
         steps, then = self._start = self._start or (finished, now)
         if finished - steps < _WINDOW_STEPS:
             return False
-        self._periods.append((now - then) / (finished - steps))
+        if len(self._recent) == _RECENT_WINDOWS and len(self._usual) < _USUAL_WINDOWS:
+            self._usual.append(self._recent[0])
+        self._recent.append((now - then) / (finished - steps))
         self._start = finished, now
-        if len(self._periods) < _WINDOWS:
+        if not self._usual:
             return False
-        # All windows must agree, since an evaluation or a checkpoint lengthens only one.
-        self._best = min(self._best, max(self._periods))
-        allowed = _FREE_SURVEYS + finished // _STEPS_PER_SURVEY
-        if min(self._periods) < (1 + _SLOWER) * self._best or surveys >= allowed:
-            return False
-        self._best = max(self._periods)
-        return True
+        # Medians, since an evaluation or a checkpoint lengthens at most two windows.
+        change = statistics.median(self._recent) / statistics.median(self._usual)
+        if max(change, 1 / change) > 1 + _SLOWER:
+            self._usual = [statistics.median(self._recent)] * _RECENT_WINDOWS
+        return change > 1 + _SLOWER

@@ -1,23 +1,24 @@
 """A survey: each process times its own loader and its own step, with no collective.
 
 Steps end in an all-reduce, so they last as long on a fast rank as on the slowest, and their times
-alone name nobody. A *survey* therefore changes how the host starts some of the next 72 steps. The
-compiled program stays as it is.
+alone name nobody. A *survey* therefore changes how the host starts a few dozen steps. The compiled
+program stays as it is.
 
 1. For the loader, the host waits for a step to finish, and times the *gap* until the next call.
    Two calls later it looks whether the devices have *starved*: whether they had nothing left to do.
 2. For the step, the host starts it half a step *late*. The others then already wait at the
-   all-reduce, so the time until it finishes is this rank's *own*. A quarter of the ranks are late
-   at once, chosen by one base-4 digit of the rank after another, so that any two ranks part in some
-   round. The least of a rank's times counts.
+   all-reduce, so the time until it finishes is this rank's *own*, or that of a slower rank that is
+   late too. In each *round*, the ranks take turns by one base-4 digit of their number. Any two
+   differ in some digit, so the digit that gives the least time is the one that counts.
 
-`detector.py` compares the results, and decides when to survey again.
+A *short* survey takes few samples, and only shows whether a long one is worth its cost.
+`detector.py` compares the results, and asks for surveys.
 """
 
 import contextlib
-import dataclasses
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,37 +27,53 @@ import jax
 from dpjax._runtime import activity
 
 _FIRST_STEP = 16  # Of the first survey, which needs no request. Earlier steps are still warming up.
-_GAPS, _GAP_CYCLE = 8, 3
-_ROUNDS, _GROUPS, _SPACING = 6, 4, 2
-_LOADER_STEPS = _GAPS * _GAP_CYCLE
-STEPS = _LOADER_STEPS + _ROUNDS * _GROUPS * _SPACING
+_LOADER_STEPS, _LOADER_CYCLE = 24, 3
+_BASE, _SHORT_ROUNDS, _LONG_STEPS = 4, 6, 48
+
+
+class Request(NamedTuple):
+    number: int = 0
+    program: str = ""
+    """The name of the step to time."""
+    is_long: bool = False
 
 
 class Timings(NamedTuple):
-    """Of one rank in one survey, in seconds."""
+    """Of one rank in one survey. Times are medians, in seconds."""
 
     number: int
     gap: float
     starves: bool
     own: float
+    error: float
+    """The standard error of `own`."""
 
 
-@dataclasses.dataclass
 class _Samples:
-    number: int
-    program: str
-    steps: int = 0
-    whole: list[float] = dataclasses.field(default_factory=list)
-    """Times of steps that started on time, waiting included."""
-    gaps: list[float] = dataclasses.field(default_factory=list)
-    starved: list[bool] = dataclasses.field(default_factory=list)
-    own: list[float] = dataclasses.field(default_factory=list)
+    def __init__(self, request: Request) -> None:
+        self.request, self.steps = request, 0
+        self.whole: list[float] = []
+        """Times of steps that started on time, waiting included."""
+        self.gaps: list[float] = []
+        self.starved: list[bool] = []
+        self.own: dict[int, list[float]] = defaultdict(list)
+        """By the digit that chose the late ranks."""
+
+    def timings(self) -> Timings | None:
+        """None if the steps raised."""
+        times = min(filter(None, self.own.values()), key=statistics.median, default=None)
+        if not (times and self.gaps):
+            return None
+        own = statistics.median(times)
+        # The usual estimate from the median absolute deviation, which outliers do not move.
+        error = 1.86 * statistics.median(abs(x - own) for x in times) / len(times) ** 0.5
+        starves = statistics.mean(self.starved) >= 0.75
+        return Timings(self.request.number, statistics.median_low(self.gaps), starves, own, error)
 
 
 class Survey:
     def __init__(self) -> None:
-        self.number = 0
-        """Of the latest survey."""
+        self.latest = Request()
         self.steps = 0
         """How many steps all surveys have taken."""
         self._report: Callable[[Timings], None] | None = None
@@ -67,35 +84,33 @@ class Survey:
         self._gap_start: float | None = None
 
     def enable(self, rank: int, size: int, report: Callable[[Timings], None]) -> None:
-        digits = max(1, ((size - 1).bit_length() + 1) // 2)
-        self._groups = [rank // _GROUPS**digit % _GROUPS for digit in range(digits)]
-        self._report = report
+        places = ((size - 1).bit_length() + 1) // 2
+        self._digits = [rank // _BASE**place % _BASE for place in range(places)]
+        self._turns, self._report = min(size, _BASE), report
 
-    def request(self, number: int, program: str) -> None:
-        if number > self.number:
-            self.number, self._samples = number, _Samples(number, program)
+    def request(self, request: Request) -> None:
+        if self._report and request.number > self.latest.number:
+            self.latest, self._samples = request, _Samples(request)
 
     def before_step(self, program: str) -> None:
-        if self._report and not self.number and activity.entered[program] >= _FIRST_STEP:
-            self.request(1, program)
+        if self._report and not self.latest.number and activity.entered[program] >= _FIRST_STEP:
+            self.request(Request(1, program))
         if not (samples := self._samples):
             return
         self._times = None
         if self._gap_start is not None:
             samples.gaps.append(_busy_clock() - self._gap_start)
             self._gap_start = None
-        if program != samples.program:
+        if program != samples.request.program:
             return
         if samples.steps < _LOADER_STEPS:
             self._time_loader(samples)
-        elif samples.steps < STEPS:
+        elif samples.steps < _LOADER_STEPS + self._turns * self._rounds(samples.request):
             self._time_step(samples)
-        elif self._report:
+        else:
             self._samples = None
-            if samples.gaps and samples.own:  # Unless the steps raised.
-                starves = statistics.mean(samples.starved) >= 0.75
-                gap = statistics.median_low(samples.gaps)
-                self._report(Timings(samples.number, gap, starves, min(samples.own)))
+            if self._report and (timings := samples.timings()):
+                self._report(timings)
         samples.steps, self.steps = samples.steps + 1, self.steps + 1
         self._started = time.perf_counter()
 
@@ -108,22 +123,27 @@ class Survey:
         if self._samples and times is self._samples.whole:
             self._gap_start = _busy_clock()
 
+    def _rounds(self, request: Request) -> int:
+        if request.is_long:
+            return max(_LONG_STEPS // self._turns, 3 * len(self._digits))
+        return max(_SHORT_ROUNDS, len(self._digits))
+
     def _time_loader(self, samples: _Samples) -> None:
         latest = activity.latest_result()
-        if samples.steps % _GAP_CYCLE == 0:
+        if samples.steps % _LOADER_CYCLE == 0:
             _wait_for(latest)
             self._times = samples.whole
-        elif samples.steps % _GAP_CYCLE == 2:
+        elif samples.steps % _LOADER_CYCLE == 2:
             samples.starved.append(latest is None or not activity.is_pending(latest))
 
     def _time_step(self, samples: _Samples) -> None:
         # By the count that all ranks share, since they may hear of a survey at different steps.
-        turn, between = divmod(activity.entered[samples.program], _SPACING)
-        round_number, group = divmod(turn, _GROUPS)
-        if not between and group == self._groups[round_number % len(self._groups)]:
+        round_number, turn = divmod(activity.entered[samples.request.program], self._turns)
+        place = round_number % len(self._digits)
+        if turn == self._digits[place]:
             _wait_for(activity.latest_result())
             time.sleep(statistics.median(samples.whole or [0]) / 2)
-            self._times = samples.own
+            self._times = samples.own[place]
 
 
 def _busy_clock() -> float:
