@@ -61,6 +61,16 @@ def loss_fn(w: jax.Array, marks: jax.Array) -> jax.Array:
     return w * marks
 
 
+def leave_little_memory() -> jax.Array | None:
+    if jax.default_backend() == "gpu":
+        return jnp.zeros(
+            jax.local_devices()[0].memory_stats()["bytes_limit"] // 8 - HUGE // 4, "c8"
+        )
+    limit = psutil.Process().memory_info().vms + 2 * HUGE
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    return None
+
+
 init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), global_batch=False)
 state = init(0.0)
 for number in range(6):
@@ -68,9 +78,8 @@ for number in range(6):
     marks = np.zeros(rows * jax.local_device_count(), np.float32)
     if number == 2 and world.rank == culprit:
         marks[-rows:] = 1
-        if fault == "out of memory":  # As if another program had taken this host's memory.
-            limit = psutil.Process().memory_info().vms + 2 * HUGE
-            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        if fault == "out of memory":
+            taken = leave_little_memory()
     state, _ = step(state, dpjax.shard(marks, size=len(marks)))
 dpjax.host.barrier()
 print("ended with", state.params)

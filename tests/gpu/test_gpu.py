@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 
@@ -29,3 +30,18 @@ def test_steps_give_the_one_device_result(name):
 def test_mnist_learns():
     output = succeed("examples/mnist.py", cwd=ROOT, **ON_GPUS)
     assert float(re.findall(r"([\d.]+)%", output)[-1]) >= 97
+
+
+JOIN = [sys.executable, "-c", "import dpjax; print('on', dpjax.init().mesh.devices[0].platform)"]
+
+
+def test_cuda_that_fails_to_start_is_an_error():
+    broken = {"JAX_PLATFORMS": "", "CUDA_VISIBLE_DEVICES": "99"}
+    for command in (JOIN, [*DPJAX, "doctor"]):
+        status, output = finish(start(*command, **broken))
+        assert status == 1 and "CUDA plugin failed to start" in output, output
+
+
+def test_gpus_are_found_without_nvidia_smi(tmp_path):
+    status, output = finish(start(*DPJAX, "doctor", **ON_GPUS, PATH=str(tmp_path)))
+    assert status == 0 and "nvidia-smi is missing" in output and "back end: gpu" in output, output

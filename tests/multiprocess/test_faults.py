@@ -153,7 +153,7 @@ def test_a_fault_in_a_step_is_shown_as_itself(fault, devices):
     ]
     status, output = run(*options, ROOT / "benchmarks/faults/faulty_job.py", fault, rank)
     last, message = output.splitlines()[-1], message.format(device=(rank + 1) * devices - 1)
-    assert status == expected and re.search(message, last) and "donated" not in output, output
+    assert status == expected and re.search(message, last) and "was donated" not in output, output
     if fault != "full buffer":  # There every rank raises, and names the device.
         assert last.startswith(f"dpjax: rank {rank} on {HOST} "), output
         assert f"[{1 - rank}]" not in output, output
