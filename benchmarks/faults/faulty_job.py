@@ -31,10 +31,9 @@ def host_code(bad: Any) -> np.ndarray:
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "frozen":
             os.kill(os.getpid(), signal.SIGSTOP)
-            time.sleep(1)
         if fault == "crashed":
             ctypes.string_at(1)
-        if fault == "endless callback":
+        if fault in ("endless callback", "frozen"):
             time.sleep(3600)
         raise KeyError("no such label")
     return np.float32(0)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from benchmarks.harness import driver
 
-FEEDS = ("batches", "shard_batches", "reads the loss")
+FEEDS = ("shard", "shard_batches", "reads the loss")
+CASES = [(cause, feed) for feed in FEEDS for cause in ("step", "loader")]
+CASES += [("core", "shard"), ("core", "lockstep"), ("loader", "lockstep"), ("step", "lockstep")]
 
 
 def run(*args: object, **env: str) -> str:
@@ -23,7 +25,8 @@ def named_after(cause: str, first: int, feed: str) -> int | str:
     if not (found := re.search(r"dpjax: (ranks? \d+).* waiting: its (\w+)", output)):
         return "not named"
     steps = int(re.findall(r"step (\d+)\n", output[: found.start()])[-1]) + 1 - first
-    return steps if found.groups() == ("rank 1", cause) and steps > 0 else f"wrong: {found[0]}"
+    expected = "rank 1", "loader" if cause == "loader" else "step"
+    return steps if found.groups() == expected and steps > 0 else f"wrong: {found[0]}"
 
 
 def seconds(output: str) -> list[float]:
@@ -33,9 +36,7 @@ def seconds(output: str) -> list[float]:
 
 def main() -> None:
     args = driver.arguments(__doc__).parse_args()
-    cases = [
-        (cause, feed) for cause in ("step", "loader") for feed in FEEDS[: 1 if args.quick else 3]
-    ]
+    cases = CASES[:2] if args.quick else CASES
     named = {
         title: {f"{cause}, {feed}": named_after(cause, first, feed) for cause, feed in cases}
         for title, first in {"slow from the start": 0, "slow from step 250": 250}.items()

@@ -1,8 +1,10 @@
 """A job in which the last rank may be slowed by 30%: uneven_job.py CAUSE FROM_STEP STEPS [FEED].
 
-CAUSE is "step", "loader" or "none". FEED is "batches", "shard_batches" or "reads the loss".
+CAUSE is "step", "loader", "none" or "core", with which another program shares the rank's core.
+FEED is "shard", "shard_batches", "reads the loss" or "lockstep", where a collective comes first.
 """
 
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -15,7 +17,7 @@ import optax
 import dpjax
 
 cause, first, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-feed = sys.argv[4] if sys.argv[4:] else "batches"
+feed = sys.argv[4] if sys.argv[4:] else "shard"
 world = dpjax.init()
 ROUNDS = 200
 mixer = np.float32(np.random.default_rng(0).normal(size=(256, 256)) / 16)
@@ -32,6 +34,8 @@ def is_slow(kind: str, number: int) -> bool:
 
 
 def rows(number: int) -> np.ndarray:
+    if number == first and is_slow("core", number):
+        subprocess.Popen([sys.executable, "-c", "while True: pass"])  # The launcher ends it.
     if is_slow("loader", number):
         # Unless the loop waits for each step, the loader runs beside it.
         time.sleep(seconds * (0.3 if feed == "reads the loss" else 1.3))
@@ -41,7 +45,8 @@ def rows(number: int) -> np.ndarray:
 def batches() -> Iterator[dpjax.Batch]:
     if feed == "shard_batches":
         return dpjax.shard_batches(map(rows, range(steps)))
-    return (dpjax.shard(rows(number), size=1) for number in range(steps))
+    size = 1 if feed == "lockstep" else None  # The step must then look for devices with no rows.
+    return (dpjax.shard(rows(number), size=size) for number in range(steps))
 
 
 init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.01), global_batch=False)

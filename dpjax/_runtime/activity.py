@@ -153,6 +153,8 @@ class Observer:
 
     def _runs_own_program(self) -> bool:
         """Whether an array of several processes, from the user's own `jit`, is still not ready."""
+        if stacks.is_in_shared_program():  # Its results do not exist yet.
+            return True
         if self._own_result is not None:
             if (result := self._own_result()) is not None and is_pending(result):
                 return True

@@ -25,6 +25,9 @@ UNEXPORTED_PRIMITIVES = {
 CALLBACK_LOGGERS = ("jax._src.callback", "jax._src.debugging")
 """The modules that run host callbacks, and log their errors."""
 
+EXECUTING_FRAME = ("jax._src.interpreters.pxla", "__call__", "args")
+"""The module and the function that make a compiled program's first call, and its arguments."""
+
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 """For `jax.jit`. Where `jax.Inline` exists, True inlines only when the program is lowered."""
 

@@ -6,12 +6,21 @@ import traceback
 from collections.abc import Collection
 from types import FrameType
 
-from dpjax._runtime.compat import CALLBACK_LOGGERS
+from dpjax._runtime.compat import CALLBACK_LOGGERS, EXECUTING_FRAME
 
 
 def is_debugging() -> bool:
     """Whether the main thread is stopped in pdb, or a debugger built on it."""
     return _is_within(_main_frame(), ("pdb",), "interaction")
+
+
+def is_in_shared_program() -> bool:
+    """Whether the main thread runs a program of several processes, as the CPU does a tiny one."""
+    module, function, arguments = EXECUTING_FRAME
+    frame = _main_frame()
+    if not frame or (frame.f_globals.get("__name__"), frame.f_code.co_name) != (module, function):
+        return False
+    return not all(getattr(x, "is_fully_addressable", True) for x in frame.f_locals[arguments])
 
 
 def main_stack() -> str:

@@ -137,12 +137,20 @@ class StallDetector:
         return next((Fault(*s.fault) for s in self._statuses.values() if s.fault), None)
 
     def _failed_step(self) -> Fault | None:
-        """A step has failed on some device, and others wait for that device in the same step."""
-        waiting = self._where(lambda r, s: self._still[r] > _WAIT_AFTER_FAILURE)
-        steps = [s.waits_for for r in waiting if (s := self._statuses[r]).waits_for]
-        for rank, status in self._statuses.items():
-            if steps and status.failure and status.failure[0] >= min(steps):
-                return raised(self._named([rank]), status.failure[1])
+        """A step has failed on some device, and others wait for that device."""
+        waiting = self._where(lambda r, s: s.waits_for and self._still[r] > _WAIT_AFTER_FAILURE)
+        if not waiting:
+            return None
+        step = min(self._statuses[rank].waits_for or 0 for rank in waiting)
+        failures = {rank: s.failure for rank, s in self._statuses.items() if s.failure}
+        # An error after a step's last collective holds up only the next step. But if all ranks
+        # had it, they may have caught it, and the next step may just be long.
+        just_failed = sum(number == step - 1 for number, _ in failures.values())
+        if just_failed < len(self._statuses) or self._still[waiting[0]] > self._timeout:
+            step -= 1
+        for rank, (number, error) in failures.items():
+            if number >= step:
+                return raised(self._named([rank]), error)
         return None
 
     def _silence(self) -> Fault | None:

@@ -72,7 +72,7 @@ def test_a_process_that_never_joins_is_named(tmp_path, rest, message):
 def test_an_uneven_compile_and_late_work_are_not_stalls(tmp_path):
     source = """
 def slow_trace(w, x):
-    time.sleep(7 * world.rank)
+    time.sleep(3 * world.rank)  # It is traced twice.
     return w * x
 init, step = dpjax.make_train_step(slow_trace, optax.sgd(1.0))
 state, _ = step(init(0.0), batch)
@@ -156,7 +156,7 @@ def test_a_fault_in_a_step_is_shown_as_itself(fault, devices):
     assert status == expected and re.search(message, last) and "was donated" not in output, output
     if fault != "full buffer":  # There every rank raises, and names the device.
         assert last.startswith(f"dpjax: rank {rank} on {HOST} "), output
-        assert f"[{1 - rank}]" not in output, output
+        assert f"\n[{1 - rank}]" not in f"\n{output}", output
 
 
 @pytest.mark.newest
@@ -185,9 +185,10 @@ total = jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=world.mesh, in_spe
 """
 
 
-@pytest.mark.newest
-def test_a_collective_in_the_users_own_jit_that_one_rank_skips(tmp_path):
-    source = "if world.rank: dawdle()\nprint(jax.jit(total)(batch.data))"
+@pytest.mark.parametrize("rows", [1, 10_000])  # The CPU runs a tiny program in the calling thread.
+def test_a_collective_in_the_users_own_jit_that_one_rank_skips(tmp_path, rows):
+    source = f"x = dpjax.shard(np.ones({rows})).data\nif world.rank: dawdle()\n"
+    source += "print(jax.jit(lambda x: total(x * x))(x))"
     status, output = run("-n", 2, "--timeout", 4, write(tmp_path, START + OWN_COLLECTIVE + source))
     assert status == 124 and f"rank 1 on {HOST} has left rank 0 waiting" in output, output
     assert "in dawdle" in last_lines(output), output

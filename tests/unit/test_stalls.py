@@ -62,10 +62,14 @@ def test_compiling_and_storing_alone():
     assert "rank 1 on h has been reading or writing" in verdict(*alone, heartbeats=1900)
 
 
-def test_a_failed_step_counts_only_while_others_wait_in_it():
+def test_a_failed_step_counts_only_while_others_wait_in_it_or_the_next():
     failed = AHEAD | {"failure": (8, "trace\nKeyError: 1")}
     assert "rank 1 on h failed first, with KeyError" in verdict(AHEAD | {"waits_for": 8}, failed)
-    assert verdict(AHEAD | {"waits_for": 9}, failed) is None
+    assert "rank 1 on h failed first" in verdict(AHEAD | {"waits_for": 9}, failed)
+    assert verdict(AHEAD | {"waits_for": 10}, failed) is None
+    caught = failed | {"waits_for": 9}
+    assert verdict(caught, caught, heartbeats=6) is None
+    assert "rank 0 on h failed first" in verdict(caught, caught)
 
 
 @given(st.integers(2, 1024), st.data())
@@ -82,6 +86,8 @@ def test_the_straggler_is_the_rank_that_is_30_percent_slower(size, data):
     assert text.startswith(
         f"rank {slow} on h{slow // 8} keeps the others waiting: its step takes 130"
     )
+    probed = {r: own._replace(probe=0.013 if r == slow else 0.01) for r, own in even.items()}
+    assert slow_steps(probed, is_long=True).ranks == {slow: 0.013}
     noisy = {rank: own._replace(error=0.01) for rank, own in changed(own=0.13).items()}
     assert not slow_steps(noisy, is_long=True).ranks
     assert slow_loaders(changed(gap=0.035)).ranks == {slow: 0.035}
@@ -94,6 +100,7 @@ def test_surveys_part_the_slow_ranks_from_all_others(monkeypatch, size, slow):
     monkeypatch.setattr(activity, "entered", Counter())
     monkeypatch.setattr(activity, "latest_result", lambda: None)
     monkeypatch.setattr(survey, "time", clock := SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(survey, "probe_seconds", lambda: 0.01)
     timings, surveys = {}, [survey.Survey() for _ in range(size)]
     for rank, own in enumerate(surveys):
         own.enable(rank, size, functools.partial(timings.__setitem__, rank))

@@ -54,11 +54,19 @@ def slow_loaders(timings: Mapping[int, Timings]) -> Slow:
 
 
 def slow_steps(timings: Mapping[int, Timings], is_long: bool) -> Slow:
-    usual = statistics.median_low(own.own for own in timings.values())
-    noise = _ERRORS * statistics.median(own.error for own in timings.values())
+    steps = _slower({r: (own.own, own.error) for r, own in timings.items()}, is_long, "step")
+    probes = {rank: (own.probe, own.probe_error) for rank, own in timings.items()}
+    cause = "step runs on a slow device, where a fixed computation"
+    return steps if steps.ranks else _slower(probes, is_long, cause)
+
+
+def _slower(times: Mapping[int, tuple[float, float]], is_long: bool, cause: str) -> Slow:
+    """From each rank's seconds and their standard error."""
+    usual = statistics.median_low(seconds for seconds, _ in times.values())
+    noise = _ERRORS * statistics.median(error for _, error in times.values())
     margin = max(_SLOWER * usual, noise) if is_long else _SUSPECT * usual
     limit = usual + max(margin, _LEAST_SECONDS)
-    return Slow({rank: own.own for rank, own in timings.items() if own.own > limit}, usual, "step")
+    return Slow({r: seconds for r, (seconds, _) in times.items() if seconds > limit}, usual, cause)
 
 
 class StragglerDetector:

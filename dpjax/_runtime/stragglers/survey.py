@@ -10,6 +10,7 @@ program stays as it is.
    all-reduce, so the time until it finishes is this rank's *own*, or that of a slower rank that is
    late too. In each *round*, the ranks take turns by one base-4 digit of their number. Any two
    differ in some digit, so the digit that gives the least time is the one that counts.
+3. While it is late, the host times its devices with the *probe* (see `probe.py`).
 
 A *short* survey takes few samples, and only shows whether a long one is worth its cost.
 `detector.py` compares the results, and asks for surveys.
@@ -25,6 +26,7 @@ from typing import NamedTuple
 import jax
 
 from dpjax._runtime import activity
+from dpjax._runtime.stragglers.probe import probe_seconds
 
 _FIRST_STEP = 16  # Of the first survey, which needs no request. Earlier steps are still warming up.
 _LOADER_STEPS, _LOADER_CYCLE = 24, 3
@@ -47,6 +49,8 @@ class Timings(NamedTuple):
     own: float
     error: float
     """The standard error of `own`."""
+    probe: float = 0.0
+    probe_error: float = 0.0
 
 
 class _Samples:
@@ -58,17 +62,21 @@ class _Samples:
         self.starved: list[bool] = []
         self.own: dict[int, list[float]] = defaultdict(list)
         """By the digit that chose the late ranks."""
+        self.probes: list[float] = []
 
     def timings(self) -> Timings | None:
         """None if the steps raised."""
         times = min(filter(None, self.own.values()), key=statistics.median, default=None)
         if not (times and self.gaps):
             return None
-        own = statistics.median(times)
-        # The usual estimate from the median absolute deviation, which outliers do not move.
-        error = 1.86 * statistics.median(abs(x - own) for x in times) / len(times) ** 0.5
-        starves = statistics.mean(self.starved) >= 0.75
-        return Timings(self.request.number, statistics.median_low(self.gaps), starves, own, error)
+        gap, starves = statistics.median_low(self.gaps), statistics.mean(self.starved) >= 0.75
+        return Timings(self.request.number, gap, starves, *_median(times), *_median(self.probes))
+
+
+def _median(times: list[float]) -> tuple[float, float]:
+    """With its standard error, from the median absolute deviation, which outliers do not move."""
+    median = statistics.median(times)
+    return median, 1.86 * statistics.median(abs(x - median) for x in times) / len(times) ** 0.5
 
 
 class Survey:
@@ -142,7 +150,8 @@ class Survey:
         place = round_number % len(self._digits)
         if turn == self._digits[place]:
             _wait_for(activity.latest_result())
-            time.sleep(statistics.median(samples.whole or [0]) / 2)
+            samples.probes.append(probe_seconds())
+            time.sleep(max(0, statistics.median(samples.whole or [0]) / 2 - samples.probes[-1]))
             self._times = samples.own[place]
 
 
