@@ -23,6 +23,7 @@ nav:
       - language-model.md
   - Running:
       - jobs.md
+      - faults.md
       - checkpoints.md
       - monitoring.md
   - Reference:
