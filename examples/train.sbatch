@@ -14,7 +14,7 @@
 #SBATCH --mem=0
 
 # Some versions of srun do not inherit --cpus-per-task.
-export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 
 # Two minutes before the time limit, SIGTERM makes open Checkpoints save and exit with 75. It goes
 # to rank 0 alone, which tells the others: sent to the whole step, it would kill loaders' workers.
