@@ -132,6 +132,8 @@ def test_frozen_leaves_are_neither_sent_nor_copied():
     assert sum(c.nbytes for c in collectives(step, state, x)) < 1.01 * 8 * 512 * 4
     assert step.lower(state, x).compile().memory_analysis().temp_size_in_bytes < 512 * 512
     assert "frozen" in str(step.explain(state, x))
+    # The first step must copy a buffer that the CPU has borrowed from an aligned NumPy array.
+    state, _ = jax.block_until_ready(step(state, x))
     before = state.params["base"].addressable_data(0).unsafe_buffer_pointer()
     assert step(state, x)[0].params["base"].addressable_data(0).unsafe_buffer_pointer() == before
 
