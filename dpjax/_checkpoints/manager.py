@@ -89,6 +89,9 @@ class Checkpoints:
         agree(check_path, location.SHARED)
         # First, since a network file system remembers for a while that a path did not exist.
         self._why_read_only = location.check_shared(path := location.parsed(directory))
+        if uneven := saving.uneven_devices():
+            warnings.warn(uneven, stacklevel=2)  # Now, and not hours later at the first save.
+            self._why_read_only = uneven
         agree(prepare, location.SHARED)
         self._writer, self._owner = saving.Writer(path), Ownership(self._directory)
         self._trail = trails.Trail()

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -85,6 +86,17 @@ def as_json(value: Any, name: str) -> Any:
     raise TypeError(
         f"{name} is {value!r}, which JSON cannot hold. Use numbers, text, lists, and dicts whose "
         "keys are text."
+    )
+
+
+def uneven_devices() -> str | None:
+    """Why Orbax cannot save, if the processes have different numbers of devices."""
+    counts = sorted(set(Counter(device.process_index for device in jax.devices()).values()))
+    if len(counts) == 1:
+        return None
+    return (
+        f"this job cannot save checkpoints: its processes have from {counts[0]} to {counts[-1]} "
+        "devices, and Orbax needs as many in each. Give all nodes the same --devices-per-process."
     )
 
 

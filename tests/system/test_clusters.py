@@ -186,6 +186,16 @@ def test_two_hosts_overlap_and_compress_to_the_one_device_result():
 
 
 @pytest.mark.newest
+def test_processes_with_unequal_devices_are_told_that_they_cannot_save(tmp_path):
+    source = SCRIPT + "    dpjax.Checkpoints('run').save(state)"
+    script, address = write(tmp_path, source), f"127.0.0.1:{free_port('127.0.0.1')}"
+    jobs = [node(i, address, "--devices-per-process", i + 1, script, cwd=tmp_path) for i in (0, 1)]
+    (status, output), _ = map(finish, jobs)
+    assert status == 1 and "same --devices-per-process" in output.splitlines()[-1], output
+    assert "UserWarning: this job cannot save" in output, output
+
+
+@pytest.mark.newest
 def test_a_lost_launcher_ends_the_other_node(tmp_path):
     script = write(tmp_path, "import time; print('ready'); time.sleep(300)")
     for lost in (0, 1):
