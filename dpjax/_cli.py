@@ -1,6 +1,7 @@
 """The `dpjax` command. JAX is imported only by `doctor`."""
 
 import argparse
+import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -112,6 +113,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         shares = resources.share_out(args.n, args.devices_per_process, cluster.nodes)
     except (ValueError, RuntimeError) as error:
         run.error(str(error))
+    cluster = dataclasses.replace(cluster, devices=shares[0].devices)
     network.allow_many_sockets()
     try:
         return supervisor.run(["-m"] * args.m + script, shares, cluster)

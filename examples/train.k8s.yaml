@@ -19,6 +19,8 @@ spec:
   completions: 4
   parallelism: 4
   podReplacementPolicy: Failed # So that two pods never have one number.
+  successPolicy: # A pod that is replaced just as training ends need not wait for a finished job.
+    rules: [{succeededIndexes: "0"}]
   backoffLimit: 12
   podFailurePolicy:
     rules: # A preemption is no failure.

@@ -16,14 +16,20 @@ from dpjax._core.checks import check_count, check_flag
 from dpjax._core.state import TrainState
 from dpjax._core.trees import listing
 from dpjax._data import positions
+from dpjax._data.shard_batches import ShardBatches
 from dpjax._execute.replicate import mesh_of, on_mesh, refuse_donated
 from dpjax._host.exchange import agree
 from dpjax._launch.faults import PREEMPTED, spawn
+from dpjax._launch.job import is_elastic
 from dpjax._runtime import activity
 from dpjax._runtime.preemption import preemption
 from dpjax._runtime.world import init
 
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
+_TIED_TO_PROCESSES = (
+    "this job is elastic, and will fail when its size changes: the position of shard_batches is "
+    "that of each process's loader. Use dpjax.batches, or a fixed --nodes."
+)
 
 
 class Checkpoints:
@@ -89,6 +95,8 @@ class Checkpoints:
         agree(check_path, location.SHARED)
         # First, since a network file system remembers for a while that a path did not exist.
         self._why_read_only = location.check_shared(path := location.parsed(directory))
+        if isinstance(data, ShardBatches) and is_elastic():
+            warnings.warn(_TIED_TO_PROCESSES, stacklevel=2)
         if uneven := saving.uneven_devices():
             warnings.warn(uneven, stacklevel=2)  # Now, and not hours later at the first save.
             self._why_read_only = uneven
@@ -117,7 +125,8 @@ class Checkpoints:
             if not _open:
                 preemption.release()
         # A SIGTERM that no step followed must still end the job.
-        if error is None and any(host.all_gather_object(preemption.requested)) and not _open:
+        must_stop = preemption.requested and not preemption.is_only_to_grow
+        if error is None and any(host.all_gather_object(must_stop)) and not _open:
             raise SystemExit(PREEMPTED)
 
     def save(self, state: TrainState, *, score: Any = None) -> None:
@@ -343,4 +352,5 @@ def _save_and_stop(state: TrainState, before_step: bool) -> None:
 
 def _say(text: str) -> None:
     if init().is_main:
-        print(f"dpjax: SIGTERM: {text}", file=sys.stderr)
+        reason = "to grow" if preemption.is_only_to_grow else "SIGTERM"
+        print(f"dpjax: {reason}: {text}", file=sys.stderr)

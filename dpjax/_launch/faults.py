@@ -3,7 +3,8 @@
 A worker leaves *notes*: files named `RANK.KIND` in a folder of its launcher's. "stack" appears when
 the worker starts and receives its stack dumps, "joining" when it calls `dpjax.init()`, "ended" when
 its script returns, and "fault" holds the `Fault` that it failed with. "catching" holds "yes" while
-a SIGTERM would make it save a checkpoint.
+a SIGTERM would make it save a checkpoint. The launcher writes one itself: "growing" holds "yes" if
+the next SIGTERM only asks for room for another node.
 """
 
 import contextlib

@@ -26,6 +26,7 @@ class Job:
     timeout: float
     notes: str | None = None
     """The folder in which `dpjax run` expects notes from its workers."""
+    is_elastic: bool = False
 
     def note(self, kind: str, rank: int | None = None) -> Path:
         """A file in the launcher's folder. Without a launcher, writing to it does nothing."""
@@ -61,8 +62,18 @@ def is_child_of_a_rank() -> bool:
 
 def own_note(kind: str) -> Path:
     """This worker's file in its launcher's folder (see `faults.py`), or else /dev/null."""
-    job = find_job(os.environ) if _JOB in os.environ and not is_child_of_a_rank() else None
+    job = _launched_job()
     return job.note(kind) if job else Path(os.devnull)
+
+
+def is_elastic() -> bool:
+    job = _launched_job()
+    return bool(job and job.is_elastic)
+
+
+def _launched_job() -> Job | None:
+    """The job of a worker of `dpjax run`."""
+    return find_job(os.environ) if _JOB in os.environ and not is_child_of_a_rank() else None
 
 
 def seconds(text: str) -> float:

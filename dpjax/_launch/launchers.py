@@ -19,9 +19,9 @@ Environment = Mapping[str, str]
 # Variables that give a task its rank, each with those that may give the number of tasks.
 _RANKS = {
     "JAX_PROCESS_ID": ("JAX_NUM_PROCESSES",),
-    # Kubeflow sets these for torchrun. Its WORLD_SIZE then counts processes that nobody starts.
-    "PET_NODE_RANK": ("PET_NNODES",),
+    "PET_NODE_RANK": ("PET_NNODES",),  # Kubeflow sets these for torchrun.
     "RANK": ("WORLD_SIZE",),
+    "NODE_RANK": ("NNODES",),
     "JOB_COMPLETION_INDEX": ("WORLD_SIZE", "JAX_NUM_PROCESSES"),  # An indexed Kubernetes job.
 }
 # Above 1, each is a sign of several tasks.
@@ -29,10 +29,11 @@ _COUNTS = (
     *("WORLD_SIZE", "JAX_NUM_PROCESSES", "PET_NNODES", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"),
     *("HOROVOD_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE", "PALS_LOCAL_SIZE", "LWS_GROUP_SIZE"),
     *("AWS_BATCH_JOB_NUM_NODES", "BATCH_TASK_COUNT", "CLOUD_RUN_TASK_COUNT", "SM_HOST_COUNT"),
+    *("LOCAL_WORLD_SIZE", "SKYPILOT_NUM_NODES"),
 )
-# Each is such a sign unless a count says that there is one task. Not RANK, a common name in LoRA.
+# Ranks, each such a sign unless a count says that there is one task. RANK may be LoRA's.
 _UNCOUNTED = (
-    *("JAX_COORDINATOR_ADDRESS", "JAX_PROCESS_ID", "JOB_COMPLETION_INDEX"),
+    *("JAX_PROCESS_ID", "JOB_COMPLETION_INDEX"),
     *("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID"),
 )
 _JOB_NAMES = ("PMI_JOBID", "PMI_KVSNAME", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
@@ -58,13 +59,12 @@ class _Found(NamedTuple):
 
 def find_task(env: Environment, coordinator: str | None = None) -> Task | None:
     """None if this process was started alone. `coordinator` overrides the variables."""
-    env = {name: value.strip() for name, value in env.items() if value.strip()}
+    env = _without_doubles({name: value.strip() for name, value in env.items() if value.strip()})
     # The innermost launcher wins: torchrun and mpirun may themselves run under Slurm.
     scheduled = _torchrun(env) or _open_mpi(env) or _pmi(env) or _slurm(env)
     found = scheduled if scheduled and scheduled.size > 1 else _plain(env) or scheduled
-    if not found:
-        _refuse_signs(env)
     if not found or found.size == 1:
+        _refuse_signs(env, is_counted=bool(found))
         return None
     if found.rank >= found.size:
         raise RuntimeError(
@@ -87,6 +87,20 @@ def find_task(env: Environment, coordinator: str | None = None) -> Task | None:
     return Task(found.rank, found.size, coordinator, found.identity + env.get("DPJAX_JOB_ID", ""))
 
 
+def _without_doubles(env: Environment) -> Environment:
+    """Of Kubeflow's count of nodes and a count of processes, keeps the one that is of tasks.
+
+    Kubeflow sets a WORLD_SIZE too, for processes that only torchrun would start.
+    """
+    nodes, processes = ("PET_NODE_RANK", "PET_NNODES"), ("RANK", "WORLD_SIZE")
+    if not {*nodes, *processes} <= env.keys():
+        return env
+    is_kubeflows = env["RANK"] == env["PET_NODE_RANK"] and "LOCAL_RANK" not in env
+    # With one node and no PET_NPROC_PER_NODE, a larger WORLD_SIZE is from a script in the pod.
+    is_kubeflows &= env["PET_NNODES"] != "1" or "PET_NPROC_PER_NODE" in env
+    return {k: x for k, x in env.items() if k not in (processes if is_kubeflows else nodes)}
+
+
 def _number(env: Environment, name: str, least: int = 0) -> int:
     text = env.get(name, "")
     if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= MOST_TASKS):
@@ -101,10 +115,11 @@ def _place(env: Environment, rank: str, size: str) -> tuple[int, int]:
 def _torchrun(env: Environment) -> _Found | None:
     if "TORCHELASTIC_RUN_ID" not in env:
         return None
-    host = "127.0.0.1" if env["LOCAL_WORLD_SIZE"] == env["WORLD_SIZE"] else env["MASTER_ADDR"]
+    rank, size = _place(env, "RANK", "WORLD_SIZE")
+    host = "127.0.0.1" if env.get("LOCAL_WORLD_SIZE") == str(size) else ""
     # MASTER_PORT itself belongs to torchrun's store.
-    identity = f"torchrun {env['TORCHELASTIC_RUN_ID']} {env['MASTER_PORT']}"
-    return _Found(*_place(env, "RANK", "WORLD_SIZE"), host, identity)
+    identity = f"torchrun {env['TORCHELASTIC_RUN_ID']} {env.get('MASTER_PORT')}"
+    return _Found(rank, size, host or env.get("MASTER_ADDR", ""), identity)
 
 
 def _open_mpi(env: Environment) -> _Found | None:
@@ -147,11 +162,9 @@ def _slurm(env: Environment) -> _Found | None:
 
 def _plain(env: Environment) -> _Found | None:
     """Variables that Kubernetes, an operator or the user's own script has set."""
-    pairs = ((rank, size) for rank, sizes in _RANKS.items() for size in sizes)
-    if not (names := next((pair for pair in pairs if set(pair) <= env.keys()), None)):
-        return None
-    if env[names[1]] == "1":
-        return _Found(0, 1, "", "")
+    pairs = [(r, n) for r, sizes in _RANKS.items() for n in sizes if r in env and n in env]
+    if not (names := next((pair for pair in pairs if env[pair[1]] != "1"), None)):
+        return _Found(0, 1, "", "") if pairs else None
     rank, size = _place(env, *names)
     host, port = (
         env.get(f"MASTER_{x}") or env.get(f"PET_MASTER_{x}", "") for x in ("ADDR", "PORT")
@@ -159,11 +172,14 @@ def _plain(env: Environment) -> _Found | None:
     return _Found(rank, size, host, f"{size} tasks {port}", port)
 
 
-def _refuse_signs(env: Environment) -> None:
+def _refuse_signs(env: Environment, is_counted: bool) -> None:
+    """`is_counted` if a launcher has said that it started one task. Another may be inside it."""
     counts = {name: env[name] for name in _COUNTS if name in env}
     signs = [name for name, count in counts.items() if count not in ("0", "1")]
-    if not counts:
-        signs += [name for name in _UNCOUNTED if name in env]
+    if is_counted and not counts:
+        signs += [name for name in _UNCOUNTED if env.get(name, "0") != "0"]
+    elif not counts:
+        signs += [name for name in (*_UNCOUNTED, "JAX_COORDINATOR_ADDRESS") if name in env]
         signs += ["RANK"] if "RANK" in env and "MASTER_ADDR" in env else []
     signs += [name for name in ("TF_CONFIG", "CLUSTER_SPEC", "SM_HOSTS") if _hosts(env, name) > 1]
     if signs:

@@ -28,6 +28,7 @@ class Share:
     environment: dict[str, str]
     cores: Sequence[int] = ()
     batch_policy: bool = False
+    devices: int = 1
 
 
 def usable_gpus(environ: Mapping[str, str]) -> int:
@@ -39,7 +40,8 @@ def share_out(processes: int | None, devices: int | None, nodes: int = 1) -> lis
     if gpus := usable_ids(os.environ):
         return _gpu_shares(gpus, processes, devices)
     _refuse_too_many(processes or 1, devices or 1, nodes)
-    return _cpu_shares(processes or 1, devices, nodes)
+    shares = _cpu_shares(processes or 1, devices, nodes)
+    return [dataclasses.replace(share, devices=devices or 1) for share in shares]
 
 
 def _gpu_shares(gpus: list[int], processes: int | None, devices: int | None) -> list[Share]:
@@ -54,7 +56,9 @@ def _gpu_shares(gpus: list[int], processes: int | None, devices: int | None) -> 
     if used < len(gpus) and not is_chosen:
         say(f"{processes} equal shares leave {len(gpus) - used} of {len(gpus)} GPUs idle")
     ids = [gpus[rank * devices : (rank + 1) * devices] for rank in range(processes)]
-    return [Share({"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, own))}) for own in ids]
+    return [
+        Share({"JAX_LOCAL_DEVICE_IDS": ",".join(map(str, own))}, devices=devices) for own in ids
+    ]
 
 
 def _refuse_too_many(processes: int, devices: int, nodes: int) -> None:

@@ -65,7 +65,14 @@ def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> in
 
         with tempfile.TemporaryDirectory(prefix="dpjax-") as notes:
             address = network.join_address(cluster.host, start["port"])
-            shared = start["size"], address, start["token"], cluster.timeout, notes
+            shared = (
+                start["size"],
+                address,
+                start["token"],
+                cluster.timeout,
+                notes,
+                cluster.is_elastic,
+            )
             jobs = {Job(rank, *shared): share for rank, share in enumerate(shares, start["first"])}
             with started(command, jobs, terminal, on_exit) as workers:
                 ending = _Attempt(workers, link, start["token"], cluster.timeout).supervise(events)
@@ -79,6 +86,9 @@ def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> in
         if (event := events.get())["kind"] in ("exit", "grow"):  # Left over from the last attempt.
             continue
         ending, stacks = attempt(event) if event["kind"] == "start" else (_ending(event), "")
+        if cluster.is_elastic and event.get("number") == signal.SIGTERM:
+            # Between attempts there is nothing to save, so this is as good as a preemption.
+            ending = _Ending(ending.fault._replace(status=PREEMPTED))
         if ending.fault.status:
             say(stacks + ending.fault.text)
         if ending.again is None:

@@ -33,6 +33,7 @@ class Workers(NamedTuple):
         job, process = next(iter(self.processes.items()))
         with contextlib.suppress(OSError):
             if job.note("catching").read_text():
+                job.note("growing").write_text("yes")
                 process.send_signal(signal.SIGTERM)
                 return True
         return False

@@ -143,11 +143,13 @@ class Observer:
         }
 
     def _collect_results(self) -> None:
+        global _failure
         last = None
         while _unfinished and not is_pending(_unfinished[0][1]):
             self.finished, last = _unfinished.popleft()
-        if last is not None:
-            _check(self.finished, last)
+        # A callback's error that has not failed the step came from a program of the user's.
+        if last is not None and _check(self.finished, last) and _failure:
+            _failure = _failure if _failure[0] > self.finished else None
         if _unfinished:  # One device may have failed while another waits for it.
             _check(*_unfinished[0])
 
@@ -167,8 +169,8 @@ class Observer:
         return self._own_result is not None
 
 
-def _check(step: int, result: jax.Array) -> None:
-    """Finds a step's error even if the script does not read its results."""
+def _check(step: int, result: jax.Array) -> bool:
+    """Finds a step's error even if the script does not read its results. True if there is none."""
     try:
         for shard in () if result.is_deleted() else result.addressable_shards:
             if not is_pending(shard.data):
@@ -176,11 +178,15 @@ def _check(step: int, result: jax.Array) -> None:
     except (RuntimeError, ValueError) as error:
         if not result.is_deleted():
             _note_failure(step, error)
+            return False
+    return True
 
 
 def _on_callback_log(record: logging.LogRecord) -> bool:
     """JAX logs a callback's error at once, but raises it only when all local devices have ended."""
-    if record.exc_info and (error := record.exc_info[1]):
+    latest = latest_result()
+    is_in_step = _is_launching or (latest is not None and is_pending(latest))
+    if is_in_step and record.exc_info and (error := record.exc_info[1]):
         _note_failure(_steps, error)
     return True
 

@@ -25,6 +25,8 @@ from dpjax._launch.job import own_note
 class Preemption:
     def __init__(self) -> None:
         self.requested = False
+        self.is_only_to_grow = False
+        """Whether only an elastic job's launcher has asked. A script may then run to its end."""
         self.held_at: int | None = None
         self.on_stop: Callable[[Any, bool], None] | None = None
         """Called with the arguments of the agreed point, and of each after it."""
@@ -44,7 +46,12 @@ class Preemption:
         def handle(*_: Any) -> None:
             if os.getpid() != owner:  # A loader's forked worker has inherited this handler.
                 die(128 + signal.SIGTERM)
+            note = own_note("growing")
+            is_to_grow = note.exists() and bool(note.read_text())
+            self.is_only_to_grow = is_to_grow and (self.is_only_to_grow or not self.requested)
             self.requested = True
+            if is_to_grow:
+                note.write_text("")
             if alone:  # There is no watchdog, and nobody to agree with.
                 self.stop_at(self.points + 1)
 

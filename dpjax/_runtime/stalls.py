@@ -77,8 +77,8 @@ class Status:
 
 
 class StallDetector:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, on_gpus: bool = False) -> None:
+        self._timeout, self._on_gpus = timeout, on_gpus
         self._statuses: Mapping[int, Status] = {}
         self._ahead: Counter[str] = Counter()
         """For each kind of call, the highest count of any rank."""
@@ -141,15 +141,15 @@ class StallDetector:
         waiting = self._where(lambda r, s: s.waits_for and self._still[r] > _WAIT_AFTER_FAILURE)
         if not waiting:
             return None
-        step = min(self._statuses[rank].waits_for or 0 for rank in waiting)
+        earliest = awaited = min(self._statuses[rank].waits_for or 0 for rank in waiting)
         failures = {rank: s.failure for rank, s in self._statuses.items() if s.failure}
         # An error after a step's last collective holds up only the next step. But if all ranks
         # had it, they may have caught it, and the next step may just be long.
-        just_failed = sum(number == step - 1 for number, _ in failures.values())
-        if just_failed < len(self._statuses) or self._still[waiting[0]] > self._timeout:
-            step -= 1
+        all_had_it = sum(n == awaited - 1 for n, _ in failures.values()) == len(self._statuses)
+        if not all_had_it or self._still[waiting[0]] > self._timeout:
+            earliest = awaited - 1
         for rank, (number, error) in failures.items():
-            if number >= step:
+            if number >= earliest:
                 return raised(self._named([rank]), error)
         return None
 
@@ -204,7 +204,8 @@ class StallDetector:
 
     def _alone(self) -> Fault | None:
         """Others have long waited for a rank that compiles, or is at its checkpoint."""
-        waiting = self._where(lambda _, status: status.doing == Doing.WAITING or status.done)
+        # On GPUs processes autotune a program together, so it would wait for one that has ended.
+        waiting = self._where(lambda _, s: s.doing == Doing.WAITING or (s.done and self._on_gpus))
         waited = max((self._still[rank] for rank in waiting), default=0)
 
         def longer(doing: Doing, limit: float) -> list[int]:

@@ -49,7 +49,6 @@ class Watchdog:
         self._verdict: dict[str, Any] = {}
         self._heartbeat_thread: threading.Thread | None = None
         self._wake, self._over = threading.Event(), threading.Event()
-        self._detect_stall = StallDetector(job.timeout)
         self._stragglers = StragglerDetector(survey)
         self._notice: str | None = None
         job.note("joining").touch()
@@ -57,6 +56,7 @@ class Watchdog:
 
     def start(self) -> None:
         """Starts the heartbeats, once the job has been joined."""
+        self._detect_stall = StallDetector(self._job.timeout, jax.default_backend() == "gpu")
         self._observer = activity.Observer(search_seconds=self._job.timeout / 4)
         if os.environ.get("DPJAX_FIND_SLOW_RANKS") != "0":
             survey.enable(self._job.rank, self._job.size, lambda own: self._announce(timings=own))

@@ -179,6 +179,26 @@ for value in (1.0, 0.0):
     assert output.count("caught True") == 2 and output.count("loss 0.0") == 2, output
 
 
+@pytest.mark.newest
+def test_an_error_that_one_rank_catches_outside_a_step_ends_nothing(tmp_path):
+    source = """
+if world.is_main:
+    try:
+        jax.jit(lambda: jax.debug.callback(lambda: 1 / 0))()
+        jax.effects_barrier()
+    except Exception:
+        print("caught")
+    time.sleep(7)
+"""
+    assert "caught" in succeed("-n", 2, write(tmp_path, START + source + STEP))
+
+
+@pytest.mark.newest
+def test_rank_0_may_compile_after_the_others_have_ended(tmp_path):
+    source = "if world.is_main: print('exported', jax.jit(lambda: time.sleep(14))())"
+    assert "exported" in succeed("-n", 2, "--timeout", 3, write(tmp_path, START + source))
+
+
 OWN_COLLECTIVE = """
 total = jax.shard_map(lambda x: jax.lax.psum(x, "data"), mesh=world.mesh, in_specs=jax.P("data"),
                       out_specs=jax.P())
@@ -238,8 +258,11 @@ def pause(x, kind="step"):
 def loss(w, x):
     return w * jax.pure_callback(pause, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 init, step = dpjax.make_train_step(loss, optax.sgd(1.0), global_batch=False)
-for batch in dpjax.shard_batches(pause(np.ones(1), "loader") for _ in range(170)):
-    state, _ = step(state, batch)
+# A warm-up has other shapes, and the script then guards against compiling again.
+for number in range(20 + 250):
+    batch = dpjax.shard(pause(np.ones(1 if number < 20 else 2), "loader"))
+    with jax.no_tracing(number > 22):
+        state, _ = step(state, batch)
 """
     output = succeed("-n", 2, write(tmp_path, START + source))
     assert f"dpjax: rank 1 on {HOST} keeps the others waiting: its {cause}" in output, output

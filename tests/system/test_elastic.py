@@ -102,7 +102,49 @@ def test_a_job_grows_only_when_it_can_save(tmp_path, node):
     second = node(1, "1:2")
     time.sleep(3)
     (tmp_path / "end").touch()
-    assert finish(first) == (0, "") and finish(second) == (0, "")
+    for status, output in map(finish, (first, second)):
+        assert status == 0 and "a node is waiting" in output and "] rank" not in output, output
+
+
+@pytest.mark.newest
+def test_a_node_with_other_devices_is_refused_alone(tmp_path, node):
+    read_until(first := node(0, "1:2", "--timeout", 1), "rank 0 of 1")
+    status, output = finish(node(1, "1:2", "--devices-per-process", 2))
+    assert status == 1 and "have 2 devices each, and node 0's 1" in output, output
+    (tmp_path / "end").touch()
+    assert finish(first) == (0, "")
+
+
+@pytest.mark.newest
+def test_sigterm_below_the_minimum_is_a_preemption(node):
+    nodes = [node(rank, "2:2") for rank in range(2)]
+    read_until(nodes[1], "rank 1 of 2")
+    nodes[1].kill()
+    assert "for node 1, as the job needs 2" in read_until(nodes[0], "waiting up to")
+    time.sleep(1)
+    nodes[0].terminate()
+    assert finish(nodes[0])[0] == 75
+
+
+@pytest.mark.newest
+def test_a_node_that_comes_after_the_last_step_repeats_nothing(tmp_path, node):
+    source = """
+        import dpjax, grain, time
+        from dpjax._runtime.preemption import preemption
+        loader = grain.MapDataset.range(4).batch(2).to_iter_dataset()
+        with dpjax.Checkpoints("run", data=dpjax.shard_batches(loader)):
+            print("trained")
+            while not preemption.requested:
+                time.sleep(0.1)
+        print("evaluated")
+    """
+    write(tmp_path, source)
+    first = node(0, "1:2")
+    assert "will fail when its size changes" in read_until(first, "trained")
+    second = node(1, "1:2")
+    status, output = finish(first)
+    assert status == 0 and "evaluated" in output and "trained" not in output, output
+    assert finish(second)[0] == 0
 
 
 @pytest.mark.newest

@@ -105,6 +105,10 @@ class Members:
                 f"the coordinator belongs to another job. {OWN_PORT} If it is this job's, give "
                 "all nodes the same script name, arguments and --nodes, or the same DPJAX_JOB_ID.",
             )
+        if self._cluster.is_elastic and hello["devices"] != self._cluster.devices:
+            # Admitted, it would end a job that can go on without it.
+            counts = f"{hello['devices']} devices each, and node 0's {self._cluster.devices}"
+            return _refuse(link, f"this node's processes have {counts}. Set --devices-per-process.")
         member = Member(link, hello["node"], hello["host"], hello["workers"])
         if all(other.node != member.node for other in self._members.values()):
             self._members[link] = member

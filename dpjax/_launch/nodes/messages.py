@@ -31,6 +31,8 @@ class Cluster:
     timeout: float
     least: int | None = None
     """The MIN of `--nodes MIN:MAX`. None for a fixed number."""
+    devices: int = 1
+    """Of each of this node's workers."""
 
     @property
     def is_elastic(self) -> bool:

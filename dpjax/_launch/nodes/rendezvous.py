@@ -5,7 +5,7 @@ are numbered over all nodes, and one failure must end or restart them all. So no
 *rendezvous server* that makes these decisions (`server.py`). Every launcher, node 0's included,
 holds a socket to it, its *link*, and they exchange lines of JSON:
 
-    launcher: hello {identity, node, workers, host}
+    launcher: hello {identity, node, workers, devices, host}
     server:   start {first, size, port, token}   `first` is its lowest rank
     launcher: result {fault, final, token}       how its workers ended; if `final`, it is leaving
     server:   end {fault, again}                 at the first failure, or when all have reported
@@ -29,12 +29,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dpjax._launch import network
-from dpjax._launch.faults import spawn
+from dpjax._launch.faults import say, spawn
 from dpjax._launch.job import startup_timeout
 from dpjax._launch.nodes.messages import OWN_PORT, PING_SECONDS, Cluster, Message, read, send
 from dpjax._launch.nodes.server import RendezvousServer
 
 _GONE = "the launcher of node 0 is gone, or something else listens at --coordinator"
+_QUIET_SECONDS = 15.0  # Before a launcher says what it is waiting for.
 
 
 class Link:
@@ -107,6 +108,7 @@ def connect(cluster: Cluster, workers: int) -> socket.socket:
         return link
     deadline = time.monotonic() + startup_timeout(cluster.timeout)
     network.await_route(cluster.host, startup_timeout(cluster.timeout))
+    tell_at = time.monotonic() + _QUIET_SECONDS
     while True:
         try:
             return _greet(cluster, hello)
@@ -114,14 +116,17 @@ def connect(cluster: Cluster, workers: int) -> socket.socket:
             if time.monotonic() > deadline:
                 raise RuntimeError(
                     f"node 0 did not answer at {address} ({error}). Start it with --node-rank "
-                    "0, and check that no firewall blocks the port."
+                    "0, and check that no firewall blocks the port. Or the job has already ended."
                 ) from None
+            if time.monotonic() > tell_at:
+                say(f"waiting up to {deadline - tell_at:.0f} s more for node 0 at {address}")
+                tell_at = float("inf")
             time.sleep(0.1)
 
 
 def _hello(cluster: Cluster, workers: int) -> Message:
     place = {"identity": cluster.identity, "node": cluster.node}
-    return place | {"workers": workers, "host": socket.gethostname()}
+    return place | {"workers": workers, "devices": cluster.devices, "host": socket.gethostname()}
 
 
 def _greet(cluster: Cluster, hello: Message) -> socket.socket:

@@ -16,9 +16,9 @@ from dpjax._launch.job import startup_timeout
 from dpjax._launch.nodes.members import Ended, Member, Members
 from dpjax._launch.nodes.messages import PING_SECONDS, Cluster, Message, send
 
-_LATECOMER_SECONDS = (
-    10.0  # How long the first attempt waits for a further node, once it could start.
-)
+# How long the first attempt waits for a further node, once it could start.
+_LATECOMER_SECONDS = 10.0
+_GROWS = "a node is waiting. The job grows at its next step inside `with dpjax.Checkpoints`."
 
 
 class _Result(NamedTuple):
@@ -43,13 +43,14 @@ class RendezvousServer:
 
     def serve(self) -> None:
         try:
-            again: str | None = ""
-            while again is not None:
+            while True:
                 self._gather()
                 self._start()
                 self._await_results()
                 fault, again = self._outcome()
                 self._broadcast("end", fault=fault, again=again)
+                if again is None:
+                    return
         except Exception as error:  # Even after a bug here, the launchers must not wait for ever.
             crashed = f"node 0's launcher failed: {error!r}"
             text = str(error) if isinstance(error, Ended) else crashed
@@ -74,14 +75,15 @@ class RendezvousServer:
             if can_start and (len(ready) == cluster.nodes or not is_first):
                 return
             if len(present) < least and not (is_first or has_told):
-                has_told, text = True, f"waiting up to {limit:g} s for {self._missing(ready)}"
+                absent = self._missing({member.node for member in present})
+                has_told, text = True, f"waiting up to {limit:g} s for {absent}"
                 self._broadcast("notice", text=f"{text}, as the job needs {least} nodes")
             deadline = since + (min(limit, _LATECOMER_SECONDS) if can_start else limit)
-            if not self._members.receive(deadline) or time.monotonic() > deadline:
-                if can_start and all(member.is_ready for member in self._members.present()):
-                    if len(self._members.present()) >= least:
-                        return
-                    continue
+            if time.monotonic() < deadline:
+                self._members.receive(deadline)
+            elif can_start:
+                return
+            else:
                 needed = f", and the job needs {least} nodes" if cluster.is_elastic else ""
                 raise Ended(
                     f"{self._missing(ready)} did not join within {limit:g} s{needed}. Start each "
@@ -124,6 +126,7 @@ class RendezvousServer:
             if not self._is_growing and any(m.is_ready for m in self._members.present()):
                 self._is_growing = True
                 send(self._active[0].link, "grow")
+                self._broadcast("notice", text=_GROWS)
             self._receive()
         # Workers may notice that a node is gone before its link does. So before their failure
         # counts as the script's, every other node must be heard from, or be found lost.

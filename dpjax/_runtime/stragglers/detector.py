@@ -20,6 +20,7 @@ _ERRORS = 4.0  # It must also be this many standard errors: three of the differe
 _LEAST_SECONDS = 1e-3  # Smaller differences are within the noise of the host's scheduler.
 _WINDOW_STEPS, _RECENT_WINDOWS, _USUAL_WINDOWS = 12, 5, 30
 _STEPS_BETWEEN_SHORT = 20_000
+_STEPS_TO_GIVE_UP = 50  # On a step that no longer runs, as after a warm-up with other shapes.
 # Surveys cost time, so a job whose pace keeps changing gets only so many.
 _FREE_SURVEYS, _STEPS_PER_SURVEY = 4, 5_000
 
@@ -55,9 +56,9 @@ def slow_loaders(timings: Mapping[int, Timings]) -> Slow:
 
 def slow_steps(timings: Mapping[int, Timings], is_long: bool) -> Slow:
     steps = _slower({r: (own.own, own.error) for r, own in timings.items()}, is_long, "step")
-    probes = {rank: (own.probe, own.probe_error) for rank, own in timings.items()}
+    probes = {rank: (own.probe, own.probe_error) for rank, own in timings.items() if own.probe}
     cause = "step runs on a slow device, where a fixed computation"
-    return steps if steps.ranks else _slower(probes, is_long, cause)
+    return steps if steps.ranks or not probes else _slower(probes, is_long, cause)
 
 
 def _slower(times: Mapping[int, tuple[float, float]], is_long: bool, cause: str) -> Slow:
@@ -85,7 +86,10 @@ class StragglerDetector:
             return
         is_allowed = number < _FREE_SURVEYS + finished // _STEPS_PER_SURVEY
         has_slowed = self._pace.has_slowed(finished, now) and is_allowed
-        if has_slowed or finished > self._surveyed_at + _STEPS_BETWEEN_SHORT:
+        pause = (
+            _STEPS_TO_GIVE_UP if self._survey.is_running and is_allowed else _STEPS_BETWEEN_SHORT
+        )
+        if has_slowed or finished > self._surveyed_at + pause:
             self.request, self._surveyed_at = Request(number + 1, program, has_slowed), finished
 
     def notice(self, statuses: Mapping[int, Status]) -> str | None:

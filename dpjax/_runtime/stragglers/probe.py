@@ -17,10 +17,13 @@ _LOOPS, _UNROLLED = 32, 32
 
 
 def probe_seconds() -> float:
-    """On this process's slowest device. The devices must be idle."""
-    programs = _programs()
-    start = time.perf_counter()
-    jax.block_until_ready([program() for program in programs])
+    """On this process's slowest device, or 0 if it cannot run. The devices must be idle."""
+    try:
+        programs = _programs()
+        start = time.perf_counter()
+        jax.block_until_ready([program() for program in programs])
+    except (RuntimeError, ValueError):  # Such as a full GPU. Training must not end for a hint.
+        return 0.0
     return time.perf_counter() - start
 
 
@@ -36,7 +39,7 @@ def _programs() -> list[Any]:
     programs = []
     for device in jax.local_devices():
         elements = _CPU_ELEMENTS if device.platform == "cpu" else _GPU_ELEMENTS
-        with jax.set_mesh(mesh := Mesh([device], ("probe",))):
+        with jax.set_mesh(mesh := Mesh([device], ("probe",))), jax.no_tracing(False):
             placed = jax.NamedSharding(mesh, jax.P())
             jitted = jax.jit(work, static_argnums=0, out_shardings=placed)
             programs.append(jitted.lower(elements).compile())

@@ -91,6 +91,10 @@ class Survey:
         self._started = 0.0
         self._gap_start: float | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._samples is not None
+
     def enable(self, rank: int, size: int, report: Callable[[Timings], None]) -> None:
         places = ((size - 1).bit_length() + 1) // 2
         self._digits = [rank // _BASE**place % _BASE for place in range(places)]
