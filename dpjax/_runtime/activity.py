@@ -147,9 +147,11 @@ class Observer:
         last = None
         while _unfinished and not is_pending(_unfinished[0][1]):
             self.finished, last = _unfinished.popleft()
-        # A callback's error that has not failed the step came from a program of the user's.
-        if last is not None and _check(self.finished, last) and _failure:
-            _failure = _failure if _failure[0] > self.finished else None
+            # A callback's error that has not failed its step came from a program of the user's.
+            if _failure and _failure[0] == self.finished and _check(self.finished, last):
+                _failure = None
+        if last is not None:
+            _check(self.finished, last)
         if _unfinished:  # One device may have failed while another waits for it.
             _check(*_unfinished[0])
 

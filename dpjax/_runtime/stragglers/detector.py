@@ -32,6 +32,10 @@ class Slow(NamedTuple):
     usual: float
     cause: str
 
+    @property
+    def excess(self) -> float:
+        return max(self.ranks.values(), default=self.usual) - self.usual
+
     def described(self, hosts: Mapping[int, str]) -> str:
         ranks = sorted(self.ranks, key=self.ranks.__getitem__, reverse=True)
         who = f"{name_ranks(ranks)} on {', '.join(dict.fromkeys(hosts[r] for r in ranks[:8]))}"
@@ -100,11 +104,13 @@ class StragglerDetector:
         if ended < len(statuses) or self._judged == latest.number:
             return None
         self._judged, hosts = latest.number, {rank: s.host for rank, s in statuses.items()}
-        if (slow := slow_loaders(timings)).ranks:
-            return slow.described(hosts)
-        if (slow := slow_steps(timings, latest.is_long)).ranks and not latest.is_long:
+        loaders, steps = slow_loaders(timings), slow_steps(timings, latest.is_long)
+        # A slow loader lengthens the other ranks' steps too, but by less than it is late.
+        if loaders.excess > steps.excess:
+            return loaders.described(hosts)
+        if steps.ranks and not latest.is_long:
             self.request = Request(latest.number + 1, latest.program, is_long=True)
-        return slow.described(hosts) if slow.ranks and latest.is_long else None
+        return steps.described(hosts) if steps.ranks and latest.is_long else None
 
 
 class Pace:
