@@ -105,7 +105,7 @@ def test_surveys_part_the_slow_ranks_from_all_others(monkeypatch, size, slow):
     for rank, own in enumerate(surveys):
         own.enable(rank, size, functools.partial(timings.__setitem__, rank))
         own.request(survey.Request(1, "a", is_long=True))
-    for _ in range(90):
+    for _ in range(110):
         clock.now, late = 0, set()
         for rank, own in enumerate(surveys):
             clock.sleep = lambda _, rank=rank, late=late: late.add(rank)
@@ -115,6 +115,11 @@ def test_surveys_part_the_slow_ranks_from_all_others(monkeypatch, size, slow):
         for own in surveys:
             own.after_step(None)
     assert len(timings) == size and slow_steps(timings, is_long=True).ranks.keys() == set(slow)
+
+
+def test_a_rank_that_is_slow_for_a_moment_is_judged_by_its_other_steps():
+    seconds, error = survey._low_quantile([1.4] * 24 + [1 + i / 1000 for i in range(12)])
+    assert seconds == pytest.approx(1.006) and error == pytest.approx(0.002)
 
 
 def surveys(periods):
@@ -131,5 +136,5 @@ def surveys(periods):
 @pytest.mark.parametrize("period", [0.05, 0.4, 7.0])
 def test_a_survey_follows_a_lasting_slowdown_and_not_a_pause(period):
     assert surveys(([period] * 199 + [100 * period]) * 20) == []
-    first, second = surveys(([period] * 300 + [1.3 * period] * 300) * 2)
-    assert 300 < first < 380 and 900 < second < 980
+    first, again, second, _ = surveys(([period] * 300 + [1.3 * period] * 300) * 2)
+    assert 300 < first < 350 and first < again < 400 and 900 < second < 950

@@ -1,8 +1,8 @@
 """Naming a straggler: a rank that keeps the others waiting over many steps.
 
 Rank 0 compares the timings of each survey (see `survey.py`). A short one runs near the start of a
-job, and then rarely. A long one follows when that has found a suspect, or when the job has slowed
-down. This module does no I/O.
+job, and then ever more rarely. A long one follows when that has found a suspect, or when the job
+has slowed down. This module does no I/O.
 """
 
 import statistics
@@ -18,11 +18,12 @@ _SLOWER = 0.15  # By this share of a step, a rank or the job counts as slow.
 _SUSPECT = 0.08  # The same, for the few samples of a short survey.
 _ERRORS = 4.0  # It must also be this many standard errors: three of the difference of two ranks.
 _LEAST_SECONDS = 1e-3  # Smaller differences are within the noise of the host's scheduler.
-_WINDOW_STEPS, _RECENT_WINDOWS, _USUAL_WINDOWS = 12, 5, 30
-_STEPS_BETWEEN_SHORT = 20_000
+_WINDOW_STEPS, _RECENT_WINDOWS, _USUAL_WINDOWS = 12, 2, 30
+_UNSTEADY = 1.5  # Windows that differ by this factor show no pace.
+_LEAST_PAUSE, _MOST_PAUSE = 500, 20_000  # The steps between short surveys.
 _STEPS_TO_GIVE_UP = 50  # On a step that no longer runs, as after a warm-up with other shapes.
 # Surveys cost time, so a job whose pace keeps changing gets only so many.
-_FREE_SURVEYS, _STEPS_PER_SURVEY = 4, 5_000
+_FREE_SURVEYS, _STEPS_PER_SURVEY = 8, 5_000
 
 
 class Slow(NamedTuple):
@@ -90,9 +91,9 @@ class StragglerDetector:
             return
         is_allowed = number < _FREE_SURVEYS + finished // _STEPS_PER_SURVEY
         has_slowed = self._pace.has_slowed(finished, now) and is_allowed
-        pause = (
-            _STEPS_TO_GIVE_UP if self._survey.is_running and is_allowed else _STEPS_BETWEEN_SHORT
-        )
+        pause = min(max(3 * self._surveyed_at, _LEAST_PAUSE), _MOST_PAUSE)
+        if self._survey.is_running and is_allowed:
+            pause = _STEPS_TO_GIVE_UP
         if has_slowed or finished > self._surveyed_at + pause:
             self.request, self._surveyed_at = Request(number + 1, program, has_slowed), finished
 
@@ -106,11 +107,14 @@ class StragglerDetector:
         self._judged, hosts = latest.number, {rank: s.host for rank, s in statuses.items()}
         loaders, steps = slow_loaders(timings), slow_steps(timings, latest.is_long)
         # A slow loader lengthens the other ranks' steps too, but by less than it is late.
-        if loaders.excess > steps.excess:
-            return loaders.described(hosts)
-        if steps.ranks and not latest.is_long:
-            self.request = Request(latest.number + 1, latest.program, is_long=True)
-        return steps.described(hosts) if steps.ranks and latest.is_long else None
+        slow = loaders if loaders.excess > steps.excess else steps
+        if not slow.ranks:
+            return None
+        if slow is steps and not latest.is_long:
+            self.request = Request(latest.number + 1, latest.program, is_long=True, follows_up=True)
+            return None
+        self._pace = Pace()  # The slower pace is explained, and now the usual one.
+        return slow.described(hosts)
 
 
 class Pace:
@@ -121,23 +125,30 @@ class Pace:
         self._recent = deque[float](maxlen=_RECENT_WINDOWS)
         self._usual: list[float] = []
         """The first windows since the pace last changed."""
+        self._was_slow = False
 
     def interrupt(self) -> None:
         """Drops the window that is open."""
         self._start = None
 
     def has_slowed(self, finished: int, now: float) -> bool:
+        """True twice for a lasting slowdown, since noise may hide its cause from one survey."""
         steps, then = self._start = self._start or (finished, now)
         if finished - steps < _WINDOW_STEPS:
             return False
-        if len(self._recent) == _RECENT_WINDOWS and len(self._usual) < _USUAL_WINDOWS:
-            self._usual.append(self._recent[0])
         self._recent.append((now - then) / (finished - steps))
         self._start = finished, now
-        if not self._usual:
+        if len(self._recent) < _RECENT_WINDOWS:
             return False
-        # Medians, since an evaluation or a checkpoint lengthens at most two windows.
-        change = statistics.median(self._recent) / statistics.median(self._usual)
-        if max(change, 1 / change) > 1 + _SLOWER:
-            self._usual = [statistics.median(self._recent)] * _RECENT_WINDOWS
-        return change > 1 + _SLOWER
+        pace, usual = min(self._recent), statistics.median(self._usual or self._recent)
+        if max(self._recent) > _UNSTEADY * pace:  # An evaluation or a checkpoint came between.
+            return False
+        is_slow = pace > (1 + _SLOWER) * usual
+        if (is_slow and self._was_slow) or (1 + _SLOWER) * max(self._recent) < usual:
+            self._usual = []
+        if is_slow:
+            self._recent.clear()
+        elif len(self._usual) < _USUAL_WINDOWS:
+            self._usual.append(pace)
+        self._was_slow = is_slow
+        return is_slow

@@ -12,7 +12,8 @@ program stays as it is.
    differ in some digit, so the digit that gives the least time is the one that counts.
 3. While it is late, the host times its devices with the *probe* (see `probe.py`).
 
-A *short* survey takes few samples, and only shows whether a long one is worth its cost.
+A rank is judged by its faster samples, since any rank is slow for a second now and then. A *short*
+survey leaves out most rounds, and only shows whether a long one is worth its cost.
 `detector.py` compares the results, and asks for surveys.
 """
 
@@ -30,7 +31,9 @@ from dpjax._runtime.stragglers.probe import probe_seconds
 
 _FIRST_STEP = 16  # Of the first survey, which needs no request. Earlier steps are still warming up.
 _LOADER_STEPS, _LOADER_CYCLE = 24, 3
-_BASE, _SHORT_ROUNDS, _LONG_STEPS = 4, 6, 48
+_BASE, _SHORT_ROUNDS, _LONG_STEPS = 4, 6, 72
+_STEPS_PER_SHORT_ROUND = 8
+_QUANTILE = 1 / 6
 
 
 class Request(NamedTuple):
@@ -38,10 +41,12 @@ class Request(NamedTuple):
     program: str = ""
     """The name of the step to time."""
     is_long: bool = False
+    follows_up: bool = False
+    """Whether the last survey has just timed the loader."""
 
 
 class Timings(NamedTuple):
-    """Of one rank in one survey. Times are medians, in seconds."""
+    """Of one rank in one survey. Times are in seconds."""
 
     number: int
     gap: float
@@ -66,17 +71,19 @@ class _Samples:
 
     def timings(self) -> Timings | None:
         """None if the steps raised."""
-        times = min(filter(None, self.own.values()), key=statistics.median, default=None)
-        if not (times and self.gaps):
+        own = min(map(_low_quantile, filter(None, self.own.values())), default=None)
+        if not (own and self.gaps):
             return None
         gap, starves = statistics.median_low(self.gaps), statistics.mean(self.starved) >= 0.75
-        return Timings(self.request.number, gap, starves, *_median(times), *_median(self.probes))
+        return Timings(self.request.number, gap, starves, *own, *_low_quantile(self.probes))
 
 
-def _median(times: list[float]) -> tuple[float, float]:
-    """With its standard error, from the median absolute deviation, which outliers do not move."""
-    median = statistics.median(times)
-    return median, 1.86 * statistics.median(abs(x - median) for x in times) / len(times) ** 0.5
+def _low_quantile(times: list[float]) -> tuple[float, float]:
+    """With its standard error, which the samples on either side give for any distribution."""
+    times, place = sorted(times), int(len(times) * _QUANTILE)
+    reach = max(1, round((len(times) * _QUANTILE * (1 - _QUANTILE)) ** 0.5))
+    around = times[max(0, place - reach) : place + reach + 1]
+    return times[place], (around[-1] - around[0]) / 2
 
 
 class Survey:
@@ -86,6 +93,7 @@ class Survey:
         """How many steps all surveys have taken."""
         self._report: Callable[[Timings], None] | None = None
         self._samples: _Samples | None = None
+        self._finished: _Samples | None = None
         self._times: list[float] | None = None
         """Where the time of the step being started goes."""
         self._started = 0.0
@@ -103,6 +111,10 @@ class Survey:
     def request(self, request: Request) -> None:
         if self._report and request.number > self.latest.number:
             self.latest, self._samples = request, _Samples(request)
+            if request.follows_up and (last := self._finished):
+                new = self._samples
+                new.steps, new.whole, new.gaps = _LOADER_STEPS, last.whole, last.gaps
+                new.starved = last.starved
 
     def before_step(self, program: str) -> None:
         if self._report and not self.latest.number and activity.entered[program] >= _FIRST_STEP:
@@ -120,7 +132,7 @@ class Survey:
         elif samples.steps < _LOADER_STEPS + self._turns * self._rounds(samples.request):
             self._time_step(samples)
         else:
-            self._samples = None
+            self._samples, self._finished = None, samples
             if self._report and (timings := samples.timings()):
                 self._report(timings)
         samples.steps, self.steps = samples.steps + 1, self.steps + 1
@@ -138,7 +150,11 @@ class Survey:
     def _rounds(self, request: Request) -> int:
         if request.is_long:
             return max(_LONG_STEPS // self._turns, 3 * len(self._digits))
-        return max(_SHORT_ROUNDS, len(self._digits))
+        return max(_SHORT_ROUNDS, len(self._digits)) * self._stride(request)
+
+    def _stride(self, request: Request) -> int:
+        """One round in so many is timed."""
+        return 1 if request.is_long else _STEPS_PER_SHORT_ROUND // self._turns
 
     def _time_loader(self, samples: _Samples) -> None:
         latest = activity.latest_result()
@@ -151,8 +167,9 @@ class Survey:
     def _time_step(self, samples: _Samples) -> None:
         # By the count that all ranks share, since they may hear of a survey at different steps.
         round_number, turn = divmod(activity.entered[samples.request.program], self._turns)
+        round_number, left_out = divmod(round_number, self._stride(samples.request))
         place = round_number % len(self._digits)
-        if turn == self._digits[place]:
+        if not left_out and turn == self._digits[place]:
             _wait_for(activity.latest_result())
             samples.probes.append(probe_seconds())
             time.sleep(max(0, statistics.median(samples.whole or [0]) / 2 - samples.probes[-1]))
