@@ -9,8 +9,9 @@ from pathlib import Path
 from benchmarks.harness import driver
 
 FEEDS = ("shard", "shard_batches", "reads the loss")
-CASES = [(cause, feed) for feed in FEEDS for cause in ("step", "loader")]
-CASES += [("core", "shard"), ("core", "lockstep"), ("loader", "lockstep"), ("step", "lockstep")]
+CASES = [(cause, feed, "sleeps") for feed in FEEDS for cause in ("step", "loader")]
+CASES += [(cause, "shard", "computes") for cause in ("step", "loader", "core")]
+CASES += [("core", "lockstep", "computes")]
 
 
 def run(*args: object, **env: str) -> str:
@@ -19,9 +20,9 @@ def run(*args: object, **env: str) -> str:
     return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=env)
 
 
-def named_after(cause: str, first: int, feed: str) -> int | str:
+def named_after(first: int, cause: str, feed: str, work: str) -> int | str:
     """The steps that rank 0 had started, from the first slow one until it named the cause."""
-    output = run(cause, first, first + 250, feed)
+    output = run(cause, first, first + 300, feed, work)
     if not (found := re.search(r"dpjax: (ranks? \d+).* waiting: its (\w+)", output)):
         return "not named"
     steps = int(re.findall(r"step (\d+)\n", output[: found.start()])[-1]) + 1 - first
@@ -38,26 +39,26 @@ def main() -> None:
     args = driver.arguments(__doc__).parse_args()
     cases = CASES[:2] if args.quick else CASES
     named = {
-        title: {f"{cause}, {feed}": named_after(cause, first, feed) for cause, feed in cases}
+        title: {", ".join(case): named_after(first, *case) for case in cases}
         for title, first in {"slow from the start": 0, "slow from step 250": 250}.items()
     }
-    even = run("none", 0, steps := 300 if args.quick else 10_000)
+    steps, even = 300 if args.quick else 10_000, {}
+    for work in ("sleeps", "computes"):
+        output = run("none", 0, steps, "shard", work)
+        accused = re.findall(".*keeps the others waiting.*", output)
+        print(*accused, sep="\n")
+        even[work] = {"a step, ms": 1e3 * seconds(output)[0], "ranks named": len(accused)}
 
     def loop(value: str) -> float:
-        return seconds(run("none", 0, 100, DPJAX_FIND_SLOW_RANKS=value))[1]
+        return seconds(run("none", 0, 100, "shard", "sleeps", DPJAX_FIND_SLOW_RANKS=value))[1]
 
     times = driver.interleave(
         {"1": lambda: loop("1"), "0": lambda: loop("0")}, 2 if args.quick else 5
     )
-    step = seconds(even)[0]
-    rest = {
-        "a step, ms": 1e3 * step,
-        f"ranks named in {steps:,} even steps": even.count("keeps the others waiting"),
-        "steps that a survey costs": driver.spread(
-            [(on - off) / step for on, off in zip(times["1"], times["0"], strict=True)]
-        ),
-    }
-    driver.report("stragglers", args.out, {"Steps until named": named, "Even job": {"value": rest}})
+    step = even["sleeps"]["a step, ms"] / 1e3
+    cost = driver.spread([(a - b) / step for a, b in zip(times["1"], times["0"], strict=True)])
+    tables = {"Steps until named": named, f"{steps:,} even steps": even}
+    driver.report("stragglers", args.out, tables | {"Cost": {"steps": {"the first survey": cost}}})
 
 
 if __name__ == "__main__":

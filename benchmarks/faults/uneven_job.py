@@ -1,7 +1,8 @@
-"""A job in which the last rank may be slowed by 30%: uneven_job.py CAUSE FROM_STEP STEPS [FEED].
+"""A job in which the last rank may be slowed by 30%: uneven_job.py CAUSE FROM STEPS FEED WORK.
 
 CAUSE is "step", "loader", "none" or "core", with which another program shares the rank's core.
 FEED is "shard", "shard_batches", "reads the loss" or "lockstep", where a collective comes first.
+WORK is "computes", or "sleeps" for a step whose time does not depend on the host's other tenants.
 """
 
 import subprocess
@@ -17,15 +18,23 @@ import optax
 import dpjax
 
 cause, first, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-feed = sys.argv[4] if sys.argv[4:] else "shard"
+feed, work = sys.argv[4:]
 world = dpjax.init()
 ROUNDS = 200
 mixer = np.float32(np.random.default_rng(0).normal(size=(256, 256)) / 16)
 
 
+def sleep(rounds: np.ndarray) -> np.ndarray:
+    time.sleep(0.025 * int(rounds[0]) / ROUNDS)
+    return mixer[:128]
+
+
 def loss_fn(w: jax.Array, rounds: jax.Array) -> jax.Array:
     """The rank's own data says how much there is to compute."""
-    features = jax.lax.fori_loop(0, rounds[0], lambda _, x: jnp.sin(x @ mixer), mixer[:128])
+    if work == "sleeps":
+        features = jax.pure_callback(sleep, jax.ShapeDtypeStruct((128, 256), np.float32), rounds)
+    else:
+        features = jax.lax.fori_loop(0, rounds[0], lambda _, x: jnp.sin(x @ mixer), mixer[:128])
     return jnp.mean((features @ w - 1) ** 2)[None]
 
 
@@ -37,8 +46,10 @@ def rows(number: int) -> np.ndarray:
     if number == first and is_slow("core", number):
         subprocess.Popen([sys.executable, "-c", "while True: pass"])  # The launcher ends it.
     if is_slow("loader", number):
-        # Unless the loop waits for each step, the loader runs beside it.
-        time.sleep(seconds * (0.3 if feed == "reads the loss" else 1.3))
+        # Unless the loop waits for each step, the loader runs beside it. A step with a
+        # callback always makes it wait.
+        waits = feed == "reads the loss" or work == "sleeps"
+        time.sleep(seconds * (0.3 if waits else 1.3))
     return np.array([ROUNDS * 13 // 10 if is_slow("step", number) else ROUNDS])
 
 

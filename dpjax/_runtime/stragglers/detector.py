@@ -81,6 +81,10 @@ class StragglerDetector:
         """The latest, for the verdict."""
         self._survey, self._pace = survey, Pace()
         self._surveyed_steps = self._surveyed_at = self._judged = 0
+        self._is_noisy = False
+        """Whether a long survey has been a false alarm. From then on, two must agree."""
+        self._suspects: set[int] = set()
+        """Those of the last survey, if it was long."""
 
     def watch(self, program: str, finished: int, now: float) -> None:
         """Takes the latest step's name, and how many steps have finished."""
@@ -108,10 +112,14 @@ class StragglerDetector:
         loaders, steps = slow_loaders(timings), slow_steps(timings, latest.is_long)
         # A slow loader lengthens the other ranks' steps too, but by less than it is late.
         slow = loaders if loaders.excess > steps.excess else steps
+        earlier, self._suspects = self._suspects, set(slow.ranks) if latest.is_long else set()
         if not slow.ranks:
+            self._is_noisy |= latest.is_long
             return None
-        if slow is steps and not latest.is_long:
-            self.request = Request(latest.number + 1, latest.program, is_long=True, follows_up=True)
+        is_confirmed = latest.is_long and (not self._is_noisy or earlier & self._suspects)
+        if slow is steps and not is_confirmed:
+            if not earlier:  # Or suspects that take turns would be surveyed for ever.
+                self.request = Request(latest.number + 1, latest.program, True, follows_up=True)
             return None
         self._pace = Pace()  # The slower pace is explained, and now the usual one.
         return slow.described(hosts)
