@@ -43,12 +43,18 @@ def idle_shares(seconds: float) -> list[float]:
 
 
 def hook_microseconds() -> float:
-    """What each step does for the watchdog and for preemption."""
-    result, start = jax.numpy.zeros(()), clock.perf_counter()
-    for _ in range(10_000):
-        preemption.point(None)
-        survey.before_step("probe")
-        activity.enter("probe")
-        activity.running(result)
-        survey.after_step(result)
-    return (clock.perf_counter() - start) * 100
+    """What each step does for the watchdog and for preemption, outside a survey."""
+    result = jax.numpy.zeros(())
+
+    def hooks(count: int) -> float:
+        start = clock.perf_counter()
+        for _ in range(count):
+            preemption.point(None)
+            survey.before_step("hooks")
+            activity.enter("hooks")
+            activity.running(result)
+            survey.after_step(result)
+        return (clock.perf_counter() - start) * 1e6 / count
+
+    hooks(100)  # The first survey.
+    return hooks(10_000)
