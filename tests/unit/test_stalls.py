@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dpjax._runtime import activity
 from dpjax._runtime.stalls import Doing, StallDetector, Status
 from dpjax._runtime.stragglers import survey
-from dpjax._runtime.stragglers.detector import Pace, slow_loaders, slow_steps
+from dpjax._runtime.stragglers.detector import Pace, StragglerDetector, slow_loaders, slow_steps
 from dpjax._runtime.stragglers.survey import Timings
 
 AHEAD, BEHIND = {"entered": {"step #a": 9}}, {"entered": {"step #a": 8}}
@@ -138,3 +138,16 @@ def test_a_survey_follows_a_lasting_slowdown_and_not_a_pause(period):
     assert surveys(([period] * 199 + [100 * period]) * 20) == []
     first, again, second, _ = surveys(([period] * 300 + [1.3 * period] * 300) * 2)
     assert 300 < first < 350 and first < again < 400 and 900 < second < 950
+
+
+def test_a_job_whose_pace_keeps_changing_gets_few_surveys():
+    surveyed = SimpleNamespace(steps=0, latest=survey.Request(1, "a"), is_running=False)
+    detector, now, long_ones = StragglerDetector(surveyed), 0.0, []
+    for finished, period in enumerate(([0.4] * 200 + [0.8] * 200) * 25):
+        now += period
+        detector.watch("a", finished, now)
+        if detector.request.number > surveyed.latest.number:
+            surveyed.latest = detector.request
+            long_ones.append(detector.request.is_long)
+    # With the first, which is short, eight are free. One more comes after 5,000 steps.
+    assert sum(long_ones) == 7 + 1
