@@ -43,6 +43,10 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return name_numbers("rank", ranks)
 
 
+def name_ranks_on_hosts(ranks: Sequence[int], host_of: Callable[[int], str]) -> str:
+    return f"{name_ranks(ranks)} on {', '.join(dict.fromkeys(map(host_of, ranks[:8])))}"
+
+
 def is_peer_lost(error: BaseException) -> bool:
     """Whether the error only follows from the failure of another process."""
     return bool(_PEER_LOST.search(str(error)))

@@ -119,7 +119,7 @@ def _torchrun(env: Environment) -> _Found | None:
     host = "127.0.0.1" if env.get("LOCAL_WORLD_SIZE") == str(size) else ""
     # MASTER_PORT itself belongs to torchrun's store.
     identity = f"torchrun {env['TORCHELASTIC_RUN_ID']} {env.get('MASTER_PORT')}"
-    return _Found(rank, size, host or env.get("MASTER_ADDR", ""), identity)
+    return _Found(rank, size, host, identity)
 
 
 def _open_mpi(env: Environment) -> _Found | None:

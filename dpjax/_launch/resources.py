@@ -40,8 +40,7 @@ def share_out(processes: int | None, devices: int | None, nodes: int = 1) -> lis
     if gpus := usable_ids(os.environ):
         return _gpu_shares(gpus, processes, devices)
     _refuse_too_many(processes or 1, devices or 1, nodes)
-    shares = _cpu_shares(processes or 1, devices, nodes)
-    return [dataclasses.replace(share, devices=devices or 1) for share in shares]
+    return _cpu_shares(processes or 1, devices, nodes)
 
 
 def _gpu_shares(gpus: list[int], processes: int | None, devices: int | None) -> list[Share]:
@@ -84,10 +83,11 @@ def _cpu_shares(processes: int, devices: int | None, nodes: int) -> list[Share]:
     if devices:
         environment["JAX_NUM_CPU_DEVICES"] = str(devices)
     if not hasattr(os, "sched_getaffinity"):
-        return [Share(environment)] * processes
+        return [Share(environment, devices=devices or 1)] * processes
     cores = sorted(os.sched_getaffinity(0))
     # Under SCHED_BATCH a thread that wakes, as Gloo's does for each message, does not preempt the
     # one that is running on the worker's core.
     batch = processes * nodes > 1 and os.sched_getscheduler(0) == os.SCHED_OTHER
     each = len(cores) // processes  # With fewer cores than workers, the kernel shares them out.
-    return [Share(environment, cores[r * each : (r + 1) * each], batch) for r in range(processes)]
+    own_cores = [cores[rank * each : (rank + 1) * each] for rank in range(processes)]
+    return [Share(environment, own, batch, devices or 1) for own in own_cores]

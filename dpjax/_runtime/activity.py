@@ -73,6 +73,11 @@ def latest_result() -> jax.Array | None:
     return None
 
 
+def has_pending_step() -> bool:
+    latest = latest_result()
+    return latest is not None and is_pending(latest)
+
+
 def advance() -> None:
     """Records that a long piece of work has got further."""
     global _progress
@@ -186,8 +191,7 @@ def _check(step: int, result: jax.Array) -> bool:
 
 def _on_callback_log(record: logging.LogRecord) -> bool:
     """JAX logs a callback's error at once, but raises it only when all local devices have ended."""
-    latest = latest_result()
-    is_in_step = _is_launching or (latest is not None and is_pending(latest))
+    is_in_step = _is_launching or has_pending_step()
     if is_in_step and record.exc_info and (error := record.exc_info[1]):
         _note_failure(_steps, error)
     return True

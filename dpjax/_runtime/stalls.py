@@ -19,7 +19,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dpjax._launch.faults import STALLED, Fault, name_ranks, raised
+from dpjax._launch.faults import STALLED, Fault, name_ranks, name_ranks_on_hosts, raised
 from dpjax._launch.job import startup_timeout, storage_timeout
 
 # Once a collective has lost a peer, a rank that is silent for this many seconds is that peer.
@@ -122,8 +122,7 @@ class StallDetector:
         return [rank for rank, status in self._statuses.items() if test(rank, status)]
 
     def _named(self, ranks: Sequence[int]) -> str:
-        hosts = dict.fromkeys(self._statuses[rank].host for rank in ranks[:8])
-        return f"{name_ranks(ranks)} on {', '.join(hosts)}"
+        return name_ranks_on_hosts(ranks, lambda rank: self._statuses[rank].host)
 
     def _stalled(self, ranks: Sequence[int], text: str) -> Fault | None:
         # A rank that is falling silent is left to `_silence`, which gives the better reason.

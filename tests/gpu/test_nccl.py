@@ -5,14 +5,21 @@ hosts, and connects them by sockets.
 """
 
 import re
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dpjax._launch.network import free_port
 from tests.gpu.test_gpu import ON_GPUS, pytestmark  # noqa: F401
 from tests.jobs import DPJAX, ROOT, finish, start, write
-from tests.multiprocess.test_faults import FAULTS_IN_A_STEP, HOST, OWN_COLLECTIVE, START, STEP
+from tests.multiprocess.test_faults import (
+    ENDLESS,
+    FAULTS_IN_A_STEP,
+    HOST,
+    OWN_COLLECTIVE,
+    START,
+    STEP,
+)
 
 SHARED = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -24,8 +31,7 @@ SHARED = {
 
 def on_hosts(count, *args, timeout=120):
     """The status, and the output of all nodes, with node 0's last."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    coordinator = f"127.0.0.1:{free_port('127.0.0.1')}"
     run = [*DPJAX, "run", "-n", 1, "--devices-per-process", 1, "--timeout", timeout]
     run += ["--nodes", count, "--coordinator", coordinator]
     nodes = [
@@ -68,11 +74,6 @@ def test_a_fault_in_a_step_is_shown_as_itself(fault):
 
 
 PRODUCT = "jax.jit(lambda x: x @ x)(np.ones((512, 512), jax.numpy.bfloat16))"
-ENDLESS = """
-endless = lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, jax.numpy.abs, x)
-init, step = dpjax.make_train_step(lambda w, x: w * endless(x), optax.sgd(1.0), global_batch=False)
-print(step(init(0.0), np.full(1, world.rank))[0].params)
-"""
 COMPILES_ALONE = """
 wide = dpjax.shard(np.ones((512, 512), jax.numpy.bfloat16))
 if world.rank: jax.jit(lambda x: x.T @ x).lower(wide.data).compile()

@@ -214,13 +214,15 @@ def test_a_collective_in_the_users_own_jit_that_one_rank_skips(tmp_path, rows):
     assert "in dawdle" in last_lines(output), output
 
 
-def test_a_step_that_all_have_entered_and_none_finishes(tmp_path):
-    source = """
+ENDLESS = """
 endless = lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, jax.numpy.abs, x)
 init, step = dpjax.make_train_step(lambda w, x: w * endless(x), optax.sgd(1.0), global_batch=False)
 print(step(init(0.0), np.full(1, world.rank))[0].params)
 """
-    status, output = run("-n", 2, "--timeout", 4, write(tmp_path, START + source))
+
+
+def test_a_step_that_all_have_entered_and_none_finishes(tmp_path):
+    status, output = run("-n", 2, "--timeout", 4, write(tmp_path, START + ENDLESS))
     assert status == 124 and "none has finished it for 4 s" in output.splitlines()[-1], output
 
 

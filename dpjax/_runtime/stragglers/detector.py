@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dpjax._launch.faults import name_ranks
+from dpjax._launch.faults import name_ranks_on_hosts
 from dpjax._runtime.stalls import Status
 from dpjax._runtime.stragglers.survey import Request, Survey, Timings
 
@@ -39,7 +39,7 @@ class Slow(NamedTuple):
 
     def described(self, hosts: Mapping[int, str]) -> str:
         ranks = sorted(self.ranks, key=self.ranks.__getitem__, reverse=True)
-        who = f"{name_ranks(ranks)} on {', '.join(dict.fromkeys(hosts[r] for r in ranks[:8]))}"
+        who = name_ranks_on_hosts(ranks, hosts.__getitem__)
         keeps = (
             f"{who} keep the others waiting: their"
             if ranks[1:]

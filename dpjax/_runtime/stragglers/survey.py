@@ -157,12 +157,11 @@ class Survey:
         return 1 if request.is_long else _STEPS_PER_SHORT_ROUND // self._turns
 
     def _time_loader(self, samples: _Samples) -> None:
-        latest = activity.latest_result()
         if samples.steps % _LOADER_CYCLE == 0:
-            _wait_for(latest)
+            _wait_for(activity.latest_result())
             self._times = samples.whole
         elif samples.steps % _LOADER_CYCLE == 2:
-            samples.starved.append(latest is None or not activity.is_pending(latest))
+            samples.starved.append(not activity.has_pending_step())
 
     def _time_step(self, samples: _Samples) -> None:
         # By the count that all ranks share, since they may hear of a survey at different steps.
