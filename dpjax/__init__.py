@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dpjax._loss.types import Context, Output
     from dpjax._progress import progress
     from dpjax._reducers.powersgd import PowerSGD
+    from dpjax._rows.rules.rowwise import rowwise
     from dpjax._runtime.world import World, init
     from dpjax._step.train_step import make_train_step
     from dpjax._step.value_and_grad import value_and_grad
@@ -46,6 +47,7 @@ _HOMES = {
     "make_train_step": "_step.train_step",
     "predict": "_execute.evaluate",
     "progress": "_progress",
+    "rowwise": "_rows.rules.rowwise",
     "shard": "_data.shard",
     "shard_batches": "_data.shard_batches",
     "sparse_all_reduce": "_collectives.sparse_rows",
@@ -75,6 +77,7 @@ __all__ = [
     "make_train_step",
     "predict",
     "progress",
+    "rowwise",
     "shard",
     "shard_batches",
     "sparse_all_reduce",

@@ -1,4 +1,4 @@
-"""Flax NNX models in a step, and cross-device layers for them."""
+"""Flax NNX models in a step."""
 
 import dataclasses
 import difflib
@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from dpjax import _batch_norm
 from dpjax._core.dtypes import is_inexact, is_key
 from dpjax._core.filters import FROZEN, slash_names
 from dpjax._core.placement import stored_shards
 from dpjax._core.state import TrainState
+from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, by_path, listing
+from dpjax._data.batch import aligned_mask
 from dpjax._execute.replicate import refuse_donated
-from dpjax._loss.types import Context, Output, call
+from dpjax._loss.types import Context, Output, as_output, call
 
 __all__ = ["BatchNorm", "split", "update"]
 
@@ -71,7 +72,7 @@ def split(
         rest = [ctx.model_state] if carried else []
         model = nnx.merge(graph, params, _reseeded(streams, model_key), *rest, copy=True)
         result = call(fn, model, batch, dataclasses.replace(ctx, key=own_key))
-        out = result if isinstance(result, Output) else Output(result)
+        out = as_output(result)
         if out.model_state is not None:
             raise ValueError("Output.model_state is set. Keep state in the model's own variables.")
         if not carried:
@@ -141,15 +142,18 @@ def _copy(x: Any) -> jax.Array:
 
 
 class BatchNorm(nnx.BatchNorm):
-    """Flax's `BatchNorm`, with statistics over the real rows of all devices.
+    """Flax's `BatchNorm`, whose `mask` may also be one of the input's leading axes alone.
 
-    It has Flax's arguments and variables. Call it with `mask=ctx.mask`. Outside a step it is
-    ordinary BatchNorm.
+    In a step its statistics are over the real rows of all devices, as those of Flax's own are.
 
     Example:
         >>> dpjax.nnx.BatchNorm(3, rngs=nnx.Rngs(0))(jnp.ones((4, 3))).shape
         (4, 3)
     """
+
+    def __init__(self, *args: Any, axis_name: Any = None, **kwargs: Any) -> None:
+        # Over the data axis, Flax would average the devices' means, whatever their rows.
+        super().__init__(*args, axis_name=None if axis_name == AXIS else axis_name, **kwargs)
 
     def __call__(
         self,
@@ -158,12 +162,4 @@ class BatchNorm(nnx.BatchNorm):
         *,
         mask: jax.Array | None = None,
     ) -> jax.Array:
-        frozen = self.use_running_average if use_running_average is None else use_running_average
-        if frozen or frozen is None:  # For None, Flax explains how to choose.
-            return super().__call__(x, use_running_average)
-        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
-        values = (x, self.mean[...], scale, bias)
-        x, _, scale, bias = self.promote_dtype(values, dtype=self.dtype)
-        batch = _batch_norm.normalise(self, x, _batch_norm.aligned_mask(mask, x))
-        self.mean[...], self.var[...] = batch.running(self.mean[...], self.var[...], self.momentum)
-        return batch.affine(scale, bias).astype(x.dtype)
+        return super().__call__(x, use_running_average, mask=aligned_mask(mask, x))

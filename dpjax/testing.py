@@ -1,6 +1,5 @@
 """Checking a step's exactness: that many devices give what one device gives."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -26,30 +25,31 @@ from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.primitives import is_collective
 from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
-from dpjax._loss.types import Context, Output, call
+from dpjax._loss.types import Context, as_output, call
+from dpjax._rows.rules.rowwise import declared_operands
+from dpjax._runtime.compat import without_sharding_constraints
 from dpjax._runtime.mesh import data_mesh, replicated, using
 from dpjax._step.plan import Options, Update, plan_step
 from dpjax._step.train_step import make_train_step
 
 __all__ = ["assert_matches_single_device"]
 
-_COUPLED = (
-    "Likely cause: rows see other rows, as in BatchNorm or in-batch negatives, and each device or "
-    "micro-batch sees only its own. Pass global_batch=True. With global_batch=False, a scalar loss "
-    "must also be the mean over the rows, not their sum or a mean over tokens."
+_ROWWISE = (
+    "Likely cause: a function under dpjax.rowwise in which a row's result depends on other rows, "
+    "or on their number. Remove the declaration, or narrow it to the code for which it holds."
+)
+_PER_PART = (
+    "Likely cause: global_batch=False. Each device and micro-batch then sees only its own rows, as "
+    "in unsynchronised BatchNorm, draws its own random numbers, and counts every scalar as the "
+    "mean over its rows. Leave it out for the one-device result."
 )
 _COLLECTIVE = (
     "Likely cause: a psum or another collective inside the loss. dpjax reduces over devices "
-    "itself, so return this device's per-row losses. If the collective is meant, as in BatchNorm, "
-    "it needs ctx.mask and accumulate=1, and nothing else may couple the rows."
+    "itself, so return this device's per-row losses. If the collective is meant, it needs ctx.mask."
 )
-_STATE = (
-    "Likely cause: unsynchronised BatchNorm, or other statistics of one device's or micro-batch's "
-    "rows. Pass global_batch=True."
-)
-_METRIC = (
-    "Likely cause: in a metric, rows see other rows, as in a variance. Pass global_batch=True. "
-    "With global_batch=False, a scalar metric that is not a mean is wrong too."
+_UNKNOWN = (
+    "Likely cause: rounding, if the difference is small: pass a larger rtol. Or a kernel whose "
+    "result depends on how it is called. Anything else is a fault in dpjax."
 )
 _OPTIMIZER = (
     "The gradient is right. Likely cause: a collective inside the optimizer, which already sees "
@@ -73,9 +73,8 @@ def assert_matches_single_device(
     """Compares one step with plain JAX on one device and the whole batch. Every process calls it.
 
     It compares the loss, the gradient, the model state and the new parameters, and checks that all
-    replicas are equal before and after. It needs two devices or more. The loss may draw from
-    `ctx.row_keys`, but not from `ctx.key`. Products are taken at the highest precision, unless the
-    loss asks for another.
+    replicas are equal before and after. It needs two devices or more. Products are taken at the
+    highest precision, unless the loss asks for another.
 
     Args:
         loss_fn: As for `make_train_step`.
@@ -119,9 +118,8 @@ def assert_matches_single_device(
 
     rows = _all_rows(batch)
     places = jnp.arange(len(jax.tree.leaves(rows)[0]))
-    keys = row_keys(jax.random.fold_in(seed, 0), places)
-    extra = jax.device_get(extra)
-    ctx = Context(jax.random.key(0), model_state, places >= 0, keys, jnp.int32(0), extra)
+    key, extra = jax.random.fold_in(seed, 0), jax.device_get(extra)
+    ctx = Context(key, model_state, places >= 0, row_keys(key, places), jnp.int32(0), extra)
     others = "mesh", "skip_nonfinite", "donate", "norms", "trainable"
     options = Options(mesh, **{name: x for name, x in step_options.items() if name not in others})
     plan = plan_step(options.training(step_options.get("trainable"), loss_fn).checked(), params)
@@ -134,27 +132,17 @@ def assert_matches_single_device(
     program = jax.make_jaxpr(reference)(params, rows, ctx)
     rtol = _tolerance(program) if rtol is None else rtol
     expected = reference(params, rows, ctx)
-    other = reference(params, rows, dataclasses.replace(ctx, key=jax.random.key(1)))
     wanted = by_path(expected["grads"])
     # These leaves are not optimised, but replaced by their gradients.
     replacements = {path: wanted[path] for path in plan.updated_by(Update.OVERWRITE)}
     expected["grads"] = from_paths(params, wanted | {p: 0 * x for p, x in replacements.items()})
-    if _mismatches(other["loss"], expected["loss"], "loss", rtol / 10):
-        raise AssertionError(
-            "the loss depends on ctx.key, whose streams differ by device, so one device cannot "
-            "repeat it. Switch off dropout and other noise for this check, or draw them from "
-            "ctx.row_keys."
-        )
     actual = _local(mesh, {"loss": metrics["loss"], "grads": state.opt_state[0], **after})
     compared = "loss", "grads", "model_state"
     found = {name: _mismatches(actual[name], expected[name], name, rtol) for name in compared}
-    if lines := [line for own in found.values() for line in own]:
-        collective = any(map(is_collective, equations(program)))
-        _fail(lines, _COLLECTIVE if collective else _STATE if found["model_state"] else _COUPLED)
-
     ours = {name: metrics[name] for name in expected["metrics"]}
-    if lines := _mismatches(ours, expected["metrics"], "metrics", rtol):
-        _fail(lines, _METRIC)
+    found["metrics"] = _mismatches(ours, expected["metrics"], "metrics", rtol)
+    if lines := [line for own in found.values() for line in own]:
+        _fail(lines, _likely_cause(program, plan.global_batch))
 
     def apply(params: PyTree, grads: PyTree, loss: jax.Array) -> PyTree:
         def value_fn(params: PyTree) -> jax.Array:
@@ -172,6 +160,15 @@ def assert_matches_single_device(
         actual["params"], from_paths(whole, by_path(whole) | moved), "params", rtol
     ):
         _fail(lines, _OPTIMIZER)
+
+
+def _likely_cause(program: Any, global_batch: bool) -> str:
+    if any(map(is_collective, equations(program))):
+        return _COLLECTIVE
+    if not global_batch:
+        return _PER_PART
+    is_declared = any(declared_operands(eqn) is not None for eqn in equations(program))
+    return _ROWWISE if is_declared else _UNKNOWN
 
 
 def _local(mesh: Mesh, tree: PyTree) -> PyTree:
@@ -213,7 +210,7 @@ def _objective(
     params: PyTree, loss_fn: Callable[..., Any], rows: PyTree, ctx: Context
 ) -> tuple[jax.Array, PyTree]:
     out = call(loss_fn, params, rows, jax.tree.map(lambda x: x, ctx))
-    out = out if isinstance(out, Output) else Output(out)
+    out = as_output(out)
     weight = jnp.ones(out.loss.shape) if out.weight is None else jnp.asarray(out.weight, float)
     total = (jnp.where(weight != 0, out.loss, 0) * weight).sum()
     # Per-row metrics are averaged by dpjax, so only scalars can be wrong.
@@ -226,6 +223,7 @@ def _objective(
 def _alone(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     """`fn` on one device, where collectives over the data axis change nothing."""
     one = Mesh(mesh.local_devices[:1], (AXIS,))
+    fn = without_sharding_constraints(AXIS)(fn)
     return jax.jit(jax.shard_map(fn, mesh=one, in_specs=P(), out_specs=P(), check_vma=False))
 
 

@@ -23,7 +23,7 @@ from dpjax._checkpoints.format import Keys, Manifest, name_of
 from dpjax._collectives.shards import flat_padded, in_shape, is_shard
 from dpjax._core.agreement import checksum
 from dpjax._core.checks import check_count, check_flag
-from dpjax._core.dtypes import is_floating, is_key
+from dpjax._core.dtypes import is_floating, is_key, loses_precision
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, by_path, differences, from_paths, listing, map_named
 from dpjax._execute.replicate import as_array, mesh_of
@@ -35,6 +35,7 @@ from dpjax._step.layout import latest_layout
 
 Step = int | Literal["best"] | None
 Shape = jax.ShapeDtypeStruct
+_MAY_WIDEN = ("opt_state", "model_state")
 
 
 def checked_step(step: Any) -> Any:
@@ -146,6 +147,7 @@ def load_state(
 ) -> TrainState:
     """`like` holds shapes. `reducers` is their state, for a checkpoint that has none."""
     mesh, saved = mesh_of(like), contents.without_retired(like.params, manifest)
+    wide, like = like, _as_narrow_as_saved(like, saved)
     if is_fresh := not (contents.saved_types(manifest, "compression") or is_abstract(reducers)):
         like = dataclasses.replace(like, compression=None)
     on_disk = contents.keys_on_disk(like, manifest["format"])
@@ -182,7 +184,35 @@ def load_state(
     wanted = {keys: to_read(keys, x) for keys, x in leaves.items() if math.prod(x.shape)}
     arrays = _read(directory, step, manifest, wanted)
     state = jax.tree.structure(like).unflatten(to_use(*item) for item in leaves.items())
+    state = dataclasses.replace(
+        state, **{name: _widened(vars(state)[name], vars(wide)[name]) for name in _MAY_WIDEN}
+    )
     return dataclasses.replace(state, compression=reducers) if is_fresh else state
+
+
+def _as_narrow_as_saved(like: TrainState, saved: Mapping[str, str]) -> TrainState:
+    """Moments and statistics that were saved in half precision may now be kept in float32."""
+
+    def one(keys: Keys, x: Any) -> Any:
+        array = contents.array_of(x)
+        dtype = _saved_dtype(saved.get(name_of(keys)), Shape(x.shape, array.dtype))
+        if (
+            keys[0] not in _MAY_WIDEN
+            or dtype is None
+            or not loses_precision(array, Shape((), dtype))
+        ):
+            return x
+        return jax.tree.map(lambda own: own.update(dtype=dtype), x)
+
+    return jax.tree.structure(like, is_shard).unflatten(
+        one(*x) for x in contents.flatten(like).items()
+    )
+
+
+def _widened(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x, own: x if x.dtype == own.dtype else x.astype(own.dtype), tree, like
+    )
 
 
 @functools.cache

@@ -25,8 +25,8 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def check_global_batch(value: Any) -> bool | None:
-    return None if value is None else check_flag("global_batch", value)
+def check_global_batch(value: Any) -> bool:
+    return value is None or check_flag("global_batch", value)
 
 
 def narrow(name: str, x: np.ndarray) -> np.ndarray:

@@ -37,6 +37,12 @@ def accumulation_bytes(x: Any) -> int:
     return math.prod(x.shape) * accumulation_dtype(x.dtype).itemsize
 
 
+def loses_precision(new: Any, old: Any) -> bool:
+    """Whether `old` is a float of under 32 bits, and `new` a wider one that it would round."""
+    floats = is_floating(new) and is_floating(old) and not getattr(new, "weak_type", False)
+    return floats and old.dtype.itemsize < min(4, new.dtype.itemsize)
+
+
 def strongly_typed(x: Any) -> Any:
     """A weakly typed array, as from a Python number, would compile a program of its own."""
     return x.astype(x.dtype) if isinstance(x, jax.Array) and jax.typeof(x).weak_type else x

@@ -1,5 +1,6 @@
 """Calling any Optax transformation, and naming those that a step cannot run."""
 
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from dpjax._core.dtypes import is_floating, loses_precision
 from dpjax._core.trees import Path, PyTree, by_path
 
 # By a part of their state, since a transformation is only a pair of closures.
@@ -68,6 +70,41 @@ def updates_of(
                 if states_of(opt_state, kind):
                     raise ValueError(message) from error
             raise
+
+
+def with_lasting_dtypes(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`optimizer`, whose first state has the dtypes that it would have after some updates.
+
+    Optax makes moments in the parameters' dtype, and promotes them when it adds wider gradients, as
+    after a cast to float32. A step keeps its state's dtypes, so they must be wide from the start.
+    """
+
+    def widened(old: Any, new: Any) -> Any:
+        return old.astype(new.dtype) if loses_precision(new, jnp.asarray(old)) else old
+
+    def init(params: PyTree) -> PyTree:
+        def after_one(state: PyTree) -> PyTree:
+            return updates_of(optimizer, params, state, params, jnp.zeros(()), _no_loss)[1]
+
+        state = optimizer.init(params)
+        while any(_is_narrow(jax.typeof(x)) for x in jax.tree.leaves(state)):
+            before, state = state, jax.tree.map(widened, state, jax.eval_shape(after_one, state))
+            if all(map(operator.is_, *map(jax.tree.leaves, (before, state)))):
+                break
+        return state
+
+    return optax.GradientTransformationExtraArgs(
+        init, optax.with_extra_args_support(optimizer).update
+    )
+
+
+def _is_narrow(x: Any) -> bool:
+    return is_floating(x) and x.dtype.itemsize < 4
+
+
+def _no_loss(params: PyTree) -> jax.Array:
+    """Stands for the loss where only a line search's dtypes are read."""
+    return jnp.zeros(())
 
 
 def unread_gradients(

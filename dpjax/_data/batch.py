@@ -1,7 +1,7 @@
 """Rows on devices, with the mask that tells real ones from padding."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
+from dpjax._core.dtypes import is_key
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
 from dpjax._data.rows import repeat_to
@@ -102,6 +103,8 @@ def fill_padding(batch: Batch) -> Batch:
     """
     if batch._filled:
         return batch
+    if any(map(is_key, jax.tree.leaves(batch.data))):
+        return _with_key_data(fill_padding, batch)
     mine = jax.tree.map(lambda x: x[jnp.argmax(batch.mask)], batch.data)
     has_rows = gather_by_sum(batch.mask.any(), AXIS) > 0
     lender = lax.axis_index(AXIS) == jnp.argmax(has_rows)
@@ -114,6 +117,24 @@ def fill_padding(batch: Batch) -> Batch:
     return Batch(data, batch.mask)
 
 
+def _with_key_data(fn: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    """`fn` of a batch whose random keys are integers meanwhile, since keys cannot be summed."""
+
+    def wrapped(x: jax.Array, like: jax.Array) -> jax.Array:
+        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
+
+    data = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, batch.data)
+    return Batch(jax.tree.map(wrapped, fn(Batch(data, batch.mask)).data, batch.data), batch.mask)
+
+
 def on_rows(mask: Any, x: Any) -> Any:
     """`mask` with axes added at its end, so that it broadcasts against `x`."""
     return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+
+
+def aligned_mask(mask: Any, x: Any) -> jax.Array | None:
+    """A mask of the leading axes, such as `ctx.mask`, made to broadcast as Flax's masks do."""
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask, bool)
+    return on_rows(mask, x) if mask.shape == x.shape[: mask.ndim] else mask

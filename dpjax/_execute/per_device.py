@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._core.topology import AXIS, HYBRID_AXES
 from dpjax._core.trees import PyTree
+from dpjax._runtime.compat import without_sharding_constraints
 
 
 def per_device(
@@ -26,6 +27,19 @@ def per_device(
     # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
     mapped = jax.shard_map(fn, mesh=mesh, in_specs=given, out_specs=results, check_vma=False)
     return lambda *args: _relabelled(mapped(*_relabelled(args, in_specs, True)), out_specs, False)
+
+
+def while_mapped(mesh: Mesh, fn: Callable[..., Any], *args: Any) -> Any:
+    """What Python code gives while JAX is tracing under `shard_map`. Nothing runs on a device."""
+    results = []
+
+    @without_sharding_constraints(AXIS)
+    def body() -> None:
+        results.append(fn(*args))
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        jax.eval_shape(per_device(body, mesh, (), None))
+    return results[0]
 
 
 def _over(sharding: NamedSharding, axes: Any) -> P:

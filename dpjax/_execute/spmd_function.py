@@ -4,7 +4,9 @@ SPMD means single program, multiple data: under `shard_map`, every device runs t
 its own rows. XLA hangs or mixes up collectives if processes compile different programs, so before a
 program first runs, all compare their options, shapes and a checksum of its text.
 
-A *variant* is the program for one set of shapes. Its *report* is what tracing it found out.
+A *variant* is the program for one set of shapes, and for the numbers of real rows that it is right
+for. Its *report* is what tracing it found out. If the function cannot be split, the variant is the
+same function on global arrays, under plain `jit`.
 """
 
 import dataclasses
@@ -12,30 +14,32 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from dpjax import host
 from dpjax._core.agreement import checksum
+from dpjax._core.errors import CannotSplit
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, describe, map_named
-from dpjax._data.batch import Batch, fill_padding
+from dpjax._data.batch import Batch, fill_padding, local_blocks
 from dpjax._data.positions import RowCounts
 from dpjax._data.rows import count_rows
 from dpjax._data.shard import to_batch
 from dpjax._execute import in_flight
-from dpjax._execute.per_device import per_device
+from dpjax._execute.per_device import per_device, while_mapped
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants
-from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, mask_on_host, refuse_padding
+from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, refuse_padding
 from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
-from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.compat import is_tracing, without_sharding_constraints
 from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
 from dpjax._runtime.stragglers.survey import survey
 
@@ -54,23 +58,32 @@ class Report:
 
     hazards: tuple[PaddingHazard, ...] = ()
     warnings: tuple[str, ...] = ()
-    coupled: bool = False
-    """Whether rows see other rows."""
-    needs_count: bool = False
-    """Whether the program holds for one number of real rows only."""
+    holds_for: Callable[[int], bool] | None = None
+    """Whether the program is right for another number of real rows. None if it is for no other."""
     summary: Any = None
     """For whoever built the function, such as what `explain` prints."""
     carried: int | None = None
     """The number of rows for which it reads `PerRow` values from the model state."""
     lists_rows: bool = False
     """Whether its results hold `PaddedRows`."""
+    reads_key: bool = False
+    """Whether the function draws from `ctx.key`, where that was asked."""
+    is_split: bool = True
+    """Whether it runs under `shard_map`, and not under plain `jit`."""
 
 
-Body = Callable[[PyTree, Batch, PyTree, int | None, PyTree], tuple[PyTree, Report]]
-"""(state, batch, extra, count, the state's global shapes).
+class Call(NamedTuple):
+    """The arguments of a body: one device's parts of them, or under plain `jit` all."""
 
-The count of real rows is None unless the report asks for it.
-"""
+    state: PyTree
+    batch: Batch
+    extra: PyTree
+    real_rows: int | None
+    """Of the global batch, or None if that is not known while tracing."""
+    shapes: PyTree
+    """The global shapes of `state`."""
+
+
 Specs = tuple[PyTree, PyTree]
 """How the state and the results are split, as prefixes of them."""
 
@@ -86,7 +99,7 @@ class _Variant:
         self, function: "SpmdFunction", specs: Specs, state: Any, count: int | None
     ) -> None:
         mesh, (given, results) = function.mesh, specs
-        self.state, self.report, self.name = state, Report(), ""
+        self.state, self.count, self.report, self.name = state, count, Report(), ""
         self.shardings = shardings_of(mesh, given)
 
         def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
@@ -95,11 +108,21 @@ class _Variant:
             count_rows(batch, "batch")
             whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
 
+            @without_sharding_constraints(AXIS)
             def body(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
-                return function.body(state, fill_padding(batch), extra, count, whole)
+                return function.body(Call(state, fill_padding(batch), extra, count, whole))
 
-            mapped = per_device(body, mesh, (given, P(AXIS), P()), (results, P()))
-            out, self.report = mapped(state, batch, extra)
+            why = None
+            try:
+                mapped = per_device(body, mesh, (given, P(AXIS), P()), (results, P()))
+                out, self.report = mapped(state, batch, extra)
+            except CannotSplit as error:
+                why = error
+            if why:  # Outside the handler, so that an error of the user's is shown by itself.
+                with using(mesh):
+                    out, self.report = function.fallback(
+                        Call(state, batch, extra, count, whole), why
+                    )
             function.warn_once(self.report)
             return out
 
@@ -127,11 +150,12 @@ class _Variant:
 
 
 class SpmdFunction:
-    """A `Body` on every device, with `batch` split by rows."""
+    """`body` on every device, with the batch split by rows, or else `fallback` on all of it."""
 
     def __init__(
         self,
-        body: Body,
+        body: Callable[[Call], tuple[PyTree, Report]],
+        fallback: Callable[[Call, CannotSplit], tuple[PyTree, Report]],
         mesh: Mesh,
         *,
         options: Mapping[str, Any],
@@ -140,43 +164,60 @@ class SpmdFunction:
         xla_options: dict[str, Any] | None = None,
     ) -> None:
         """`options` must be the same on all processes. `loss` picks a small result to watch."""
-        self.mesh, self.body, self.options, self._loss = mesh, body, options, loss
+        self.body, self.fallback = body, fallback
+        self.mesh, self.options, self._loss = mesh, options, loss
         default = compiler_options(mesh.devices.flat[0].platform)
         self.compiler_options = default if xla_options is None else xla_options
         self._specs = specs
-        self._variants: dict[Any, _Variant] = {}
+        self._variants: dict[Any, dict[int | None, _Variant]] = {}
+        """By the arguments' shapes, and by the number of real rows."""
         self._latest: dict[Any, _Variant] = {}
         self._warned: set[str] = set()
         self._rows = by_rows(mesh)
         self._is_limited = in_flight.needs_limit(mesh)
         self.sizes: RowCounts | None = {}
 
-    def __call__(self, state: PyTree, batch: PyTree, extra: PyTree = None) -> tuple[PyTree, Report]:
+    def __call__(
+        self, state: PyTree, batch: PyTree, extra: PyTree = None, count: int | None = None
+    ) -> tuple[PyTree, Report]:
+        """With `count`, it runs the program for that many real rows, whatever the batch has."""
         # Keep this short: it runs with cold CPU caches, and shows in a step of a few ms.
         if is_tracing():
             args = _arguments(state, self.place(batch), extra)
             with using(self.mesh):
-                variant = self._traced(args)
+                variant = self._variant(args, self._real_rows(args[1]))
                 results = variant.jit(args)(*args)
                 self._refuse_padding(variant.report, args[1])
             return self._finished(results, variant.report, args[1])
         if type(batch) is not Batch or getattr(batch.mask, "sharding", None) is not self._rows:
             batch = self.place(batch)
-        args = _arguments(state, batch, extra)
-        shapes = signature(args[1:])
+        args, count = _arguments(state, batch, extra), count or self._real_rows(batch)
+        key = signature(args[1:]), count
         # Reading a state's shapes takes too long for every step, so the last ones are assumed.
-        if latest := self._latest.get(shapes):
+        if latest := self._latest.get(key):
             try:
                 return self._run(latest, args)
             except Exception:
                 if signature(state) == latest.state:
                     raise
-        variant = self._agreed(args)
-        if variant.report.needs_count:
-            self._latest.pop(shapes, None)
-        else:
-            self._latest[shapes] = variant
+        variant = self._latest[key] = self._agreed(args, count)
         return self._run(variant, args)
+
+    def report(self, state: PyTree, batch: Batch, extra: PyTree) -> Report:
+        """That of the program which a call would run. Every process asks for it."""
+        return self._agreed(_arguments(state, batch, extra), self._real_rows(batch)).report
+
+    def _real_rows(self, batch: Batch) -> int | None:
+        """The number that the program must be right for. A batch without any counts as full."""
+        rows = batch.mask.shape[0]
+        if not self.options["global_batch"]:
+            return rows
+        if batch._real is not None:
+            return sum(batch._real) or rows
+        if is_tracing():
+            return None
+        own = sum(int(mask.sum()) for mask in local_blocks(batch.mask).values())
+        return sum(host.all_gather_object(own) if self.mesh.is_multi_process else [own]) or rows
 
     def _run(self, variant: _Variant, args: tuple[Any, ...]) -> tuple[PyTree, Report]:
         if variant.report.hazards or variant.report.carried:
@@ -213,31 +254,37 @@ class SpmdFunction:
     def trace(
         self, state: PyTree, batch: PyTree, extra: PyTree = None
     ) -> tuple[jax.stages.Traced, Report]:
-        args = _arguments(state, self.place(batch), extra)
+        """One process may call it alone, so a count that only others know is taken as full."""
+        batch = self.place(batch)
+        args = _arguments(state, batch, extra)
+        is_readable = batch._real is not None or getattr(batch.mask, "is_fully_addressable", False)
+        count = self._real_rows(batch) if is_readable or is_tracing() else batch.mask.shape[0]
         # In the context of the call, so that one trace serves both.
         with self._own_mesh():
-            variant = self._traced(args)
+            variant = self._variant(args, count)
             return variant.jit(args).trace(*args), variant.report
 
     def _variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
+        """One that is right for these shapes and this number of real rows, new if need be."""
         state = signature(args[0])
-        key = state, signature(args[1:]), count
-        if key not in self._variants:
+        known = self._variants.setdefault((state, signature(args[1:])), {})
+        if count in known:
+            return known[count]
+        others = (x for x in dict.fromkeys(known.values()) if count and x.count)
+        variant = next((x for x in others if self.holds_for(x.report, count)), None)
+        if variant is None:
             variant = _Variant(self, self._specs(args[0]), state, count)
-            options = for_program(self.compiler_options, variant.jit(args).trace(*args).jaxpr)
+            jaxpr = variant.jit(args).trace(*args).jaxpr
+            # The options keep buckets apart, and plain `jit` needs XLA to combine its collectives.
+            options = for_program(self.compiler_options, jaxpr) if variant.report.is_split else {}
             if options != self.compiler_options:
                 variant.compile_with(options)
-            self._variants[key] = variant
-        return self._variants[key]
+        known[count] = variant
+        return variant
 
-    def _traced(self, args: tuple[Any, ...]) -> _Variant:
-        """The variant for these shapes and, if it depends on that, this number of real rows."""
-        variant, batch = self._variant(args, None), args[1]
-        abstract = is_tracing() or isinstance(batch.mask, jax.ShapeDtypeStruct)
-        if not variant.report.needs_count or (abstract and batch._real is None):
-            return variant
-        mask = mask_on_host(batch, self.mesh)
-        return variant if mask.all() else self._variant(args, int(mask.sum()))
+    def holds_for(self, report: Report, count: Any) -> bool:
+        """Whether a program is right for `count` real rows. That takes a trace, and no compile."""
+        return report.holds_for is not None and while_mapped(self.mesh, report.holds_for, count)
 
     def _own_mesh(self) -> AbstractContextManager[Any]:
         return _NOTHING if jax.sharding.get_abstract_mesh().empty else using(self.mesh)
@@ -247,7 +294,7 @@ class SpmdFunction:
             if text not in self._warned:
                 warnings.warn(text, stacklevel=2)
                 self._warned.add(text)
-        if report.hazards or report.coupled:
+        if report.hazards:
             self.sizes = None  # A short batch may divide evenly, and then must not be padded.
 
     def _refuse_padding(self, report: Report, batch: Batch) -> None:
@@ -255,19 +302,22 @@ class SpmdFunction:
             refuse_padding(report.hazards, batch, self.mesh, self.options.get("accumulate", 1))
         if report.carried:
             refuse_other_rows(report.carried, batch, self.mesh)
-        if report.needs_count and batch._real is None and is_tracing():
+        if (report.holds_for is None or report.lists_rows) and batch._real is None and is_tracing():
             refuse_padding([UNKNOWN_COUNT], batch, self.mesh, 1)
 
-    def _agreed(self, args: tuple[Any, ...]) -> _Variant:
+    def _agreed(self, args: tuple[Any, ...], count: int | None) -> _Variant:
         """The variant to run, once all processes are known to have the same program."""
-        with self._own_mesh():
-            known = (signature(args[0]), signature(args[1:]), None) in self._variants
-            if known and (variant := self._traced(args)).name:
+        shapes = signature(args[0]), signature(args[1:])
+        # Each process may have traced other variants by itself, but all have agreed on the same.
+        for variant in dict.fromkeys(self._variants.get(shapes, {}).values()):
+            if variant.name and (variant.count == count or self.holds_for(variant.report, count)):
                 return variant
         terms = {"call": "step"} | {name: repr(value) for name, value in self.options.items()}
 
         def prepare() -> dict[str, str]:
-            traced, report = self.trace(*args)
+            with self._own_mesh():
+                variant = self._variant(args, count)
+                traced, report = variant.jit(args).trace(*args), variant.report
             if self.mesh.is_multi_process:
                 terms.update(describe(traced.args_info[0][0], "state"))
                 terms.update(describe(args[1], "batch") | describe(args[2:], "extra"))
@@ -277,8 +327,7 @@ class SpmdFunction:
             return terms
 
         agree(prepare, _SAME_PROGRAM)
-        with self._own_mesh():
-            variant = self._traced(args)
+        variant = self._variants[shapes][count]
         variant.name = f"step #{terms.get('program')}"
         return variant
 

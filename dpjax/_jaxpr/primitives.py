@@ -10,6 +10,7 @@ They hold the objects' names, because JAX exports no object for a few, which `co
 
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives as extended
@@ -49,10 +50,11 @@ IDENTITIES = _names("device_put name optimization_barrier sharding_constraint st
 REARRANGING = _names("broadcast_in_dim reshape rev slice split squeeze tile transpose unstack")
 """They move or repeat the entries of one operand, and compute nothing."""
 
-RANDOM = _names(
-    "random_bits random_fold_in random_gamma random_seed random_split threefry2x32", "random"
-)
+RANDOM = _names("random_bits random_fold_in random_seed random_split threefry2x32", "random")
 """Elementwise, but for axes that they add or remove at the end."""
+
+SAMPLING = _names("random_gamma", "sampling")
+"""Each key makes all the samples along the axes that the keys lack."""
 
 MATRIX_FUNCTIONS = _names(
     "cholesky eig eigh hessenberg householder_product lu ormqr qr schur svd symmetric_product "
@@ -96,7 +98,14 @@ SCATTERS: dict[str, str | None] = {
 """And how scatters of parts of the updates combine."""
 
 FUSED_ATTENTION = _names("", "fused attention")
-"""cuDNN's, whose operands and results start with the batch axis."""
+"""cuDNN's."""
+
+CALLBACKS, PALLAS, PARTITIONED = (_names("", x) for x in ("callbacks", "pallas", "partitioned"))
+OPAQUE = CALLBACKS | PALLAS | FUSED_ATTENTION
+"""They run code that no trace shows, and that XLA cannot split either."""
+
+PRODUCTS = _names("conv_general_dilated dot_general", "products")
+(SCALED_DOT,), (SCALED_MATMUL,) = _names("", "scaled dot"), _names("", "scaled matmul")
 
 RECASTS = _names("bitcast_convert_type polynomial", "recasts")
 """Like elementwise operations, but they may add or remove axes at the end."""
@@ -135,14 +144,35 @@ PLAIN_CALLS = _names("call jit", "plain calls")
 """Calls that can be replaced by the jaxpr inside them."""
 
 _CALLS = PLAIN_CALLS | _names("", "other calls")
+_PLACING = _names("sharding_constraint", "placing")
+_KNOWN = {*_EXPORTED.values(), *" ".join(UNEXPORTED_PRIMITIVES.values()).split()}
+
+EQUINOX_CHECK, EQUINOX_ANY = "branched_error_if_impl", "unvmap_any"
+"""The `jit` around `equinox.error_if`, and the operation in it that looks at all conditions."""
 
 
 def callee(eqn: core.JaxprEqn) -> Any:
     """The jaxpr that computes the equation's results from its operands, if there is one."""
     if custom := custom_call(eqn):
         return custom[1] if len(custom[1].in_avals) == len(eqn.invars) else None
-    params = remat_params(eqn) or (eqn.params if eqn.primitive.name in _CALLS else {})
-    return next((params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params), None)
+    # Its own code is the surest guide, unless that holds a kernel.
+    is_call = eqn.primitive.name in _CALLS or (
+        eqn.primitive.name in PARTITIONED and not has_opaque_kernel(eqn)
+    )
+    params = remat_params(eqn) or (eqn.params if is_call else {})
+    keys = "jaxpr", "call_jaxpr", "call", "fwd_jaxpr"
+    return next((params[key] for key in keys if key in params), None)
+
+
+def has_opaque_kernel(eqn: core.JaxprEqn) -> bool:
+    """Whether it is one, or has one inside."""
+    inside = (own for jaxpr in inner_jaxprs(eqn) for own in getattr(jaxpr, "jaxpr", jaxpr).eqns)
+    return eqn.primitive.name in OPAQUE or any(map(has_opaque_kernel, inside))
+
+
+def is_known(eqn: core.JaxprEqn) -> bool:
+    """Whether JAX exports it or this table lists it. Other libraries define their own."""
+    return eqn.primitive.name in _KNOWN
 
 
 def is_plain_call(eqn: core.JaxprEqn) -> bool:
@@ -158,6 +188,13 @@ def is_collective(eqn: core.JaxprEqn) -> bool:
     """Whether it names the data axis, as every collective and `axis_index` do."""
     axes = eqn.params.get("axes", eqn.params.get("axis_name"))
     return AXIS in axes if isinstance(axes, tuple) else isinstance(axes, str) and axes == AXIS
+
+
+def places_arrays(eqn: core.JaxprEqn) -> bool:
+    """Whether it shards something over a mesh, which cannot be done inside `shard_map`."""
+    shardings = *eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())
+    is_placed = any(isinstance(x, jax.NamedSharding) and any(x.spec) for x in shardings)
+    return is_placed or eqn.primitive.name in _PLACING
 
 
 def is_ref(atom: Any) -> bool:

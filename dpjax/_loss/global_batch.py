@@ -1,45 +1,48 @@
 """Deciding how each result of a one-device function is put together from the parts of a batch.
 
-The analysis of the row axis says where a function combines rows. This module applies the user's
-`global_batch` to that, and says what it cannot make exact.
+The analysis of the row axis says where a function combines rows. This module chooses what happens
+at each of those sites. It refuses what cannot be exact, and leaves to plain `jit` what it cannot
+split.
 """
 
 import enum
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from jax.extend import core
+
+from dpjax._core.errors import CannotSplit, Refusal
 from dpjax._core.trees import Path
 from dpjax._jaxpr.linearity import Form
 from dpjax._jaxpr.propagate import union
+from dpjax._jaxpr.work import multiplications
 from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.execute import Choices
-from dpjax._rows.facts import NEEDS_ALL_ROWS, Fact, Flag, Kind, Plan, Site, Sites
+from dpjax._rows.facts import NEEDS_ALL_ROWS, REWRITTEN, Fact, Flag, Kind, Plan, Site, Sites
 from dpjax._rows.sources import source_line
 
-_CHOOSE = (
-    "Pass global_batch=True for the one-device result, or global_batch=False to keep this one "
-    "without the warning."
+_MOST_REPEATED = 0.1
+"""The share of a function's multiplications that every device may repeat on the whole batch."""
+DECLARE = "If that code treats each row by itself, wrap it in dpjax.rowwise."
+VECTORISE = (
+    "Use vmap or scan in place of Python loops over rows, len(x) in place of a fixed batch size, "
+    "and jnp.where in place of a branch on len(x)."
 )
-_OWN_COLLECTIVES = (
-    "global_batch=True cannot be combined with the function's own collectives {}. Write it for one "
-    "device, with no collective over ctx.axis, or leave global_batch unset."
+PER_PART = (
+    "global_batch=False, which makes each device's and micro-batch's rows a batch of their own"
 )
 
 
 class Setting(NamedTuple):
-    global_batch: bool | None
+    global_batch: bool
     parts: int
     """The micro-batches of all devices."""
-    rows: int
-    """Of the global batch, with its padding."""
-    real_rows: int | None = None
-    """If they are known to be fewer."""
+    real_rows: int
+    """Of the global batch, and at least one."""
     accumulate: int = 1
     differentiated: bool = False
     overwrites: bool = False
     """Whether some gradients are the next values of their leaves, and must not be scaled."""
-    per_row: bool = False
-    """Whether every result must have rows, as in `predict`."""
     frozen: Collection[Path] = ()
     """The parameters that are not differentiated."""
 
@@ -52,8 +55,6 @@ class Setting(NamedTuple):
 class Role(enum.Enum):
     LOSS = enum.auto()
     METRIC = enum.auto()
-    WEIGHTED = enum.auto()
-    """A weight, or what it weighs. The user has said how these combine."""
     STATE = enum.auto()
 
 
@@ -78,138 +79,124 @@ class Decision(NamedTuple):
     """Whether some operation runs on all real rows, whose number must then be known to trace it."""
 
 
-def decide(
-    analysis: RowAnalysis, plan: Plan, roles: Sequence[Role], setting: Setting, where: str | None
-) -> Decision:
-    """`where` is the line on which the function failed at another row count, if it did."""
-    exact, facts = bool(setting.global_batch), plan.results
+def decide(analysis: RowAnalysis, plan: Plan, roles: Sequence[Role], setting: Setting) -> Decision:
+    facts = plan.results
     whole = analysis.of_kind(*NEEDS_ALL_ROWS) & plan.within
     backward = analysis.of_kind(Kind.BACKWARD) & plan.within
-    # Whoever gathers rows by hand has taken their number in hand too.
-    handled = analysis.of_kind(Kind.COUNT) if analysis.by_hand else 0
+    # Whoever gathers rows by hand has taken their number in hand too, but for that of a mean.
+    handled = analysis.of_kind(Kind.COUNT) & ~analysis.with_sums if analysis.by_hand else 0
     coupling = [(x.coupling | x.sites & (-1 if x.grows else whole)) & ~handled for x in facts]
-    coupled = union(coupling)
-    gathers = exact and bool(coupled & whole)
-    everywhere = backward
-    if exact:
-        everywhere |= coupled | (whole if gathers else 0)
-        everywhere |= analysis.of_kind(Kind.NOISE) & plan.within if setting.parts > 1 else 0
+    gathers = bool(union(coupling) & whole)
+    everywhere = backward | union(coupling) | (whole if gathers else 0)
+    everywhere |= analysis.of_kind(*REWRITTEN) & plan.within
     summed_rules = [site for site in analysis.among(backward) if site.communicates]
-    # A rule on a parameter must see the cotangents of its rows and of its penalty together.
-    one_graph = bool(summed_rules) and setting.accumulate == 1
 
-    def how(fact: Fact, role: Role, coupling: Sites) -> How:
-        threaded = role is Role.STATE and setting.threads_state
+    def how(fact: Fact, role: Role) -> How:
         if fact.batched:
             return How.ROWS
-        if role is Role.WEIGHTED or not fact.sites:
+        if not fact.sites or (role is Role.STATE and not fact.sites & ~everywhere):
             return How.AS_IS
-        # Unsynchronised BatchNorm keeps the statistics that it normalises with.
-        if role is Role.STATE and (not fact.sites & ~everywhere or (coupled and not exact)):
-            return How.AS_IS
-        inline = Flag.INLINE in fact.flags or (one_graph and role is Role.LOSS)
-        total = not (inline or threaded) and (exact or not coupling)
-        mean = fact.form is Form.MEAN and not fact.sites & everywhere
-        if mean and not (role is Role.STATE and (total or exact)):
+        if fact.form is Form.MEAN and role is not Role.STATE and not fact.sites & everywhere:
             return How.MEAN
-        return How.TOTAL if total else How.AS_IS
-
-    def is_shared(fact: Fact, role: Role, coupling: Sites) -> bool:
-        """Whether a result that each part computes can be made to agree, by collectives."""
-        plain = one_graph and role is Role.LOSS and not (coupling or Flag.INLINE in fact.flags)
-        return role is not Role.WEIGHTED and (exact or plain)
-
-    results = list(zip(facts, roles, coupling, strict=True))
-    while True:  # A sum that is made global for one result is no longer a local one for another.
-        hows = [how(*result) for result in results]
-        as_is = [result for result, own in zip(results, hows, strict=True) if own is How.AS_IS]
-        more = union([result[0].sites for result in as_is if is_shared(*result)])
-        if not more & ~everywhere:
-            break
-        everywhere |= more
+        # A rule on a parameter must see the cotangents of its rows and of its penalty together.
+        is_inline = Flag.INLINE in fact.flags or (summed_rules and role is Role.LOSS)
+        return How.AS_IS if is_inline else How.TOTAL
 
     def sites_of(chosen: How) -> Sites:
         return union([x.sites for x, own in zip(facts, hows, strict=True) if own is chosen])
 
-    reductions = analysis.of_kind(Kind.REDUCTION)
-    choices = Choices(everywhere, sites_of(How.MEAN), sites_of(How.TOTAL) & reductions)
-    # These have sums over one part's rows in them that nothing completes.
-    open_ = [x for x, role, _ in as_is if role in (Role.LOSS, Role.METRIC) and x.sites]
-    if exact:
-        _check_exact(analysis, everywhere, open_, gathers, setting)
-        unfollowed = analysis.among(everywhere & analysis.of_kind(Kind.UNFOLLOWED))
-        warnings = [_replicated(site, where) for site in unfollowed[:1]]
-    elif coupled:
-        warnings = [_coupled(analysis.among(coupled), where)]
-    else:
-        sums = analysis.among(union([x.sites for x in open_]) & reductions & ~everywhere)
-        warnings = [_averaged(site) for site in sums[:1]]
-    if summed_rules and setting.accumulate > 1:
-        warnings.append(_per_micro_batch(summed_rules[0], exact))
-    return Decision(choices, hows, coupling, tuple(warnings), gathers)
+    while True:  # A sum that is made global for one result is no longer a local one for another.
+        hows = list(map(how, facts, roles))
+        if not sites_of(How.AS_IS) & ~everywhere:
+            break
+        everywhere |= sites_of(How.AS_IS)
+
+    active = analysis.among(everywhere)
+    as_is = (
+        x
+        for x, own, role in zip(facts, hows, roles, strict=True)
+        if own is How.AS_IS and role is not Role.STATE
+    )
+    _check_own_collectives(analysis, active, [x for x in as_is if x.sites], setting)
+    _check_split(active, plan, setting)
+    if setting.accumulate > 1:
+        _check_accumulation(active, setting)
+    kernels = [site for site in active if site.kind is Kind.KERNEL and site.communicates]
+    warnings = tuple(
+        f"{_what(site)}, so every device runs it on the whole batch. That is exact, and slow if "
+        f"it is a large part of the step. {DECLARE}"
+        for site in kernels[: setting.parts > 1]
+    )
+    reported = sites_of(How.TOTAL) & analysis.of_kind(Kind.REDUCTION)
+    return Decision(
+        Choices(everywhere, sites_of(How.MEAN), reported), hows, coupling, warnings, gathers
+    )
 
 
-def _at(site: Site, where: str | None = None) -> str:
-    line = where if where and site.kind is Kind.UNFOLLOWED else source_line(site.eqn)
+def code_at(line: str | None) -> str:
     return f"the code at {line}" if line else "the function"
 
 
-def _coupled(sites: Sequence[Site], where: str | None) -> str:
-    site = min(sites, key=lambda site: site.kind is Kind.COUNT)
-    if site.kind is Kind.FIXED_NOISE:
-        return (
-            f"{_at(site)} {site.kind.value}, such as a constant or one in model_state, so every "
-            f"device draws the same noise. Draw from ctx.key or ctx.row_keys. {_CHOOSE}"
-        )
-    return (
-        f"rows see other rows: {_at(site, where)} {site.kind.value}. There, each device and "
-        f"micro-batch sees only its own rows, padding included. {_CHOOSE}"
+def _what(site: Site) -> str:
+    return f"{code_at(source_line(site.eqn))} {site.kind.value}"
+
+
+def unfollowed(eqn: core.JaxprEqn | None) -> CannotSplit:
+    return CannotSplit(f"{code_at(source_line(eqn))} {Kind.UNFOLLOWED.value}", VECTORISE)
+
+
+def beside_own_collectives(what: str) -> Refusal:
+    return Refusal(
+        f"dpjax cannot give the one-device result beside the function's own collectives: {what}. "
+        f"Write it for one device, with no collective over ctx.axis, or pass {PER_PART}."
     )
 
 
-def _averaged(site: Site) -> str:
-    return (
-        f"{_at(site)} {site.kind.value}, and the result is combined with a value from ctx.key or "
-        "from a collective. dpjax cannot complete such a sum, so each device's result counts as "
-        "the mean over its rows. Write the function for one device and pass global_batch=True, or "
-        "pass global_batch=False to keep this without the warning."
-    )
-
-
-def _replicated(site: Site, where: str | None) -> str:
-    return (
-        f"{_at(site, where)} {site.kind.value}. For global_batch=True, every device runs that code "
-        "on the whole batch, which is exact and no faster than one device. Use vmap or scan in "
-        "place of Python loops over rows, and len(x) in place of a fixed batch size."
-    )
-
-
-def _per_micro_batch(site: Site, exact: bool) -> str:
-    message = (
-        f"{_at(site)} {site.kind.value}, and with accumulate it sees one micro-batch's. Use "
-        "accumulate=1, or global_batch=False to accept that."
-    )
-    if exact:
-        raise ValueError(message)
-    return message
-
-
-def _check_exact(
-    analysis: RowAnalysis, everywhere: Sites, open_: Sequence[Fact], gathers: bool, setting: Setting
+def _check_own_collectives(
+    analysis: RowAnalysis, active: Sequence[Site], with_sums: Sequence[Fact], setting: Setting
 ) -> None:
-    for site in analysis.among(everywhere):
-        gathered = site.kind in NEEDS_ALL_ROWS
-        clashes = site.bit & analysis.manual or (gathered and Flag.MANUAL in site.flags)
-        if clashes or (gathers and gathered and analysis.by_hand):
-            raise ValueError(_OWN_COLLECTIVES.format(f"where {_at(site)} {site.kind.value}"))
-        exchanges = gathered or site.kind is Kind.REDUCTION
-        if setting.accumulate > 1 and exchanges and (Flag.PARAMS in site.flags or site.in_loop):
-            why = "is inside a scan or cond" if site.in_loop else "depends on the parameters"
-            raise ValueError(
-                f"global_batch=True cannot be exact with accumulate={setting.accumulate}: "
-                f"{_at(site)} {site.kind.value}, and what it combines {why}, so it needs all "
-                "micro-batches at once. Use accumulate=1, or global_batch=False to let each "
-                "micro-batch see only its own rows."
-            )
-    if any(Flag.MANUAL in fact.flags for fact in open_):
-        raise ValueError(_OWN_COLLECTIVES.format("in a result that also sums or counts rows"))
+    for site in active:
+        is_manual = analysis.by_hand or Flag.MANUAL in site.flags
+        if site.bit & analysis.manual or (site.kind in NEEDS_ALL_ROWS and is_manual):
+            raise beside_own_collectives(_what(site))
+    if any(Flag.MANUAL in fact.flags for fact in with_sums):
+        raise beside_own_collectives("a result of theirs is combined with another sum over rows")
+    if analysis.exchange and setting.accumulate > 1:
+        raise Refusal(
+            f"with accumulate={setting.accumulate}, the collective in "
+            f"{code_at(source_line(analysis.exchange))} would see one micro-batch of each device "
+            f"at a time, which is not the one-device result. Use accumulate=1, or pass {PER_PART}."
+        )
+
+
+def _check_split(active: Sequence[Site], plan: Plan, setting: Setting) -> None:
+    for site in active:
+        if site.kind is Kind.UNFOLLOWED:
+            raise unfollowed(site.eqn)
+        if site.kind is Kind.UNKNOWN:
+            raise CannotSplit(f"{_what(site)}, {site.eqn and site.eqn.primitive.name}", DECLARE)
+    repeated = sum(site.repeats for site in active)
+    if repeated and setting.parts > 1:
+        total = sum(multiplications(step.eqns[-1]) for step in plan.steps)
+        if repeated > _MOST_REPEATED * total:
+            site = max(active, key=lambda site: site.repeats)
+            raise CannotSplit(f"{_what(site)}, and holds much of the model", DECLARE)
+
+
+def _check_accumulation(active: Sequence[Site], setting: Setting) -> None:
+    """Parts can exchange only what they compute from the data, before the loop over them."""
+    for site in (site for site in active if site.communicates):
+        if site.kind is Kind.BACKWARD:
+            why = ""
+        elif site.in_loop:
+            why = " inside a loop or a cond"
+        elif Flag.PARAMS in site.flags:
+            why = ", on values that depend on the parameters"
+        else:
+            continue
+        raise Refusal(
+            f"the result cannot be exact with accumulate={setting.accumulate}: {_what(site)}{why}, "
+            f"so it needs all micro-batches at once. Use accumulate=1, or pass {PER_PART}."
+            + f" {DECLARE}"
+            * (site.kind in (Kind.KERNEL, Kind.MIXING))
+        )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from dpjax._core.dtypes import accumulation_dtype, is_inexact
+from dpjax._core.errors import Refusal
 from dpjax._core.per_row import PER_ROW
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import on_rows
@@ -37,12 +38,12 @@ def as_float(x: jax.Array) -> jax.Array:
 def check_rows(name: str, values: jax.Array, result: Result, rows: int) -> None:
     """Unless `values` has one entry for each row along its first axis, says so."""
     if values.shape[0] != rows:
-        raise ValueError(
+        raise Refusal(
             f"{name} has shape {values.shape}, but this device has {rows} rows. "
             "Return one value for each row, along the first axis."
         )
     if result.how is not How.ROWS or (result.rows and result.rows.axis):
-        raise ValueError(
+        raise Refusal(
             f"{name} has shape {values.shape}, and its first axis only happens to be as long as "
             "this device has rows. Return one value for each row, along the first axis."
         )
@@ -59,7 +60,7 @@ def _mean(
     rows, theirs = result.rows, weight[1].rows if weight else None
     if rows and theirs and not fits(theirs, rows):
         if not fits(rows, theirs):
-            raise ValueError(
+            raise Refusal(
                 f"the rows of {name} are not arranged as those of its weight. Give both a first "
                 "axis of rows, or return their weighted mean."
             )
@@ -67,7 +68,12 @@ def _mean(
     if not rows:
         check_rows(name, values, Result(How.ROWS), len(mask))
     real = spread(mask, rows, values.shape) if rows else on_rows(mask, values)
-    weights = jnp.where(real, jnp.ones(values.shape) if weight is None else as_float(weight[0]), 0)
+    given = jnp.ones(values.shape) if weight is None else as_float(weight[0])
+    return weighted_sum(values, jnp.where(real, given, 0))
+
+
+def weighted_sum(values: jax.Array, weights: jax.Array | None) -> Mean:
+    weights = jnp.ones(values.shape) if weights is None else as_float(weights)
     # Selected, not multiplied: zero times NaN is NaN.
     return Mean((jnp.where(weights != 0, as_float(values), 0) * weights).sum(), weights.sum())
 
@@ -86,20 +92,23 @@ def means_of(
             scalars[name] = values
         return None if result.how is How.TOTAL else _mean(name, values, result, weight, mask)
 
-    weight = None if out.weight is None else (_constant_weight(out.weight), results.weight)
+    weight = None if out.weight is None else (constant_weight(out.weight), results.weight)
     loss = None
     if out.loss is not None:
         if out.loss.ndim and results.loss.how is not How.ROWS:
             check_rows("the loss", out.loss, results.loss, len(mask))
         loss = mean("the loss", out.loss, results.loss, weight)
 
-    def metric(path: Any, values: Any, result: Any) -> Mean | None:
+    def metric(path: Any, values: Any, result: Any) -> Any:
         if path[0] == jax.tree_util.DictKey(PER_ROW):
             check_rows(path[1].key, values, result, len(mask))
             return None
         name, own = root + jax.tree_util.keystr(path), None
         if is_pair(values):
             (values, given), (result, known) = values, result
+            if not values.ndim and {result.how, known.how} != {How.AS_IS}:
+                # Each has its one-device value by itself, and `either` puts them together.
+                return mean(name, values, result, None), mean(name, given, known, None)
             own = given, known
         like_loss = loss and values.shape == out.loss.shape and result.how is results.loss.how
         if result.how is How.ROWS and not like_loss:
@@ -110,26 +119,33 @@ def means_of(
     return loss, metrics, scalars
 
 
-def either(means: PyTree, finished: PyTree) -> PyTree:
-    """The metrics, from the values of those that are means and those computed from totals."""
+def either(means: PyTree, finished: PyTree, weightless: float) -> PyTree:
+    """The metrics, from the values of those that are means and those computed from totals.
+
+    A scalar with a scalar weight is itself, or `weightless` if that weight is zero.
+    """
 
     def one(value: Any, total: Any) -> Any:
         if value is not None or total is None:
             return value
         return as_float(total) if is_inexact(total) else total
 
-    return jax.tree.map(one, means, finished, is_leaf=lambda x: x is None)
+    def weighed(x: Any) -> Any:
+        return jnp.where(x[1] != 0, as_float(jnp.asarray(x[0])), weightless) if is_pair(x) else x
+
+    metrics = jax.tree.map(one, means, finished, is_leaf=lambda x: x is None)
+    return jax.tree.map(weighed, metrics, is_leaf=is_pair)
 
 
 @jax.custom_jvp
-def _constant_weight(weight: jax.Array) -> jax.Array:
+def constant_weight(weight: jax.Array) -> jax.Array:
     """`weight`, which must not depend on the parameters."""
     return weight
 
 
-@_constant_weight.defjvp
+@constant_weight.defjvp
 def _refuse_weight_gradient(primals: Any, tangents: Any) -> Any:
-    raise ValueError(
+    raise Refusal(
         "Output.weight depends on the parameters, and dpjax does not differentiate the total "
         "weight. Wrap it in jax.lax.stop_gradient, or divide by its sum in the loss."
     )

@@ -10,7 +10,7 @@ from jax import lax
 
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
-from dpjax._data.batch import Batch
+from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import repeat_to
 from dpjax._loss.global_batch import Setting
 from dpjax._loss.partial import PartialFunction, make_partial
@@ -21,12 +21,14 @@ from dpjax._rows.parts import MICRO, Part, parts_of, with_order
 
 class MicroBatch(NamedTuple):
     data: PyTree
-    key: jax.Array
+    key: jax.Array | None
+    """None if all parts share the key of one device."""
     row_keys: jax.Array
     part: Part
 
     def args(self, params: PyTree, ctx: Context) -> Args:
-        own = {"key": self.key, "mask": self.part.mask, "row_keys": self.row_keys}
+        key = ctx.key if self.key is None else self.key
+        own = {"key": key, "mask": self.part.mask, "row_keys": self.row_keys}
         return params, self.data, dataclasses.replace(ctx, **own)
 
 
@@ -36,17 +38,31 @@ def row_keys(key: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def micro_batches(batch: Batch, key: jax.Array, accumulate: int, shared_key: bool) -> MicroBatch:
-    """Stacked. With `shared_key` all have the key of one device, and dpjax varies their noise."""
+    """Stacked."""
     rows = -(-len(batch.mask) // accumulate)
 
     def split(x: jax.Array) -> jax.Array:
         return repeat_to(x, accumulate * rows).reshape(accumulate, rows, *x.shape[1:])
 
     parts = parts_of(split(jnp.pad(batch.mask, (0, accumulate * rows - len(batch.mask)))))
-    device_key = jax.random.fold_in(key, 0 if shared_key else lax.axis_index(AXIS))
-    numbers = jnp.zeros(accumulate, int) if shared_key else jnp.arange(accumulate)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(device_key, numbers)
+    keys = None
+    if not shared_key:
+        device_key = jax.random.fold_in(key, lax.axis_index(AXIS))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(device_key, jnp.arange(accumulate))
     return MicroBatch(jax.tree.map(split, batch.data), keys, row_keys(key, parts.places), parts)
+
+
+def _with_twins(micro: MicroBatch) -> MicroBatch:
+    """`micro`, in which each row of padding has the data, the place and the key of one real row.
+
+    One row's data at another's place may give NaN where no real row does, as the distance to itself
+    off the diagonal does under a square root. A mask would not keep that out of the gradient.
+    """
+    rows = micro.data, micro.row_keys, micro.part.places
+    flat = jax.tree.map(lambda x: x.reshape(micro.part.mask.size, *x.shape[2:]), rows)
+    filled = fill_padding(Batch(flat, micro.part.mask.ravel())).data
+    data, keys, places = jax.tree.map(lambda x, like: x.reshape(like.shape), filled, rows)
+    return micro._replace(data=data, row_keys=keys, part=micro.part._replace(places=places))
 
 
 def last_of(micro: MicroBatch) -> MicroBatch:
@@ -58,9 +74,12 @@ def prepare(
 ) -> tuple[PartialFunction, MicroBatch]:
     """`fn` rewritten for one micro-batch, and all of them with what they need of each other."""
     partial = make_partial(fn, last_of(micro).args(params, ctx), setting)
+    rows = setting.parts * micro.part.mask.shape[1]
+    if partial.whole_rows < rows if partial.whole_rows else partial.uses_positions:
+        micro = _with_twins(micro)
     if partial.whole_rows:
         micro = micro._replace(part=with_order(micro.part, partial.whole_rows))
-    if setting.global_batch and setting.accumulate > 1 and partial.decision.choices.everywhere:
+    if setting.accumulate > 1 and partial.decision.choices.everywhere:
 
         def exchange(own: MicroBatch) -> PyTree:
             return partial.exchange(own.args(params, ctx), own.part)

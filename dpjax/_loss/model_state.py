@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpjax._core.dtypes import accumulation_dtype, is_inexact, is_key
+from dpjax._core.dtypes import accumulation_dtype, is_inexact, is_key, loses_precision
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, describe, differences, listing, map_named
 
@@ -19,7 +19,7 @@ def checked_state(new: PyTree, old: PyTree) -> PyTree:
     new = jax.tree.map(jnp.asarray, new)
     before, after = describe(old, "model_state"), describe(new, "model_state")
     if list(before) == list(after):
-        leaves = map(_like, jax.tree.leaves(new), jax.tree.leaves(old))
+        leaves = map(_like, before, jax.tree.leaves(new), jax.tree.leaves(old))
         new = jax.tree.structure(old).unflatten(leaves)
         after = describe(new, "model_state")
     if list(before.items()) != list(after.items()):
@@ -31,7 +31,12 @@ def checked_state(new: PyTree, old: PyTree) -> PyTree:
     return new
 
 
-def _like(new: jax.Array, old: jax.Array) -> jax.Array:
+def _like(name: str, new: jax.Array, old: jax.Array) -> jax.Array:
+    if loses_precision(new, old):
+        raise ValueError(
+            f"{name} starts as {old.dtype}, and the loss returns {new.dtype} for it, which would "
+            f"be rounded at every step. Give init a {new.dtype} value, or cast it in the loss."
+        )
     floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (new, old))
     return new.astype(old.dtype) if floats and new.dtype != old.dtype else new
 

@@ -6,7 +6,8 @@ the sum is multiplied by f'(T) afterwards. That *late* factor costs no collectiv
 
 Otherwise f'(T) is needed *early*, before the backward pass. That takes one small all-reduce. With
 accumulation it also takes a loop over the micro-batches, which runs the model only if f'(T) depends
-on it. A nonlinear backward rule needs the same, to see its cotangent at the one-device scale.
+on it. A nonlinear backward rule needs the same, to see its cotangent at the one-device scale, and
+so does float16, to overflow only where one device would.
 """
 
 import dataclasses
@@ -20,8 +21,6 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._core.dtypes import accumulation_dtype
-from dpjax._core.per_row import put_back, take_out, with_rows_apart
-from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, overlaid, without
 from dpjax._data.batch import Batch
 from dpjax._jaxpr import primitives
@@ -30,10 +29,9 @@ from dpjax._jaxpr.propagate import Dependence, union
 from dpjax._loss.global_batch import Setting
 from dpjax._loss.means import Mean, as_float
 from dpjax._loss.micro_batches import MicroBatch, last_of, micro_batches, prepare
-from dpjax._loss.model_state import checked_state
 from dpjax._loss.trace import Results, TracedLoss, context_after, next_state, trace_loss
-from dpjax._loss.traces import Args
-from dpjax._loss.types import Context, Output, call, checked_output
+from dpjax._loss.traces import Args, Function
+from dpjax._loss.types import Context, Output
 from dpjax._rows import parts
 from dpjax._rows.facts import Flag
 from dpjax._rows.parts import Part, Term
@@ -59,23 +57,12 @@ class Objective:
     """The term to differentiate, if its factor can come after the backward pass."""
     scale: float
     """A power of two near the total weight, which a late term is divided by. The gradient of a
-    plain sum would overflow in half precision. In float32 it changes no bit."""
-    by_weight: bool
-    """Whether the real weight takes the scale's place: float16's range is too small for a guess."""
+    plain sum would be far from its one-device size. In float32 it changes no bit."""
     second_pass: bool
     """Whether the model runs forward once more, to find the loss's totals."""
 
     def _divisor(self, results: Any) -> Any:
-        if self.loss.fn.setting.parts == 1:
-            return results.loss.weight
-        if not self.by_weight:
-            return self.scale
-        weight = lax.stop_gradient(abs(results.loss.weight))
-        if self.gatherer.is_needed:  # A shard's gradient is the sum over devices, which must fit.
-            weight = lax.psum(weight, AXIS)
-        elif self.loss.couples:  # Where cotangents cross devices, all must have the same scale.
-            weight = lax.pmax(weight, AXIS)
-        return jnp.ldexp(1.0, jnp.frexp(weight)[1])
+        return results.loss.weight if self.loss.fn.setting.parts == 1 else self.scale
 
     def target(self, results: Any) -> jax.Array:
         if self.late is None:
@@ -98,9 +85,8 @@ class Objective:
         return terms[WEIGHT].value != 0
 
     def summable(self, results: Results, grad: jax.Array, is_summed: bool) -> jax.Array:
-        """A gradient of `target`, in the dtype and at the scale at which parts are added."""
+        """A gradient of `target`, in the dtype in which parts are added."""
         grad = grad.astype(accumulation_dtype(grad.dtype))
-        grad = grad * (self._divisor(results) / self.scale) if self.by_weight else grad
         if results.loss and self._may_be_nan_when_empty and not is_summed:
             return jnp.where((results.loss.weight != 0) | jnp.isfinite(grad), grad, 0)
         return grad
@@ -125,25 +111,10 @@ class Objective:
 
 
 def make_objective(
-    loss_fn: Callable[..., Any],
-    stored: PyTree,
-    gatherer: Gatherer,
-    ctx: Context,
-    batch: Batch,
-    setting: Setting,
+    fn: Function, stored: PyTree, gatherer: Gatherer, ctx: Context, batch: Batch, setting: Setting
 ) -> Objective:
-    """The data of `batch` is a pair: the user's, and the values that those rows carry."""
-
-    def fn(params: PyTree, rows: PyTree, ctx: Context) -> Output:
-        ctx = dataclasses.replace(ctx, model_state=put_back(ctx.model_state, rows[1]))
-        # A loss may edit the containers that it is given, so it gets its own.
-        out = checked_output(call(loss_fn, params, rows[0], jax.tree.map(lambda x: x, ctx)))
-        state, carried = take_out(checked_state(out.model_state, ctx.model_state), "model_state")
-        metrics = with_rows_apart(out.metrics, "metrics", carried)
-        return out._replace(metrics=metrics, model_state=state)
-
     params = gatherer.whole(stored)
-    micro = micro_batches(batch, ctx.key, setting.accumulate, bool(setting.global_batch))
+    micro = micro_batches(batch, ctx.key, setting.accumulate, setting.global_batch)
     partial, micro = prepare(fn, params, ctx, micro, setting)
     last = last_of(micro)
     args = last.args(params, ctx)
@@ -157,9 +128,8 @@ def make_objective(
         loss = _with_objective(loss, early, known, args, last.part)
         second_pass = setting.accumulate > 1 and early.runs_model
     terms = max(len(last.part.mask), loss.shapes.raw.loss.size) * setting.parts
-    by_weight = late is not None and setting.parts > 1 and _uses_float16(loss)
     scale = float(1 << (terms - 1).bit_length())
-    return Objective(loss, stored, gatherer, args[2], micro, late, scale, by_weight, second_pass)
+    return Objective(loss, stored, gatherer, args[2], micro, late, scale, second_pass)
 
 
 class Early(NamedTuple):
@@ -207,12 +177,11 @@ def _uses_float16(loss: TracedLoss) -> bool:
 def _late_term(loss: TracedLoss) -> int | None:
     """The one term to differentiate, if the factor can come late."""
     fn, numbers = loss.fn, _with_gradient(loss)
-    if fn.nonlinear or fn.setting.overwrites:
+    if fn.nonlinear or fn.setting.overwrites or (fn.setting.parts > 1 and _uses_float16(loss)):
         return None
     if loss.shapes.loss:
         return LOSS
-    # float16's range is too small for a cotangent of a guessed size.
-    if len(numbers) != 1 or _is_direct(loss) or fn.setting.parts == 1 or _uses_float16(loss):
+    if len(numbers) != 1 or _is_direct(loss) or fn.setting.parts == 1:
         return None
     value, ties = loss.shapes.terms[numbers[0]]
     return numbers[0] if value.size == 1 and ties is None and not jnp.iscomplexobj(value) else None

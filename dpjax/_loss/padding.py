@@ -3,8 +3,9 @@
 Those are what goes into the user's own collectives, and scalars that keep their per-device meaning.
 """
 
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,14 +44,14 @@ SCALAR_LOSS = PaddingHazard(
 )
 UNMASKED_COLLECTIVE = PaddingHazard(
     "the function sums or gathers over devices without ctx.mask, and this batch is padded, so it "
-    "would count rows twice. Call every dpjax BatchNorm with mask=ctx.mask, and apply the mask "
-    f"before collectives of your own. {_EVEN}",
+    "would count rows twice. Leave BatchNorm's axis_name unset, and apply the mask before "
+    f"collectives of your own. {_EVEN}",
     strict=True,
 )
 UNKNOWN_COUNT = PaddingHazard(
-    "with global_batch=True this function is compiled for the batch's number of real rows, which "
-    "is not known inside your jit, and this batch is padded. Call the step outside the jit, or "
-    "pass only full batches.",
+    "this function is compiled for the batch's number of real rows, or returns a PerRow metric "
+    "for each of them. That number is not known inside your jit, and this batch is padded. Call "
+    "the step outside the jit, or pass only full batches.",
     strict=True,
 )
 
@@ -70,7 +71,7 @@ def find_hazards(scalars: Mapping[str, Taint], results: Sequence[Taint]) -> list
         PaddingHazard(
             f"{name} is a scalar computed without ctx.mask, and this batch is padded, so it would "
             f"count rows twice. Return one value per row, apply ctx.mask, or write it for one "
-            f"device and pass global_batch=True. {_EVEN}",
+            f"device and leave out global_batch=False. {_EVEN}",
             strict=False,
         )
         for name, taint in scalars.items()
@@ -86,7 +87,7 @@ def find_hazards(scalars: Mapping[str, Taint], results: Sequence[Taint]) -> list
 def state_hazards(taints: Mapping[str, Taint]) -> list[PaddingHazard]:
     message = (
         "{} is computed from a device's rows without ctx.mask, and this batch is padded, so it "
-        "counts rows twice. Pass global_batch=True, or apply ctx.mask."
+        "counts rows twice. Leave out global_batch=False, or apply ctx.mask."
     )
     names = [name for name, taint in taints.items() if counts_padding(taint)]
     return [PaddingHazard(message.format(name), strict=False, fatal=False) for name in names[:1]]
@@ -112,6 +113,24 @@ def refuse_padding(
             if fatal:
                 raise PaddingError(message)
             warnings.warn(message, stacklevel=2)
+
+
+def check_count_when_run(holds_for: Callable[[int], bool], count: jax.Array, full: int) -> None:
+    """In a step inside the user's `jit`, where only the running program knows the real count."""
+
+    lock = threading.Lock()  # Each device calls back in a thread of its own.
+
+    def check(count: jax.Array) -> None:
+        with lock:
+            is_right = not 0 < int(count) < full or holds_for(int(count))
+        if not is_right:
+            raise ValueError(
+                f"the function does something else on this batch's {int(count)} real rows than on "
+                "a full batch, and that number is not known inside your jit. Call the step outside "
+                "the jit, or pass only full batches."
+            )
+
+    lax.cond(count < full, lambda: jax.debug.callback(check, count), lambda: None)
 
 
 def mask_on_host(batch: Batch, mesh: Mesh) -> np.ndarray:

@@ -1,37 +1,40 @@
 """A one-device function, rewritten to run on one part of the batch."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dpjax._core.trees import PyTree, by_path, named_leaves
-from dpjax._jaxpr.interpret import equations, shape_of
+from dpjax._core.errors import CannotSplit, summary_of
+from dpjax._core.trees import PyTree
+from dpjax._jaxpr import primitives
+from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.propagate import union
-from dpjax._loss.global_batch import Decision, How, Role, Setting, decide
+from dpjax._loss.global_batch import (
+    VECTORISE,
+    Decision,
+    How,
+    Role,
+    Setting,
+    beside_own_collectives,
+    code_at,
+    decide,
+    unfollowed,
+)
 from dpjax._loss.traces import Args, Function, Traces, with_rows
-from dpjax._loss.types import Context, Output, is_pair
+from dpjax._loss.types import Context, Output
+from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.execute import Choices, Execution, Terms
-from dpjax._rows.facts import Fact, Plan, RowAxis, Site
+from dpjax._rows.facts import Fact, Kind, Plan, RowAxis, Site
 from dpjax._rows.finish import finish
-from dpjax._rows.operations import Unfollowed
 from dpjax._rows.parts import MICRO, Part
+from dpjax._rows.side_by_side import Unfollowed
 from dpjax._rows.single_row import for_single_row
-from dpjax._rows.sources import failing_line
-
-_FIXED_ROWS = (
-    "the function's result is as long as one device's rows, whatever their number, so each device "
-    "computes it from its own rows, padding included. Write it for any number of rows, or pass "
-    "global_batch=False to keep this without the warning."
-)
-_LITERAL_COUNT = (
-    "a sum over the rows is divided by {rows}, which is also the number of rows that a device runs "
-    "at a time. As on one device, the sum is over the whole batch's {whole}. For their mean, call "
-    ".mean(). If {rows} is meant, pass global_batch=True to keep this without the warning."
-)
+from dpjax._rows.sources import failing_line, source_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,14 +68,15 @@ class PartialFunction:
     nonlinear: bool = False
     """Whether a backward rule must see its cotangent at the one-device scale."""
     single_row: Plan | None = None
-    doubts: tuple[str, ...] = ()
-    """Warnings about a result that is exact, but may not be what was meant."""
+    uses_positions: bool = False
+    """Whether some value depends on a row's place in the global batch."""
+    holds_for: Callable[[int], bool] = lambda count: True
+    """Whether it is right for another number of real rows too. Call it under the step's mesh."""
 
     @property
     def whole_rows(self) -> int | None:
         """The number of real rows that it was traced for, if it depends on that."""
-        count = self.setting.rows if self.setting.real_rows is None else self.setting.real_rows
-        return max(count, 1) if self.decision.gathers else None
+        return self.setting.real_rows if self.decision.gathers else None
 
     def padded(self, args: Args, part: Part) -> tuple[Args, Part]:
         if len(part.mask) == self.rows:
@@ -120,125 +124,124 @@ class PartialFunction:
 
 
 def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
-    """`args` are those of one part."""
-    rows, traces, exact = len(args[2].mask), Traces(fn, args), bool(setting.global_batch)
-    if setting.global_batch is False:
+    """`args` are those of one part. Raises `CannotSplit` for a function that needs plain `jit`."""
+    rows, traces = len(args[2].mask), Traces(fn, args)
+    if not setting.global_batch:
         jaxpr, shapes = traces[rows]
         results = jax.tree.map(lambda x: Result(How.ROWS if x.ndim else How.AS_IS), shapes)
         nothing = Decision(Choices(), [], [])
         return PartialFunction(setting, results, _changes(traces[rows], args), nothing, jaxpr, rows)
-    probe = max(rows, 2)
-    # One row more than the batch shares no factor with a micro-batch, so any rounding shows.
-    other = max(setting.rows, 2 * probe)
-    sizes = [probe, other + 1 if traces.get(other + 1) or not traces.get(other) else other]
-    count = max(1, setting.rows if setting.real_rows is None else setting.real_rows)
-    # A function with a fixed batch size works on one device's rows, or only on all.
-    working = next((n for n in (rows, probe, *[count] * exact) if traces.get(n)), rows)
-    advice = _unmarked_carry(args[2].model_state, (rows, count)) if traces.errors else ""
-    if advice and not traces.get(working):
-        traces.errors[working].add_note(advice)
-    shapes = traces[working].shapes
+    try:
+        return _exact(traces, args, setting)
+    except CannotSplit as why:
+        if traces.has_collectives(rows) or traces.has_collectives(max(rows, 2)):
+            raise beside_own_collectives(why.reason) from why.__cause__
+        raise
+
+
+def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
+    rows, count = len(args[2].mask), setting.real_rows
+    sizes = _sizes(traces, max(rows, 2), count)
+    shapes = traces[sizes[0]].shapes
     roles = jax.tree.leaves(_roles(shapes))
-    trained = by_path(args[0]).keys() - setting.frozen if setting.differentiated else set()
+    try:
+        analysis, plan = traces.analyse(sizes, setting)
+    except Unfollowed as why:
+        raise unfollowed(why.eqn) from None
+    _check_placed_by_dpjax(plan)
+    decision = decide(analysis, plan, roles, setting)
+    if not analysis.by_hand and any(x.grows and not x.rows for x in plan.results):
+        raise CannotSplit(
+            "the length of a result depends on the number of rows, and is no multiple of it",
+            "Return its mean, or one value for each row.",
+        )
+    found = _findings(analysis, plan)
 
-    def read(sizes: list[int], sure: int) -> tuple[Any, Plan, Decision]:
-        analysis, plan = traces.analyse(sizes, sure, exact, trained)
-        where = next((failing_line(traces.errors[n]) for n in sizes if n in traces.errors), None)
-        decision = decide(analysis, plan, roles, setting, where)
-        warnings = tuple(f"{text} {advice}".strip() for text in decision.warnings)
-        return analysis, plan, decision._replace(warnings=warnings)
-
-    analysis, plan, decision = read(sizes, working)
-    if analysis.guessed and not decision.gathers:
-        sizes.insert(1, sizes[-1] + 1)
-        analysis, plan, decision = read(sizes, working)
-    if decision.gathers and (count != sizes[-1] or not traces.get(count)):
-        # The last trace must be the real one. If it fails, so would one device.
-        warnings = decision.warnings
-        analysis, plan, decision = read([*sizes, count], count)
-        decision = decision._replace(warnings=warnings)
-    if not exact and _has_own_rows(shapes, plan, decision, rows, setting.per_row):
-        released = make_partial(fn, args, setting._replace(global_batch=False))
-        warned = released.decision._replace(warnings=decision.warnings or (_FIXED_ROWS,))
-        return dataclasses.replace(released, decision=warned)
-    own, single_row = traces.get(rows), None
-    if own and rows == 1 and decision.choices.active:
+    @functools.cache
+    def holds_for(other: int) -> bool:
+        if decision.gathers:
+            return other == sizes[-1]
+        if other in sizes or analysis.by_hand:
+            return True
+        if other == 1:
+            return traces.agree_on_one_row(sizes)
         try:
-            single_row = for_single_row(plan, own.jaxpr, decision.choices.active)
+            return _findings(*traces.analyse([*sizes[:2], other], setting)) == found
         except Unfollowed:
-            own = None
+            return False
+        finally:
+            traces.forget(other)
+
+    if not holds_for(count):
+        raise CannotSplit("the function treats a single row in a way of its own", VECTORISE)
+    own, single_row = traces[sizes[0]], None
+    if rows == 1 and traces.agree_on_one_row(sizes):
+        try:
+            active = decision.choices.active
+            single_row = for_single_row(plan, traces[1].jaxpr, active) if active else None
+            own = traces[1]
+        except Unfollowed:
+            pass
     results = [
-        Result(how, fact, bool(coupling), fact.rows if exact or not coupling else None)
+        Result(how, fact, bool(coupling), fact.rows)
         for how, fact, coupling in zip(decision.hows, plan.results, decision.coupling, strict=True)
     ]
     return PartialFunction(
         setting,
         jax.tree.structure(shapes).unflatten(results),
-        _changes(traces[working], args),
+        _changes(traces[sizes[0]], args),
         decision,
-        own.jaxpr if own else plan.jaxpr,
-        rows if own else probe,
+        own.jaxpr,
+        sizes[0] if own is traces[sizes[0]] else 1,
         plan,
         tuple(analysis.among(decision.choices.reported)),
         analysis.nonlinear,
         single_row,
-        () if exact else _literal_count(traces, rows, sizes[-1], setting.rows),
+        uses_positions=bool(decision.choices.everywhere & analysis.of_kind(Kind.POSITION)),
+        holds_for=holds_for,
     )
 
 
-def _literal_count(traces: Traces, rows: int, other: int, whole: int) -> tuple[str, ...]:
-    """A warning for `x.sum() / 32` with 32 rows in a part, which is a mean only under `pmean`."""
-    trace = traces.get(other)
-    if not trace or rows in (1, 2, other, whole):  # Half a sum of squares is no mean.
-        return ()
-    sums, divisors = set(), []
-    for eqn in equations(trace.jaxpr):
-        primitive, inputs = eqn.primitive, eqn.invars
-        if primitive is jax.lax.reduce_sum_p:
-            if any(shape_of(inputs[0])[i] == other for i in eqn.params["axes"]):
-                sums.add(id(eqn.outvars[0]))
-        elif primitive is jax.lax.div_p and id(inputs[0]) in sums:
-            divisors.append(getattr(inputs[1], "val", None))  # Only a literal has one.
-    return (_LITERAL_COUNT.format(rows=rows, whole=whole),) if rows in divisors else ()
+def _sizes(traces: Traces, own: int, count: int) -> list[int]:
+    """The row counts to compare: a part's, another, and last the real one unless that is one."""
+    sizes = [own, count]
+    # To a function that moves rows between devices, the real count means nothing.
+    if traces.get(own) and (count in (1, own) or traces.gathers_by_hand(own)):
+        other = 2 * own + 1 if traces.get(2 * own + 1) else 2 * own
+        sizes = [own, other, *[count] * (count == own)]
+    for rows in sizes:
+        if not traces.get(rows):
+            error = traces.errors[rows]
+            raise CannotSplit(
+                f"{code_at(failing_line(error))} fails on {rows} rows under shard_map, with "
+                f"{summary_of(error)}",
+                "Write it for any number of rows, with len(x) in place of a fixed batch size, and "
+                "leave the placing of arrays to dpjax.",
+            ) from error
+    return sizes
 
 
-def _unmarked_carry(model_state: PyTree, sizes: Collection[int]) -> str:
-    """Advice for a function that fails at some row count, if its state is as long as a batch."""
-    named = named_leaves(model_state, "model_state")
-    names = [name for name, x in named.items() if x.shape and x.shape[0] in sizes]
-    if not names:
-        return ""
-    return (
-        f"If {names[0]} has a value for each row, give init those of the whole batch as a "
-        "dpjax.PerRow, and return one."
-    )
+def _check_placed_by_dpjax(plan: Plan) -> None:
+    for eqn in equations(plan.jaxpr):
+        if primitives.places_arrays(eqn):
+            raise CannotSplit(
+                f"{code_at(source_line(eqn))} places arrays on a mesh",
+                "Leave that out: dpjax splits the rows itself, and ignores calls that are spelled "
+                "jax.lax.with_sharding_constraint.",
+            )
 
 
-def _has_own_rows(shapes: Output, plan: Plan, decision: Decision, rows: int, per_row: bool) -> bool:
-    """Whether the function was written for one device's number of rows, as `f(x[0])[None]` is.
-
-    Its results then have that many entries whatever it is given. A metric may do so by chance, as
-    one count for each class does. So it counts only if rows see other rows in it, and there is no
-    scalar whose meaning would change with it.
-    """
-    outputs = jax.tree.leaves(shapes._replace(model_state=None))
-    no_scalar = all(x.ndim for x in outputs)
-    return any(
-        per_row or x is shapes.loss or (coupling and no_scalar)
-        for x, fact, coupling in zip(outputs, plan.results, decision.coupling, strict=False)
-        if x.shape[:1] == (rows,) and not fact.batched
-    )
+def _findings(analysis: RowAnalysis, plan: Plan) -> Sequence[Any]:
+    """All that the rewritten program depends on, beside the trace that it is made from."""
+    sites = [(key, site.op, site.count, site.flags) for key, site in analysis.sites.items()]
+    return sites, plan.results
 
 
 def _roles(shapes: Output) -> Output:
-    def metric(x: Any) -> Any:
-        return jax.tree.map(lambda _: Role.WEIGHTED, x) if is_pair(x) else Role.METRIC
-
-    loss = Role.LOSS if shapes.weight is None else Role.WEIGHTED
     return Output(
-        jax.tree.map(lambda _: loss, shapes.loss),
-        jax.tree.map(lambda _: Role.WEIGHTED, shapes.weight),
-        jax.tree.map(metric, shapes.metrics, is_leaf=is_pair),
+        jax.tree.map(lambda _: Role.LOSS, shapes.loss),
+        jax.tree.map(lambda _: Role.METRIC, shapes.weight),
+        jax.tree.map(lambda _: Role.METRIC, shapes.metrics),
         jax.tree.map(lambda _: Role.STATE, shapes.model_state),
     )
 

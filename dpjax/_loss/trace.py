@@ -43,9 +43,6 @@ class TracedLoss:
     jaxpr: Any
     shapes: Results
     hazards: tuple[PaddingHazard, ...]
-    warnings: tuple[str, ...]
-    couples: bool
-    """Whether one device's loss depends on another's rows, by a collective."""
     state_changes: PyTree
     """For each leaf of the model state, whether a micro-batch may change it."""
     state_varies: PyTree
@@ -91,14 +88,11 @@ def trace_loss(fn: PartialFunction, args: Args, part: Part, root: str | None) ->
         settled = settle(Taint.__or__, settled, lambda x: jax.tree.leaves(depend(x).model_state))
     else:
         settled = jax.tree.leaves(taints.model_state)
-    couples = any(x & (Taint.GATHERED | Taint.SUMMED) for x in jax.tree.leaves(taints.raw.loss))
     return TracedLoss(
         fn,
         jaxpr,
         shapes,
         hazards=tuple(dict.fromkeys(_hazards(fn, shapes, taints))),
-        warnings=(fn.decision.warnings or _accumulation_warnings(fn, couples)) + fn.doubts,
-        couples=couples,
         state_changes=changes,
         state_varies=states.unflatten(Taint.DEVICE in taint for taint in settled),
     )
@@ -130,33 +124,9 @@ def _hazards(fn: PartialFunction, shapes: Results, taints: Results) -> list[Padd
     if any(Flag.PADDING in fact.flags for fact in facts):
         hazards.append(padding.UNMASKED_COLLECTIVE)
     hazards += padding.find_hazards(scalars, jax.tree.leaves((taints.raw, taints.model_state)))
-    if not any(fn.decision.coupling):  # That has a warning of its own, or is exact.
+    if not any(fn.decision.coupling):  # That is exact.
         hazards += padding.state_hazards(named_leaves(taints.model_state, "model_state"))
     return hazards
-
-
-def _accumulation_warnings(fn: PartialFunction, couples: bool) -> tuple[str, ...]:
-    setting = fn.setting
-    if setting.accumulate == 1 or setting.global_batch is False:
-        return ()
-    if couples:
-        message = (
-            f"with accumulate={setting.accumulate}, the loss's own collectives, such as those of "
-            "dpjax's BatchNorm, see one micro-batch of each device at a time, so the result is not "
-            "the one-device result. Use accumulate=1, or global_batch=False to accept that."
-        )
-        if setting.global_batch:
-            raise ValueError(message)
-        return (message,)
-    changed = [name for name, x in named_leaves(fn.state_changes, "model_state").items() if x]
-    if not changed or not setting.threads_state:
-        return ()
-    return (
-        f"{changed[0]} is updated by each micro-batch, {setting.accumulate} times a step. For one "
-        "update a step, pass global_batch=True, or update such a value outside the loss and pass "
-        "it in as step(state, batch, extra=...). global_batch=False keeps this without the "
-        "warning.",
-    )
 
 
 def context_after(loss: TracedLoss, ctx: Context, state: PyTree) -> Context:

@@ -1,20 +1,22 @@
 """Tracing a user's function at several row counts, and reading the traces side by side."""
 
 import dataclasses
-import traceback
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from dpjax._core.trees import Path, PyTree, by_path
+from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import equations
+from dpjax._loss.global_batch import Setting
 from dpjax._loss.types import Context, Output
 from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.facts import Fact, Flag, Plan, RowAxis
-from dpjax._rows.operations import Unfollowed, gathers_by_hand
+from dpjax._rows.operations import gathers_by_hand
+from dpjax._rows.side_by_side import Unfollowed, agrees_on_one_row
 
 Function = Callable[[PyTree, PyTree, Context], Output]
 Args = tuple[PyTree, PyTree, Context]
@@ -50,39 +52,24 @@ def overwritten(params: PyTree) -> list[Path]:
     ]
 
 
-def _facts(args: Args, trained: Collection[Path]) -> list[Fact]:
+def _facts(args: Args, setting: Setting) -> list[Fact]:
     params, data, ctx = args
     special, rows = overwritten(params), Fact(RowAxis(0))
     flags = [
         Flag.PARAMS | Flag.DIRECT | (Flag.OVERWRITE if path in special else Flag.GRAD)
-        if path in trained
+        if setting.differentiated and path not in setting.frozen
         else Flag.PARAMS
         for path in by_path(params)
     ]
     context = dataclasses.replace(
         jax.tree.map(lambda _: Fact(), ctx),
-        key=Fact(flags=Flag.KEY | Flag.INLINE),
+        # Each batch of an evaluation has its own key, so none is left when the totals are known.
+        key=Fact(flags=Flag.NONE if setting.differentiated else Flag.INLINE),
         mask=rows._replace(flags=Flag.MASK),
         row_keys=rows,
     )
     others = jax.tree.leaves(context, lambda x: isinstance(x, Fact))
     return [Fact(flags=flag) for flag in flags] + [rows] * len(jax.tree.leaves(data)) + others
-
-
-def _explained(error: Exception) -> Exception:
-    """For a model that was written for `pmap` or for a sharded `jit`."""
-    if isinstance(error, NameError) and "unbound axis name" in str(error):
-        error.add_note(
-            "In a step the devices' axis is ctx.axis. Use that name, or leave the model's "
-            "axis_name unset and pass global_batch=True."
-        )
-    frames = traceback.walk_tb(error.__traceback__)
-    if any(frame.f_code.co_name == "with_sharding_constraint" for frame, _ in frames):
-        error.add_note(
-            "A step runs the loss on each device's own rows, so there is nothing to constrain. "
-            "Remove the constraint. To shard the parameters, pass shard_params=True."
-        )
-    return error
 
 
 class Traces:
@@ -95,7 +82,7 @@ class Traces:
             used = jax.tree.map(_used, out._replace(model_state=None))
             return used._replace(model_state=out.model_state)
 
-        self._fn, self._args = using_positions, args
+        self._fn, self._args = using_positions, jax.tree.map(jax.typeof, args)
         self._made: dict[int, Trace] = {}
         self.errors: dict[int, Exception] = {}
 
@@ -109,16 +96,19 @@ class Traces:
         """None if the function fails on that many rows, as one with a fixed batch size does."""
         if rows not in self._made and rows not in self.errors:
             try:
-                self._made[rows] = self._trace(self._fn, rows)
+                self._made[rows] = self._trace(rows)
             except Exception as error:
-                self.errors[rows] = _explained(error)
+                self.errors[rows] = error
         return self._made.get(rows)
 
-    def _trace(self, fn: Function, rows: int) -> Trace:
-        def resized(x: Any) -> Any:
-            return jax.typeof(x).update(shape=(rows, *x.shape[1:]))
+    def forget(self, rows: int) -> None:
+        """A run may meet thousands of row counts, and must not keep a trace for each."""
+        self._made.pop(rows, None)
+        self.errors.pop(rows, None)
 
-        args = with_rows(resized, self._args)
+    def _trace(self, rows: int) -> Trace:
+        args = with_rows(lambda x: x.update(shape=(rows, *x.shape[1:])), self._args)
+        fn = functools.partial(self._fn)  # A new object, or JAX would keep every trace.
         try:
             return Trace(*jax.make_jaxpr(fn, return_shape=True)(*args))
         except ValueError:
@@ -127,42 +117,29 @@ class Traces:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return Trace(*jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(_bare, args)))
 
-    def analyse(
-        self, sizes: Sequence[int], sure: int, shared_key: bool, trained: Collection[Path]
-    ) -> tuple[RowAnalysis, Plan]:
-        """The plan for `sizes[0]` rows. The function must work on `sure` rows."""
-        structure = jax.tree.structure(self[sure].shapes)
-        by_hand = gathers_by_hand(equations(self[sure].jaxpr))
-        facts, traces = _facts(self._args, trained), [self.get(rows) for rows in sizes]
-        traces = [t if t and jax.tree.structure(t.shapes) == structure else None for t in traces]
-        if all(traces):
-            analysis = RowAnalysis(sizes, shared_key, by_hand)
-            try:
-                return analysis, analysis.plan([trace.jaxpr for trace in traces], facts)  # type: ignore[union-attr]
-            except Unfollowed:
-                pass
-        # As one call, the whole function is a single operation that needs all rows.
-        calls = [
-            self._as_call(trace or self._stand_in(sure, rows), rows)
-            for trace, rows in zip(traces, sizes, strict=True)
-        ]
-        analysis = RowAnalysis(sizes, shared_key, by_hand)
-        return analysis, analysis.plan(calls, facts)
+    def has_collectives(self, rows: int) -> bool:
+        trace = self.get(rows)
+        return trace is not None and any(map(primitives.is_collective, equations(trace.jaxpr)))
 
-    def _as_call(self, trace: Trace, rows: int) -> Any:
-        call = jax.jit(core.jaxpr_as_fun(trace.jaxpr))
-        return self._trace(lambda *args: call(*jax.tree.leaves(args)), rows).jaxpr
+    def gathers_by_hand(self, rows: int) -> bool:
+        return gathers_by_hand(equations(self[rows].jaxpr))
 
-    def _stand_in(self, sure: int, rows: int) -> Trace:
-        """For a trace that failed: results of the shapes that it would have had. It never runs."""
-        shapes = self[sure].shapes
+    def _alike(self, sizes: Sequence[int]) -> bool:
+        """Whether the function works at all `sizes`, and returns the same tree."""
+        traces = [self.get(rows) for rows in sizes]
+        return all(traces) and len({jax.tree.structure(t.shapes) for t in traces if t}) == 1
 
-        def zeros(x: Any) -> jax.Array:
-            return jnp.zeros((rows, *x.shape[1:]) if x.shape[:1] == (sure,) else x.shape, x.dtype)
+    def analyse(self, sizes: Sequence[int], setting: Setting) -> tuple[RowAnalysis, Plan]:
+        """The plan for `sizes[0]` rows. Raises `Unfollowed` if the traces do different things."""
+        if not self._alike(sizes):
+            raise Unfollowed
+        analysis = RowAnalysis(sizes, self.gathers_by_hand(sizes[0]), setting.accumulate > 1)
+        jaxprs = [self[rows].jaxpr for rows in sizes]
+        return analysis, analysis.plan(jaxprs, _facts(self._args, setting))
 
-        def fn(params: PyTree, data: PyTree, ctx: Context) -> Output:
-            results = jax.tree.map(zeros, shapes._replace(model_state=None))
-            state = None if shapes.model_state is None else ctx.model_state
-            return results._replace(model_state=state)
-
-        return self._trace(fn, rows)
+    def agree_on_one_row(self, sizes: Sequence[int]) -> bool:
+        """Whether the function does to a single row what it does at the first two `sizes`."""
+        sizes = sizes[:2]
+        if not self._alike([*sizes, 1]):
+            return False
+        return agrees_on_one_row([self[rows].jaxpr for rows in (*sizes, 1)], sizes)

@@ -19,7 +19,8 @@ class Output(NamedTuple):
     Attributes:
         loss: A scalar, as on one device. Or one value for each row, or more along further axes.
         weight: What each value counts, in the loss's shape. The objective is
-            Σ(weight·loss) / Σweight over all real rows of all devices.
+            Σ(weight·loss) / Σweight over all real rows of all devices. So the weight of a scalar
+            matters only if it is zero.
         metrics: A dict of values as one device would compute them, or of per-row values or
             `(values, weight)` pairs to be averaged. Those of the loss's shape get its weight.
             A `PerRow` is returned row by row.
@@ -43,7 +44,9 @@ class Context:
     """The optional third argument of a loss function.
 
     Attributes:
-        key: A random key that differs by step, and gives each device and micro-batch its own noise.
+        key: The random key that one device would have, from the seed and the step. Every draw from
+            it has its one-device value. With `global_batch=False` it differs by device and
+            micro-batch.
         model_state: The state given to `init`, or last returned in an `Output`.
         mask: True for this device's real rows. The others are padding.
         row_keys: A random key for each row, from the seed, the step and the row's place in the
@@ -78,13 +81,22 @@ def call(fn: Callable[..., Any], params: PyTree, data: PyTree, ctx: Context) -> 
     return fn(params, data, ctx=ctx) if "ctx" in parameters else fn(params, data)
 
 
+def as_output(result: Any) -> Output:
+    """What a loss function returned: an `Output`, a pair of loss and metrics, or the loss."""
+    if isinstance(result, Output):
+        return result
+    if type(result) is tuple and len(result) == 2 and isinstance(result[1], Mapping):
+        return Output(result[0], metrics=result[1])
+    return Output(result)
+
+
 def checked_output(result: Any) -> Output:
     """A loss function's result as an `Output` of arrays."""
-    out = result if isinstance(result, Output) else Output(result)
+    out = as_output(result)
     if not isinstance(out.loss, jax.Array | float) and not hasattr(out.loss, "dtype"):
         raise TypeError(
             f"the loss is a {type(out.loss).__name__}. Return a scalar, or one loss for each "
-            "row, or dpjax.Output(loss, metrics={...}) to return more."
+            "row. To return more, use (loss, {name: metric}) or dpjax.Output."
         )
     loss = jnp.asarray(out.loss)
     if not jnp.issubdtype(loss.dtype, jnp.floating):

@@ -1,7 +1,9 @@
 """Following the rows through a function that was written for one device.
 
-The function is traced at two or three row counts, and the traces are read side by side. An axis
-whose length differs between them holds rows, and a literal that differs comes from their number.
+The function is traced at one part's row count and at the real one, and the traces are read side by
+side. An axis whose length differs between them holds rows, and a literal that differs comes from
+their number.
+
 Most operations treat each row by itself, so a device can run them on its own rows unchanged. Every
 other place is a *site*: a sum over rows, a use of their count, a sort along them.
 
@@ -22,8 +24,20 @@ from dpjax._jaxpr.interpret import bind, equations
 from dpjax._jaxpr.linearity import Form, Forms, added
 from dpjax._jaxpr.propagate import settle, union
 from dpjax._rows import layouts
-from dpjax._rows.facts import NEEDS_ALL_ROWS, Backward, Fact, Flag, Kind, Plan, Step, merged
-from dpjax._rows.operations import OperationAnalysis, Unfollowed, gathers_by_hand, has_gradient
+from dpjax._rows.facts import (
+    NEEDS_ALL_ROWS,
+    REWRITTEN,
+    Backward,
+    Fact,
+    Flag,
+    Kind,
+    Plan,
+    Step,
+    merged,
+)
+from dpjax._rows.operations import OperationAnalysis, gathers_by_hand, has_gradient
+from dpjax._rows.rules.rowwise import declared_operands
+from dpjax._rows.side_by_side import Unfollowed
 from dpjax._rows.sources import is_jaxs_own
 from dpjax._runtime.compat import custom_call, scan_layout
 
@@ -42,6 +56,11 @@ class RowAnalysis(OperationAnalysis):
 
     def equation(self, step: Step) -> None:
         eqn = step.eqns[0]
+        if self._is_declared(step):
+            self.nonlinear |= has_backward_rule(eqn) and _differentiated(step.args)
+            return super().equation(step)
+        if _is_check_of_rows(step):
+            return self._check(step)
         rules = {lax.scan_p: self._scan, lax.cond_p: self._cond, lax.while_p: self._while}
         rule = (rules | {lax.linear_solve_p: self._solve}).get(eqn.primitive)
         if primitives.callee(eqn) is not None:
@@ -63,6 +82,23 @@ class RowAnalysis(OperationAnalysis):
         if step.inner and not self.by_hand and any(x.grows for x in step.args + step.results):
             step.moves = self.site(Kind.MIXING, eqn, "moves")
 
+    def _is_declared(self, step: Step) -> bool:
+        """Whether it is a call of `rowwise` whose promise is about the rows that it is given."""
+        if declared_operands(step.eqns[0]) is None or _communicates(step.eqns[0]):
+            return False
+        split = layouts.split_of(step.eqns, step.args, self.sizes)
+        return split is not None and self._can_run(step, split)
+
+    def _check(self, step: Step) -> None:
+        """`equinox.error_if`, which returns what it is given unless it raises."""
+        self.use_positions(step)
+        step.site = self.site(Kind.CHECK, step.eqns[0])
+        given = dict(zip(layouts.operand_shapes(step.eqns), step.args, strict=True))
+        for shapes in self._outs(step):
+            same = given.get(shapes, Fact())
+            result = merged([*step.args, Fact(flags=Flag.INLINE)], same.rows)
+            step.results.append(result)
+
     def whole(self, step: Step, kind: Kind = Kind.MIXING, eqn: core.JaxprEqn | None = None) -> None:
         super().whole(step, kind, eqn)
         nonlinear = has_backward_rule(step.eqns[0]) and _differentiated(step.args)
@@ -76,6 +112,7 @@ class RowAnalysis(OperationAnalysis):
         eqn = step.eqns[0]
         with self.inside(part):
             self.in_loop |= not primitives.is_plain_call(eqn)
+            self.rounds *= step.eqns[-1].params["length"] if eqn.primitive is lax.scan_p else 1
             if eqn.primitive.name in primitives.PLAIN_CALLS and is_jaxs_own(pick(eqn)):
                 # JAX keeps these traces, so their source lines are those of an earlier call.
                 self.blamed = self.blamed or eqn
@@ -146,7 +183,17 @@ class RowAnalysis(OperationAnalysis):
             plans[:] = [self._inner(step, pick, given[i], i) for i, pick in enumerate(_WHILE_PARTS)]
             return [_chosen_by(plans[0].results[0], x) for x in plans[1].results]
 
-        self._sealed(step, settle(_either, step.args[start:], body), plans)
+        results, inside = settle(_either, step.args[start:], body), union(x.within for x in plans)
+        # Under `vmap` each row has a condition of its own, so devices run different numbers of
+        # rounds, and nothing inside can be a collective.
+        if not inside or plans[0].results[0].batched or self.by_hand:
+            return self._sealed(step, results, plans)
+        step.inner = plans
+        # A round cannot wait for the totals, so each sum is completed where it stands.
+        extra = Fact(flags=Flag.INLINE, coupling=merged(results).sites & inside)
+        step.results = _run_together(
+            step.args, [merged([x, extra], x.rows, x.grows) for x in results]
+        )
 
     def _solve(self, step: Step) -> None:
         self.use_positions(step)
@@ -161,7 +208,7 @@ class RowAnalysis(OperationAnalysis):
         plan = self._inner(step, primitives.callee, step.args, 0)
         # On a device's rows of a similarity matrix, both directions are rebuilt from their plans.
         wide = [x for x in step.args + plan.results if x.grows]
-        rebuilt = self.shared_key and not self.by_hand and bool(wide) and all(x.rows for x in wide)
+        rebuilt = not self.by_hand and bool(wide) and all(x.rows for x in wide)
         step.inner = [plan] if rebuilt else []
         self._sealed(step, plan.results, [plan])
         has_rule = rebuilt or has_backward_rule(step.eqns[0], nested=False)
@@ -171,7 +218,9 @@ class RowAnalysis(OperationAnalysis):
     def _sealed(self, step: Step, results: list[Fact], plans: Sequence[Plan]) -> None:
         """An operation that cannot be rewritten inside, so nothing inside may need it."""
         inside, reached = union(plan.within for plan in plans), merged(results)
-        needed = (reached.sites | reached.coupling | self.of_kind(Kind.NOISE)) & inside
+        needed = (
+            reached.sites | reached.coupling | self.of_kind(Kind.NOISE, Kind.OWN_SUM)
+        ) & inside
         if self.by_hand:
             needed &= ~self.of_kind(Kind.COUNT)
         elif step.inner:
@@ -205,16 +254,15 @@ class RowAnalysis(OperationAnalysis):
             if step.inner:
                 raise _NeedsAllRows
             return  # The rule was written for several devices.
-        rule = RowAnalysis(self.sizes, self.shared_key, False)
+        rule = RowAnalysis(self.sizes, by_hand=False)
         # Each device has a part of the cotangent of a value without rows: those parts add up.
         seeds = {i: rule.site(Kind.REDUCTION, eqn, i) for i in results if not step.results[i].rows}
-        args = [Fact(x.rows, x.grows, x.flags & Flag.KEY) for x in step.args]
+        args = [Fact(x.rows, x.grows) for x in step.args]
         args += [
             Fact(sites=seeds[i].bit, form=Form.LINEAR) if i in seeds else Fact(*step.results[i][:2])
             for i in results
         ]
         plan = rule.plan(jaxprs, args)
-        self.guessed |= rule.guessed
         pairs = [(step.args[i], fact) for i, fact in zip(operands, plan.results, strict=True)]
         reached = merged(plan.results)
         moving = rule.of_kind(*NEEDS_ALL_ROWS, Kind.POSITION)
@@ -225,7 +273,7 @@ class RowAnalysis(OperationAnalysis):
         # An overwritten parameter takes the largest of the devices' values, after the step.
         summed = [not x.rows and Flag.GRAD in x.flags for x, _ in pairs]
         sums = [ct for (_, ct), adds in zip(pairs, summed, strict=True) if adds]
-        everywhere = reached.coupling | rule.of_kind(Kind.COUNT, Kind.NOISE) & plan.within
+        everywhere = reached.coupling | rule.of_kind(Kind.COUNT, *REWRITTEN) & plan.within
         everywhere |= rule.of_kind(*NEEDS_ALL_ROWS) & plan.within if step.inner else 0
         complete = any(x.form not in (Form.LINEAR, Form.ZERO) or x.sites & everywhere for x in sums)
         everywhere |= merged(sums).sites if complete else 0
@@ -248,6 +296,17 @@ def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
         ):
             return True
     return False
+
+
+def _is_check_of_rows(step: Step) -> bool:
+    """Whether it is `equinox.error_if` on per-row values, all of one layout."""
+    eqn = step.eqns[0]
+    if not primitives.is_plain_call(eqn) or eqn.params.get("name") != primitives.EQUINOX_CHECK:
+        return False
+    returns_rows = any(map(layouts.growing, layouts.result_shapes(step.eqns)))
+    layouts_seen = {fact.rows for fact in step.args if fact.batched}
+    is_plain = len(layouts_seen) == 1 and not any(fact.grows for fact in step.args)
+    return returns_rows and is_plain
 
 
 def _all(eqn: core.JaxprEqn) -> Any:

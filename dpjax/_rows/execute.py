@@ -17,13 +17,15 @@ from jax.extend import core
 from dpjax._core.dtypes import accumulation_dtype, is_inexact
 from dpjax._core.topology import AXIS
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, open_jaxpr, recheckpoint, rescan, shape_of
+from dpjax._jaxpr.interpret import bind, interpret, open_jaxpr, recheckpoint, rescan
 from dpjax._jaxpr.primitives import is_plain_call
 from dpjax._rows import parts
 from dpjax._rows.analysis import has_backward_rule
+from dpjax._rows.draws import own_draw
 from dpjax._rows.facts import NEEDS_ALL_ROWS, Flag, Kind, Plan, RowAxis, Site, Sites, Step
 from dpjax._rows.layouts import fits
 from dpjax._rows.parts import Part, Term
+from dpjax._rows.rules.kernels import kernel_labels
 from dpjax._runtime.compat import custom_call, remat_params
 
 Constant = Callable[[Site | None, Any], Any]
@@ -163,13 +165,14 @@ class Execution:
             term = self._term(step, operands)
             if site.bit & self.choices.masked:
                 return [completed(step, operands, term.value)]
-        elif self._is_on(site):
-            return (self._whole if _needs_all_rows(step) else self._noise)(step, operands)
+        elif site and self._is_on(site):
+            rewrites = {Kind.NOISE: self._noise, Kind.CHECK: _checked, Kind.OWN_SUM: _unchanged}
+            return rewrites.get(site.kind, self._whole)(step, operands)
         return bind(self._sized(step), operands)
 
     def _sized(self, step: Step) -> core.JaxprEqn:
         """The equation, for operands with this part's rows on one axis and all rows on others."""
-        if not self._is_on(step.moves):
+        if not self._is_on(step.moves) or kernel_labels(step.eqns):
             return step.eqns[0]
         local, whole = step.eqns[0], step.eqns[-1]
         params = dict(whole.params)
@@ -194,12 +197,9 @@ class Execution:
         return self._own(step, changed(parts.whole_cotangent, results, step.results))
 
     def _noise(self, step: Step, operands: list[Any]) -> list[Any]:
-        """A draw for each row, from a key that all parts share."""
-        if self.part.order is not None and len(shape_of(step.eqns[0].outvars[0])) == 1:
-            # It costs little, and a permutation of the rows is then the one-device permutation.
-            return self._own(step, bind(step.eqns[-1], operands))
-        keys = jax.vmap(jax.random.fold_in, (0, None))(operands[0].ravel(), self.part.number)
-        return bind(step.eqns[0], [keys.reshape(operands[0].shape), *operands[1:]])
+        eqn, rows = step.eqns[0], step.results[0].rows
+        assert rows
+        return bind(eqn, operands, lambda keys: own_draw(eqn, keys, rows, self.part))
 
     def _term(self, step: Step, operands: list[Any]) -> Term:
         site, eqn, operands = step.site, self._sized(step), list(operands)
@@ -248,7 +248,7 @@ class Execution:
         return total + lax.psum(slope, self._axes)
 
     def _nested(self, step: Step, operands: list[Any]) -> list[Any]:
-        """A scan, cond or checkpoint, rebuilt around its rewritten body."""
+        """A loop, cond or checkpoint, rebuilt around its rewritten body."""
         eqn = step.eqns[0]
 
         def body(plan: Plan) -> Callable[..., tuple[list[Any], Terms]]:
@@ -263,6 +263,8 @@ class Execution:
             results, terms = rescan(eqn, operands, bodies[0], None)
         elif eqn.primitive is lax.cond_p:
             results, terms = _switch(bodies, operands[0], operands[1:])
+        elif eqn.primitive is lax.while_p:
+            return _while(eqn, bodies, operands)
         elif self.recording is not None:  # Nothing is differentiated, and the records must get out.
             return self.run(step.inner[0], operands)
         else:
@@ -329,6 +331,33 @@ def completed(step: Step, operands: Sequence[Any], total: Any) -> jax.Array:
         return total
     combine: Any = {"sum": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
     return combine[step.site.op](operands[0], total)  # type: ignore[union-attr]
+
+
+def _unchanged(_: Step, operands: list[Any]) -> list[Any]:
+    return operands
+
+
+def _checked(step: Step, operands: list[Any]) -> list[Any]:
+    """`equinox.error_if`, raising on all devices. If one raised alone, the others would hang."""
+
+    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        results = bind(eqn, args)
+        if eqn.primitive.name == primitives.EQUINOX_ANY:
+            return [lax.pmax(results[0].astype(jnp.int32), AXIS) > 0]
+        return results
+
+    return interpret(primitives.callee(step.eqns[0]), operands, rule)
+
+
+def _while(eqn: core.JaxprEqn, bodies: Sequence[Any], operands: list[Any]) -> list[Any]:
+    goes_on, round_ = bodies
+    middle = eqn.params["cond_nconsts"]
+    start = middle + eqn.params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: goes_on(operands[:middle] + carry)[0][0],
+        lambda carry: round_(operands[middle:start] + carry)[0],
+        operands[start:],
+    )
 
 
 def _switch(bodies: Sequence[Any], index: Any, operands: list[Any]) -> tuple[list[Any], Terms]:

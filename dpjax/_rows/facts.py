@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from dpjax._jaxpr.linearity import Form
-from dpjax._rows.counts import Count
+from dpjax._rows.rules.counts import Count, ShapeCount
 
 Sites = int
 """A set of `Site`s, as the union of their bits."""
@@ -23,7 +23,7 @@ class RowAxis(NamedTuple):
 
     axis: int
     inner: int | None = 1
-    """None if any reading is as good as another: along this axis it is constant, or noise."""
+    """None if any reading is as good as another: along this axis it is constant."""
 
 
 class Flag(enum.Flag):
@@ -37,8 +37,6 @@ class Flag(enum.Flag):
     DIRECT = enum.auto()
     """It has a gradient that passes through no row, as a weight penalty does."""
     MASK = enum.auto()
-    KEY = enum.auto()
-    """It derives from `ctx.key`."""
     INLINE = enum.auto()
     """It has no rows, and yet cannot be computed from the totals after the last micro-batch."""
     MANUAL = enum.auto()
@@ -84,15 +82,20 @@ class Kind(enum.Enum):
     COUNT = "uses the number of rows"
     CONSTANT = "has a constant that changes with the number of rows, or from trace to trace"
     POSITION = "uses the positions of rows"
-    NOISE = "draws numbers for each row from ctx.key"
-    FIXED_NOISE = "draws numbers for each row from a key that all devices share"
-    MIXING = "mixes rows, or is an operation that dpjax does not know"
-    UNFOLLOWED = "changes its course with the number of rows or uses a jax.Ref, which hides them"
+    NOISE = "draws numbers for each row"
+    OWN_SUM = "sums over devices what is a sum over rows already"
+    CHECK = "raises an error for some rows"
+    MIXING = "mixes rows"
+    KERNEL = "calls a kernel or a callback that is not known to treat each row by itself"
+    UNKNOWN = "uses an operation that dpjax does not know"
+    UNFOLLOWED = "changes its course with the number of rows, or uses a jax.Ref"
     BACKWARD = "has a backward rule that needs the whole batch's cotangent"
 
 
-NEEDS_ALL_ROWS = (Kind.CONSTANT, Kind.FIXED_NOISE, Kind.MIXING, Kind.UNFOLLOWED)
+NEEDS_ALL_ROWS = (Kind.CONSTANT, Kind.MIXING, Kind.KERNEL, Kind.UNKNOWN, Kind.UNFOLLOWED)
 """These run as on one device, on gathered operands."""
+REWRITTEN = (Kind.NOISE, Kind.OWN_SUM, Kind.CHECK)
+"""These are rewritten wherever they stand, and no row sees another through them."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -108,11 +111,13 @@ class Site:
     flags: Flag = Flag.NONE
     """Of what it reduces or gathers."""
     op: str = "sum"
-    count: Count | None = None
+    count: Count | ShapeCount | None = None
     whole: Any = None
     """Of a constant: its value in the trace of the whole batch."""
     communicates: bool = False
-    """Of a backward rule: whether it needs sums over all devices."""
+    """Whether it needs sums or rows from other parts."""
+    repeats: int = 0
+    """The multiplications that every device does, if it runs on all rows."""
     only_resizes: bool = False
     """Whether its operands are in place, and only an axis beside the rows has to be whole."""
 

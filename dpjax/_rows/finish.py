@@ -21,7 +21,9 @@ def finish(
         return not (fact.batched or Flag.INLINE in fact.flags or fact.sites & ~sites)
 
     def constant(site: Site | None, value: Any) -> Any:
-        return site.count.at(count) if site and site.count else value
+        if site is None:
+            return value
+        return site.count.at(count) if site.count else site.whole
 
     def run(plan: Plan, args: Sequence[Any], totals: Mapping[int, Any]) -> list[Any]:
         values, read = environment(plan, args, constant)
@@ -47,7 +49,8 @@ def finish(
         eqn = step.eqns[0]
         if step.site and step.site.kind is Kind.REDUCTION:
             return [completed(step, operands, totals[step.site.number])]
-        if eqn.primitive.name in primitives.IDENTITIES:
+        is_own_sum = step.site is not None and step.site.kind is Kind.OWN_SUM
+        if is_own_sum or eqn.primitive.name in primitives.IDENTITIES:
             return operands
         if not step.inner:
             return bind(eqn, operands)

@@ -9,8 +9,9 @@ from jax.extend import core
 
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import shape_of
-from dpjax._rows.dimensions import AxisLabels, axis_labels
 from dpjax._rows.facts import Fact, RowAxis
+from dpjax._rows.rules.dimensions import AxisLabels, axis_labels
+from dpjax._rows.rules.kernels import kernel_labels
 
 Shapes = tuple[tuple[int, ...], ...]
 """One value's shape in each trace."""
@@ -18,6 +19,8 @@ Eqns = Sequence[core.JaxprEqn]
 
 EVERY_COMPONENT = (-1,)
 """As `Fact.own_index`: all entries hold the row's position."""
+_BROADCASTING = primitives.ELEMENTWISE | primitives.RANDOM | primitives.CALLBACKS
+"""An operand of theirs may have one entry for all rows."""
 
 
 class Split(NamedTuple):
@@ -71,7 +74,7 @@ def split_of(eqns: Eqns, facts: Sequence[Fact], sizes: Sequence[int]) -> Split |
     if eqns[0].primitive is lax.reshape_p:
         rows = _reshaped(eqns, facts[0].rows, sizes)
         return rows and Split([facts[0].rows, *[None] * (len(facts) - 1)], [rows])
-    labels = axis_labels(eqns[0])
+    labels = axis_labels(eqns[0]) or kernel_labels(eqns)
     if labels is None:
         return None
     choices = [(i, fact.rows) for i, fact in enumerate(facts) if fact.rows]
@@ -90,7 +93,7 @@ def _along(
     if label is None:
         return None
     primitive, params = eqns[0].primitive, eqns[0].params
-    broadcasts = primitive.name in primitives.ELEMENTWISE or primitive.name in primitives.RANDOM
+    broadcasts = primitive.name in _BROADCASTING
     layouts: list[RowAxis | None] = []
     everything = operand_shapes(eqns) + result_shapes(eqns)
     for own, shapes in zip(labels.operands + labels.results, everything, strict=True):
@@ -109,7 +112,7 @@ def _along(
         return _along(eqns, labels, label, common, sizes)
     if primitive is lax.slice_p and not _slices_blocks(eqns, operands[0], sizes):
         return None
-    if all(results):
+    if any(results) and all(rows or i in labels.shared for i, rows in enumerate(results)):
         return Split(operands, results)
     return Split(operands, results, labels.op) if labels.op and not any(results) else None
 

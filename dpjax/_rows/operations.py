@@ -15,20 +15,17 @@ from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import open_jaxpr, shape_of
 from dpjax._jaxpr.linearity import Form, added, form_of, form_of_constant
 from dpjax._jaxpr.propagate import union
+from dpjax._jaxpr.work import multiplications
 from dpjax._rows import layouts
-from dpjax._rows.counts import fit_count
+from dpjax._rows.draws import is_by_index
 from dpjax._rows.facts import Fact, Flag, Kind, Plan, RowAxis, Site, Sites, Step, merged
 from dpjax._rows.layouts import EVERY_COMPONENT, Shapes, Split, fits, growing, grows_beside
+from dpjax._rows.rules.counts import fit_count
+from dpjax._rows.rules.kernels import kernel_labels
+from dpjax._rows.side_by_side import changes_settings, check_side_by_side, same_value
 
 # These cannot run with one axis split and another whole.
-_NEVER_MIXED = primitives.DRAWING | primitives.FUSED_ATTENTION | {lax.split_p.name}
-
-
-class Unfollowed(Exception):
-    """The traces do not run side by side."""
-
-    def __init__(self, eqn: core.JaxprEqn | None = None) -> None:
-        self.eqn = eqn
+_NEVER_MIXED = primitives.DRAWING | {lax.split_p.name}
 
 
 def gathers_by_hand(eqns: Iterator[core.JaxprEqn]) -> bool:
@@ -42,16 +39,22 @@ def gathers_by_hand(eqns: Iterator[core.JaxprEqn]) -> bool:
 class OperationAnalysis:
     """The rules for operations that call no jaxpr. `RowAnalysis` adds those that do."""
 
-    def __init__(self, sizes: Sequence[int], shared_key: bool, by_hand: bool) -> None:
-        self.sizes, self.shared_key, self.by_hand = sizes, shared_key, by_hand
+    def __init__(self, sizes: Sequence[int], by_hand: bool, accumulates: bool = False) -> None:
+        self.sizes, self.by_hand, self.accumulates = sizes, by_hand, accumulates
         self.sites: dict[Hashable, Site] = {}
         self.manual: Sites = 0
         """The sites whose results go on into the user's own collectives."""
         self.blamed: core.JaxprEqn | None = None
         """The user's call of the JAX function that is being read, if it is one."""
-        self.guessed = False
-        """Whether a formula for a count needs a third trace to confirm it."""
+        self.exchange: core.JaxprEqn | None = None
+        """One of the user's own collectives that is given rows, or sums over them."""
+        self.with_sums: Sites = 0
+        """The sites that are combined with a sum over rows, as a mean's divisor is."""
+        self._readings: dict[tuple[int, ...], int] = {}
+        """The latest `RowAxis.inner` of an axis, by its lengths in the traces."""
         self.in_loop = False
+        self.rounds = 1
+        """How often the scans around the equation that is being read run it."""
         self._path: tuple[Hashable, ...] = ()
 
     def of_kind(self, *kinds: Kind) -> Sites:
@@ -70,16 +73,16 @@ class OperationAnalysis:
 
     @contextlib.contextmanager
     def inside(self, part: Hashable) -> Iterator[None]:
-        before = self._path, self.blamed, self.in_loop
+        before = self._path, self.blamed, self.in_loop, self.rounds
         self._path += (part,)
         try:
             yield
         finally:
-            self._path, self.blamed, self.in_loop = before
+            self._path, self.blamed, self.in_loop, self.rounds = before
 
     def plan(self, jaxprs: Sequence[Any], args: Sequence[Fact]) -> Plan:
         opened = [open_jaxpr(jaxpr) for jaxpr in jaxprs]
-        _check_side_by_side(opened)
+        check_side_by_side(opened)
         facts = dict(zip(opened[0].invars, args, strict=True))
         consts: dict[int, Site] = {}
         for i, variables in enumerate(zip(*(j.constvars for j in opened), strict=True)):
@@ -100,17 +103,27 @@ class OperationAnalysis:
             step = Step(eqns, [])
             with self.inside(number):
                 step.args = read([eqn.invars for eqn in eqns], eqns[0], step.literals)
-                self.equation(step)
+                if changes_settings(eqns):
+                    self.whole(step)
+                else:
+                    self.equation(step)
             own = [step.site, step.moves, *step.literals.values()]
             own += [site for site, _ in step.positions.values()]
             step.within = _bits(own) | union(inner.within for inner in step.inner)
             step.results = list(map(_without_gradient, eqns[0].outvars, step.results))
             facts.update(zip(eqns[0].outvars, step.results, strict=True))
+            self._note_readings(step)
             steps.append(step)
         literals: dict[int, Site] = {}
         results = read([j.outvars for j in opened], None, literals)
         within = _bits([*consts.values(), *literals.values()]) | union(s.within for s in steps)
         return Plan(jaxprs[0], list(args), steps, results, consts, literals, within)
+
+    def _note_readings(self, step: Step) -> None:
+        for i, fact in enumerate(step.results):
+            if fact.rows and fact.rows.inner:
+                lengths = tuple(shape_of(eqn.outvars[i])[fact.rows.axis] for eqn in step.eqns)
+                self._readings[lengths] = fact.rows.inner
 
     def _constant(
         self,
@@ -120,7 +133,7 @@ class OperationAnalysis:
         part: tuple[str, int],
         found: dict[int, Site],
     ) -> Fact:
-        if all(_same_value(values[0], other) for other in values[1:]):
+        if all(same_value(values[0], other) for other in values[1:]):
             return Fact(form=form_of_constant(values[0]))
         shapes = tuple(map(shape_of, atoms))
         known = not any(isinstance(x, jax.core.Tracer) or is_key(x) for x in values)
@@ -134,9 +147,9 @@ class OperationAnalysis:
         if known and (count := fit_count(values, self.sizes, atoms[0].aval.dtype)):
             site = found[part[1]] = self.site(Kind.COUNT, eqn, part)
             site.count = count
-            self.guessed |= not count.is_size
             return Fact(sites=site.bit, form=count.form)
-        fact = Fact(None, bool(growing(shapes)), Flag.INLINE, form=Form.OTHER)
+        grows = bool(growing(shapes))
+        fact = Fact(None, grows, Flag.INLINE if grows else Flag.NONE, form=Form.OTHER)
         if self.by_hand:
             return fact._replace(flags=Flag.INLINE | Flag.MANUAL)
         site = found[part[1]] = self.site(Kind.CONSTANT, eqn, part)
@@ -164,12 +177,20 @@ class OperationAnalysis:
         else:
             fact = merged(args)._replace(form=form_of(eqn, [fact.form for fact in args]))
             step.results = [fact] * len(eqn.outvars)
+            if self.by_hand and fact.sites & self.of_kind(Kind.REDUCTION):
+                self.with_sums |= fact.sites
         if eqn.primitive is lax.stop_gradient_p:
             step.results = [x._replace(flags=x.flags & ~Flag.ANY_GRADIENT) for x in step.results]
 
     def collective(self, step: Step) -> None:
         """The user's own. What goes into it stays one device's, as the user meant it."""
         fact, op = merged(step.args), primitives.REDUCTIONS.get(step.eqns[0].primitive.name)
+        if self.accumulates and _completes_sums(step):
+            # It would see one micro-batch, so dpjax completes those sums in its place.
+            step.site, step.results = self.site(Kind.OWN_SUM, step.eqns[0]), step.args
+            return
+        if fact.sites or any(x.batched for x in step.args):
+            self.exchange = self.exchange or self.blamed or step.eqns[0]
         self.manual |= fact.sites
         flags = fact.flags & ~Flag.UNMASKED | Flag.INLINE | Flag.MANUAL
         if Flag.UNMASKED in fact.flags and op not in ("max", "min"):
@@ -188,7 +209,11 @@ class OperationAnalysis:
         theirs = any(fact.grows and Flag.MANUAL in fact.flags for fact in step.args)
         extra = Fact(flags=Flag.INLINE | Flag.MANUAL)
         if not self.by_hand or (own_rows and not theirs):
+            if kind is Kind.MIXING and primitives.has_opaque_kernel(step.eqns[0]):
+                kind = Kind.KERNEL
             step.site = self.site(kind, eqn or step.eqns[0])
+            step.site.communicates = any(fact.rows for fact in step.args)
+            step.site.repeats = self.rounds * multiplications(step.eqns[-1])
             step.site.flags = merged(fact for fact in step.args if fact.rows).flags
             extra = Fact(flags=Flag.INLINE, sites=step.site.bit)
         step.results = [self._after_whole(x, [*step.args, extra]) for x in self._outs(step)]
@@ -215,18 +240,28 @@ class OperationAnalysis:
         elif rows and is_iota and jnp.issubdtype(eqn.params["dtype"], jnp.integer):
             step.results = [Fact(rows, own_index=EVERY_COMPONENT)]
         elif rows and name in primitives.DRAWING:
-            if not step.args[0].flags & (Flag.KEY | Flag.MANUAL):
-                return self.whole(step, Kind.FIXED_NOISE)
-            step.site = self.site(Kind.NOISE, eqn) if self.shared_key else None
-            step.results = [merged(step.args, rows)]
+            self._draw(step)
         else:
             self.whole(step)
 
+    def _draw(self, step: Step) -> None:
+        """Numbers for each row, from a key without rows."""
+        eqn, shapes = step.eqns[0], self._outs(step)[0]
+        rows: Any = layouts.by_shape(shapes, self.sizes)
+        if Flag.MANUAL in step.args[0].flags:  # The user has made each device a key of its own.
+            rows = rows._replace(inner=None)
+        elif is_by_index(eqn):
+            # A flattened axis can be read in several ways, and dropout's mask follows the value
+            # that it was shaped after. A wrong guess costs a gather, and changes no result.
+            lengths = tuple(shape[rows.axis] for shape in shapes)
+            rows = rows._replace(inner=self._readings.get(lengths, rows.inner))
+            step.site = self.site(Kind.NOISE, eqn)
+        else:
+            return self.whole(step)
+        step.results = [merged(step.args, rows)] * len(eqn.outvars)
+
     def use_positions(self, step: Step, own: int | None = None) -> None:
         """Operands that hold positions are used as numbers, but for the component `own`."""
-        # A key is as random whichever distinct numbers are folded into it.
-        folds_in = step.eqns[0].primitive is core.primitives.random_fold_in_p
-        seeds = folds_in and Flag.KEY in step.args[0].flags
         for i, fact in enumerate(step.args):
             used, kept = fact.own_index, ()
             if own is not None and i == 1:
@@ -234,7 +269,7 @@ class OperationAnalysis:
                 kept = (own,)  # type: ignore[assignment]
             if not used or not fact.rows:
                 continue
-            if not (self.by_hand or (seeds and not self.shared_key)):
+            if not self.by_hand:
                 site = self.site(Kind.POSITION, step.eqns[0], i)
                 shapes = layouts.operand_shapes(step.eqns)[i]
                 rows = fact.rows if fact.rows.inner else layouts.by_shape(shapes, self.sizes)
@@ -264,18 +299,23 @@ class OperationAnalysis:
                 self.use_positions(step, own if stays else None)
         split = layouts.split_of(step.eqns, args, self.sizes)
         if split is None or not self._can_run(step, split):
-            return self.whole(step)
+            return self.whole(step, Kind.MIXING if primitives.is_known(eqn) else Kind.UNKNOWN)
         facts = self._arranged(step, split)
         if split.op:
             return self._reduction(step, split.op, facts)
         step.results = [
             merged(facts, rows, grows_beside(shapes, rows))._replace(own_index=index)
+            if rows
+            else merged([*facts, Fact(flags=Flag.INLINE)])._replace(form=Form.OTHER)
             for rows, shapes in zip(split.results, self._outs(step), strict=True)
         ]
 
     def _can_run(self, step: Step, split: Split) -> bool:
         name, grows = step.eqns[0].primitive.name, any(fact.grows for fact in step.args)
         adds_axis = any(map(grows_beside, self._outs(step), split.results))
+        if kernel_labels(step.eqns) and not self.by_hand:  # It runs only as it was traced.
+            pairs = zip(step.args, split.operands, strict=True)
+            return not (grows or adds_axis or any(x.rows and not own for x, own in pairs))
         if self.by_hand:  # There, zeros or positions may as well belong to the gathered rows.
             own_rows = any(rows and rows.inner for rows in split.operands)
             return not (split.op and adds_axis) and (own_rows or not (grows or split.op))
@@ -296,6 +336,7 @@ class OperationAnalysis:
             step.moves = self.site(Kind.MIXING, eqn, "moves")
             step.moves.flags = merged(fact for fact in moved if fact.rows).flags
             step.moves.only_resizes = not moved
+            step.moves.communicates = any(fact.rows for fact in moved)
             facts.append(Fact(coupling=step.moves.bit))
         if eqn.primitive in (lax.dynamic_slice_p, lax.dynamic_update_slice_p) and split.operands[0]:
             # All rows are taken, so their start is ignored, and with it the count in its wrapping.
@@ -310,7 +351,7 @@ class OperationAnalysis:
         if scatters and op != "sum" and Flag.GRAD in flags:
             return self.whole(step)  # Its gradient is shared among ties, in a way of its own.
         site = step.site = self.site(Kind.REDUCTION, eqn)
-        site.op, site.flags = op, flags
+        site.op, site.flags, site.communicates = op, flags, True
         extra = Flag.UNMASKED if op == "sum" and Flag.MASK not in flags else Flag.NONE
         if self.by_hand and any(fact.grows for fact in step.args):
             extra |= Flag.INLINE | Flag.MANUAL
@@ -323,6 +364,14 @@ class OperationAnalysis:
         form = Form.LINEAR if op == "sum" else Form.OTHER
         form = added(facts[0].form, form) if scatters else form
         step.results = [merged(facts)._replace(form=form)]
+
+
+def _completes_sums(step: Step) -> bool:
+    """Whether it is a `psum`, over all devices, of plain sums over each one's rows."""
+    eqn = step.eqns[0]
+    is_sum = primitives.REDUCTIONS.get(eqn.primitive.name) == "sum"
+    is_plain = all(x.form is Form.LINEAR and Flag.MANUAL not in x.flags for x in step.args)
+    return is_sum and is_plain and not eqn.params.get("axis_index_groups")
 
 
 def _bits(sites: Sequence[Site | None]) -> Sites:
@@ -341,38 +390,5 @@ def _without_gradient(atom: Any, fact: Fact) -> Fact:
     return fact._replace(flags=fact.flags & ~Flag.ANY_GRADIENT)
 
 
-def _same_value(a: Any, b: Any) -> bool:
-    if a is b or any(isinstance(x, jax.core.Tracer) or is_key(x) for x in (a, b)):
-        return a is b
-    a, b = np.asarray(a), np.asarray(b)
-    return a.shape == b.shape and a.tobytes() == b.tobytes()
-
-
 def _counts_up(x: np.ndarray, axis: int) -> bool:
     return bool((np.moveaxis(x, axis, -1) == np.arange(x.shape[axis])).all())
-
-
-def _outline(jaxpr: core.Jaxpr) -> list[Any]:
-    """Its operations and their wiring, with variables numbered as they appear."""
-    numbers: dict[Any, int] = {}
-
-    def wires(atoms: Sequence[Any]) -> list[Any]:
-        names = [isinstance(v, core.Literal) or numbers.setdefault(v, len(numbers)) for v in atoms]
-        return [names, [len(shape_of(v)) for v in atoms]]
-
-    inputs = wires([*jaxpr.invars, *jaxpr.constvars])
-    lines = [(eqn.primitive, wires(eqn.invars), wires(eqn.outvars)) for eqn in jaxpr.eqns]
-    return [inputs, *lines, wires(jaxpr.outvars)]
-
-
-def _check_side_by_side(jaxprs: Sequence[core.Jaxpr]) -> None:
-    """The same operations, wired alike. A `jax.Ref` is not followed."""
-    outlines = list(map(_outline, jaxprs))
-    for eqn in jaxprs[0].eqns:
-        if eqn.effects and any(map(primitives.is_ref, (*eqn.invars, *eqn.outvars))):
-            raise Unfollowed(eqn)
-    if any(other != outlines[0] for other in outlines):
-        places = enumerate(zip(*outlines, strict=False))
-        first = next((i for i, own in places if own.count(own[0]) < len(own)), 0)
-        eqns = jaxprs[0].eqns
-        raise Unfollowed(eqns[min(max(first - 1, 0), len(eqns) - 1)] if eqns else None)

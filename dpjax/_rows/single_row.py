@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import open_jaxpr, shape_of
-from dpjax._rows.facts import Kind, Plan, Site, Sites, Step
-from dpjax._rows.operations import Unfollowed
+from dpjax._rows.facts import REWRITTEN, Kind, Plan, Site, Sites, Step
+from dpjax._rows.rules.counts import Count
+from dpjax._rows.side_by_side import Unfollowed
 
 
 def for_single_row(plan: Plan, jaxpr: Any, active: Sites) -> Plan:
@@ -49,7 +51,11 @@ def _key(eqn: core.JaxprEqn) -> tuple[Any, ...]:
 def _counts(literals: dict[int, Site], atoms: Sequence[Any], active: Sites) -> dict[int, Site]:
     found = {i: site for i, site in literals.items() if site.bit & active}
     for i, site in found.items():
-        if not site.count or site.count.shift or not isinstance(atoms[i], core.Literal):
+        if (
+            not isinstance(site.count, Count)
+            or site.count.shift
+            or not isinstance(atoms[i], core.Literal)
+        ):
             raise Unfollowed
         if not np.isclose(float(atoms[i].val), site.count.factor, rtol=1e-2, atol=0):
             raise Unfollowed
@@ -62,9 +68,13 @@ def _moved(step: Step, eqn: core.JaxprEqn, active: Sites) -> Step:
         reduces = site.kind is Kind.REDUCTION
         if reduces and shape_of(eqn.outvars[0]) != shape_of(step.eqns[0].outvars[0]):
             raise Unfollowed
-        if not reduces and site.kind is not Kind.NOISE:
+        if not reduces and site.kind not in REWRITTEN:
+            raise Unfollowed
+        if len(shape_of(eqn.outvars[0])) != len(shape_of(step.eqns[0].outvars[0])):
             raise Unfollowed
     bodies = eqn.params.get("branches") or [eqn.params.get("jaxpr") or primitives.callee(eqn)]
+    if eqn.primitive is lax.while_p:
+        bodies = [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
     inner = [for_single_row(p, j, active) for p, j in zip(step.inner, bodies, strict=False)]
     literals = _counts(step.literals, eqn.invars, active)
     return dataclasses.replace(step, eqns=[eqn], inner=inner, literals=literals)

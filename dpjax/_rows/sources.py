@@ -12,7 +12,7 @@ from jax.extend import core
 
 from dpjax._jaxpr.interpret import open_jaxpr
 
-_LIBRARIES = ("dpjax", "equinox", "flax", "jax", "optax")
+_INSTALLED = ("site-packages", "dist-packages")
 
 
 def _folder(package: str) -> str:
@@ -30,17 +30,20 @@ def source_line(eqn: core.JaxprEqn | None) -> str | None:
     return _users_line((frame.file_name, frame.line_num) for frame in frames)
 
 
-def failing_line(error: Exception) -> str | None:
+def failing_line(error: BaseException) -> str | None:
     frames = reversed(traceback.extract_tb(error.__traceback__))
     return _users_line((frame.filename, frame.lineno or 0) for frame in frames)
 
 
 def _users_line(frames: Iterable[tuple[str, int]]) -> str | None:
-    folders = tuple(_folder(name) for name in _LIBRARIES if name in sys.modules)
-    for file, line in frames:
-        if not file.startswith((*folders, "<frozen")) and not _is_standard(file):
-            text = linecache.getline(file, line).strip()
-            return f"{file}:{line}" + (f" ({text})" if text else "")
+    """Of frames from the innermost out. If all of the function is installed, a line of that."""
+    ours, jaxs = _folder("dpjax"), _folder("jax")
+    frames = [x for x in frames if not x[0].startswith((ours, jaxs, "<frozen"))]
+    frames = [x for x in frames if not _is_standard(x[0])]
+    own = [x for x in frames if not any(folder in x[0] for folder in _INSTALLED)]
+    for file, line in own or frames:
+        text = linecache.getline(file, line).strip()
+        return f"{file}:{line}" + (f" ({text})" if text else "")
     return None
 
 

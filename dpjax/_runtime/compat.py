@@ -1,7 +1,9 @@
 """Every use of JAX's private API, and everything that differs between JAX versions."""
 
+import contextlib
 import functools
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,16 +11,24 @@ from jax.extend import backend, core
 
 UNEXPORTED_PRIMITIVES = {
     "identities": "layout_constraint pvary reshard with_memory_space_constraint xla_metadata_value",
-    "random": "philox2x32 philox4x32 random_clone random_gamma_grad random_poisson random_unwrap "
-    "random_wrap threefry4x32",
+    "random": "philox2x32 philox4x32 random_clone random_gamma_grad random_unwrap random_wrap "
+    "threefry4x32",
+    "sampling": "random_poisson",
     "matrix functions": "geqp3 geqrf",
     "fused attention": "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper",
     "kernels": "dot_product_attention_bwd_wrapper ffi_call pallas_call ragged_dot_general",
+    "callbacks": "ffi_call io_callback pure_callback",
+    "pallas": "pallas_call",
+    "partitioned": "custom_partitioning",
+    "products": "ragged_dot_general scaled_dot scaled_matmul_wrapper",
+    "scaled dot": "scaled_dot",
+    "scaled matmul": "scaled_matmul_wrapper",
+    "placing": "shard_map",
     "recasts": "from_edtype to_edtype",
     "filling": "empty",
     "all-gathers": "all_gather_invariant all_gather_reduced",
     "plain calls": "closed_call",
-    "other calls": "composite custom_vmap_call xla_metadata_call",
+    "other calls": "composite compute_on custom_vmap_call remat_opt xla_metadata_call",
 }
 """The names of those that have no public object, by their set in `_jaxpr/primitives.py`."""
 
@@ -30,6 +40,9 @@ EXECUTING_FRAME = ("jax._src.interpreters.pxla", "__call__", "args")
 
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 """For `jax.jit`. Where `jax.Inline` exists, True inlines only when the program is lowered."""
+
+Factors = list[list[Any]]
+"""For each of some arrays, a name for each axis along which a kernel may be split, or None."""
 
 
 def distributed_client() -> Any:
@@ -127,3 +140,71 @@ def hidden_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
     params = getattr(eqn.params.get("_prim"), "params", {})
     found = (getattr(value, "jaxpr", value) for value in params.values())
     return [jaxpr for jaxpr in found if hasattr(jaxpr, "eqns")]
+
+
+def callback_vmaps(eqn: core.JaxprEqn) -> int:
+    """How many `vmap`s gave a callback or an FFI call a leading axis.
+
+    Only the traceback tells. It does not if a `jit` lies between the `vmap` and the call.
+    """
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    # A sequential one is inside a loop, where it has gained no axis.
+    if eqn.params.get("vmap_method") not in ("expand_dims", "broadcast_all"):
+        return 0
+    return sum(frame.function_name == "ffi_batching_rule" for frame in frames)
+
+
+def pallas_vmapped_axes(eqn: core.JaxprEqn) -> tuple[Factors, Factors]:
+    """For a Pallas kernel's operands and results, the axis of its grid that `vmap` maps them to."""
+    grid = eqn.params["grid_mapping"]
+
+    def axes(mapping: Any) -> list[Any]:
+        index_map = getattr(mapping.index_map_jaxpr, "jaxpr", mapping.index_map_jaxpr)
+        mapped = {id(index_map.invars[axis]): axis for axis in grid.vmapped_dims}
+        return [mapped.get(id(index)) for index in index_map.outvars]
+
+    blocks = list(map(axes, grid.block_mappings))
+    # The bounds of a dynamic grid and the prefetched scalars come first, and have no blocks.
+    scalars = [[None] * v.aval.ndim for v in eqn.invars[: len(eqn.invars) - grid.num_inputs]]  # type: ignore[attr-defined]
+    return scalars + blocks[: grid.num_inputs], blocks[grid.num_inputs :]
+
+
+def partitioning_factors(eqn: core.JaxprEqn) -> tuple[Factors, Factors] | None:
+    """From the `sharding_rule` of a `custom_partitioning`, unless that is a function."""
+    rule = eqn.params.get("sharding_rule")
+    if not hasattr(rule, "operand_mappings"):
+        return None
+    mixed = {*rule.need_replication_factors, *rule.permutation_factors}
+
+    def factors(mapping: Any, atom: Any) -> list[Any]:
+        names = [x if isinstance(x, str) and x not in mixed else None for x in mapping]
+        if not (mapping and mapping[0][0] == "…"):
+            return names
+        # An ellipsis stands for any number of leading axes.
+        return [(mapping[0], i) for i in range(atom.aval.ndim - len(names) + 1)] + names[1:]
+
+    operands = list(map(factors, rule.operand_mappings, eqn.invars))
+    return operands, list(map(factors, rule.result_mappings, eqn.outvars))
+
+
+@contextlib.contextmanager
+def without_sharding_constraints(axis: str) -> Iterator[None]:
+    """Makes `lax.with_sharding_constraint` return its argument in code that is mapped over `axis`.
+
+    Under `shard_map` JAX refuses a constraint before it reaches the trace, from which it could be
+    removed, and it has no switch for that. Code outside the map, in any thread, is not affected.
+    """
+    constrain = jax.lax.with_sharding_constraint
+
+    def unless_mapped(x: Any, shardings: Any) -> Any:
+        try:
+            jax.lax.axis_size(axis)
+        except NameError:
+            return constrain(x, shardings)
+        return x
+
+    jax.lax.with_sharding_constraint = unless_mapped
+    try:
+        yield
+    finally:
+        jax.lax.with_sharding_constraint = constrain

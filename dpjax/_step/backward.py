@@ -89,7 +89,7 @@ def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> Loca
         return structure.unflatten(run_with_layers(jaxpr, args, scans, before, pipeline))
 
     # With a single bucket nothing can overlap, and a round after the loop only adds compile time.
-    last = after_loop if plan.overlaps or len(micro_batches.key) == 1 else None
+    last = after_loop if plan.overlaps or plan.accumulate == 1 else None
     sums, (stacked, extremes, per_row), state = accumulate(one, first, micro_batches, last)
     order = sorted(plan.params, key=lambda path: made[path].time)
     grads = sums.grads | stacked

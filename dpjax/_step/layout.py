@@ -9,12 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from dpjax._collectives.shards import Shard, flat_padded, is_shard
+from dpjax._collectives.shards import Shard, flat_padded, in_shape, is_shard
 from dpjax._core.dtypes import is_key
 from dpjax._core.per_row import carried_rows, is_per_row
 from dpjax._core.placement import REPLICATED, PerDevice, Sharded
 from dpjax._core.state import ReducerState, TrainState, is_reducer_state
-from dpjax._core.trees import Path, PyTree, by_path, describe, differences, from_paths, listing
+from dpjax._core.trees import (
+    Path,
+    PyTree,
+    by_path,
+    describe,
+    differences,
+    from_paths,
+    listing,
+    without,
+)
 from dpjax._reducers.types import States
 from dpjax._step.plan import LeafPlan, StepPlan
 
@@ -32,6 +41,13 @@ def stored_opt_state(plan: StepPlan, opt_state: PyTree) -> PyTree:
         return Shard(flat_padded(x, plan.topology.shards), x.shape) if padded else x
 
     return opt_state if plan.opt_state is None else jax.tree.map(stored, plan.opt_state, opt_state)
+
+
+def whole_opt_state(opt_state: PyTree) -> PyTree:
+    """The inverse of `stored_opt_state`, on global arrays."""
+    return jax.tree.map(
+        lambda x: in_shape(x.data, x.shape) if is_shard(x) else x, opt_state, is_leaf=is_shard
+    )
 
 
 def as_shards(plan: StepPlan, state: TrainState) -> tuple[PyTree, PyTree]:
@@ -106,6 +122,20 @@ def state_specs(plan: StepPlan, params: PyTree, model_state: PyTree) -> TrainSta
     specs = from_paths(params, own) if plan.gatherer.is_needed else whole
     carried = _model_state_specs(plan, model_state)
     return TrainState(specs, opt_state, carried, whole, whole, reducers)  # type: ignore[arg-type]
+
+
+def check_trained_leaves(plan: StepPlan, state: TrainState, optimizer: Any) -> None:
+    """Raises if the optimizer's state was made for other parameters than those that are trained."""
+    expected = jax.eval_shape(optimizer.init, without(state.params, plan.frozen))
+    odd = sorted(by_path(expected).keys() ^ by_path(state.opt_state, is_shard).keys())
+    if odd:
+        raise ValueError(
+            "opt_state was made for another trainable, or for another optimizer. Only it, or only "
+            f"this step, has:{listing(('opt_state' + path for path in odd), 4)}To freeze or "
+            "unfreeze parameters, start a new optimizer state with this step's init: "
+            "dataclasses.replace(init(state.params, model_state=state.model_state), "
+            "step=state.step, key=state.key)."
+        )
 
 
 def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:

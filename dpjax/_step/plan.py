@@ -101,7 +101,7 @@ class StepPlan:
     topology: Topology
     limits: BucketLimits
     accumulate: int
-    global_batch: bool | None
+    global_batch: bool
     params: dict[Path, LeafPlan]
     """Those that are trained."""
     frozen: dict[Path, LeafPlan]
@@ -135,7 +135,7 @@ class Options:
     bucket_bytes: BucketBytes = "auto"
     compression: Compression = None
     sparse: Sequence[str] = ()
-    global_batch: bool | None = None
+    global_batch: bool = True
     shard_optimizer: bool = False
     shard_params: bool | int = False
     """Once checked, the number of devices in a group, or False."""
@@ -152,6 +152,13 @@ class Options:
         while isinstance(loss_fn, functools.partial):
             loss_fn = loss_fn.func
         return replace(self, trainable=trainable, frozen=getattr(loss_fn, FROZEN, ()))
+
+    def needing_split(self) -> list[str]:
+        """The options that were set, and that plain `jit` cannot honour, as the user wrote them."""
+        plain = Options(self.mesh)
+        names = "accumulate", "bucket_bytes", "compression", "sparse"
+        chosen = {name: vars(self)[name] for name in names if vars(self)[name] != vars(plain)[name]}
+        return [f"{name}={list(x) if name == 'sparse' else x!r}" for name, x in chosen.items()]
 
     def terms(self) -> dict[str, Any]:
         """What all processes must agree on before they compile."""
@@ -228,7 +235,7 @@ def plan_step(
     topology = topology_of(options.mesh, options.shard_params)
     compressor = _compressor(options.compression)
     tables = {p: name for p, name in find_tables(params, options.sparse).items() if p not in frozen}
-    scales = overwritten(params) if options.global_batch is not False else []
+    scales = overwritten(params) if options.global_batch else []
 
     rule = _sharding_rule(options, topology.shards, by_path(params), tables)
 
@@ -335,6 +342,11 @@ def uncompressed(plan: StepPlan) -> StepPlan:
     paths = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
     plain = {p: replace(plan.params[p], placement=REPLICATED, reducer=_EXACT) for p in paths}
     return replace(plan, params=plan.params | plain, gatherer=Gatherer())
+
+
+def on_whole_arrays(plan: StepPlan) -> StepPlan:
+    """For a step under plain `jit`, which sees global arrays and leaves their shards to XLA."""
+    return replace(plan, opt_state=None, sharding=None, gatherer=Gatherer(), order=Order.XLA)
 
 
 def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:

@@ -23,8 +23,8 @@ from dpjax._step.plan import Order, StepPlan
 
 def reduce(
     objective: Objective, comm: Communicator, local: LocalSums, states: States
-) -> tuple[Output, Grads, States]:
-    """The global results and gradients, the same on all devices, and the reducers' next states."""
+) -> tuple[Output, Grads, States, jax.Array]:
+    """The global results and gradients, the reducers' next states, and the number of real rows."""
     loss, ctx, plan, own_state = objective.loss, objective.ctx, local.plan, local.model_state
     state = contribution(own_state, loss.state_changes, loss.state_varies, local.sums.rows)
     sums, state = _in_buckets(plan, comm, local, state)
@@ -44,10 +44,10 @@ def reduce(
     output = Output(
         sums.loss.value() if sums.loss else jnp.where(sums.rows > 0, as_float(finished.loss), 0),
         sums.loss.weight if sums.loss else sums.rows,
-        either(jax.tree.map(Mean.value, sums.metrics, is_leaf=is_mean), finished.metrics),
+        either(jax.tree.map(Mean.value, sums.metrics, is_leaf=is_mean), finished.metrics, 0),
         with_finished(state, finished.model_state, sums.rows),
     )
-    return output, grads, states
+    return output, grads, states, sums.rows
 
 
 def _in_buckets(

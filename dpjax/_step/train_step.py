@@ -12,25 +12,48 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.cost_model import BucketBytes
 from dpjax._core.checks import check_flag
-from dpjax._core.optimizers import unread_gradients
+from dpjax._core.errors import CannotSplit
+from dpjax._core.optimizers import unread_gradients, with_lasting_dtypes
 from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import Path, PyTree, overlaid, without
 from dpjax._data import positions
-from dpjax._data.batch import Batch
 from dpjax._execute.replicate import placed_extra, refuse_donated
-from dpjax._execute.spmd_function import Report, SpmdFunction, signature
+from dpjax._execute.spmd_function import Call, Report, SpmdFunction, signature
 from dpjax._inspect.explain import Explanation, checked_bandwidth, explain, outline_for
 from dpjax._inspect.h100 import imagined_mesh
 from dpjax._loss.types import Context
+from dpjax._reducers.types import States
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import data_mesh, topology_of
 from dpjax._runtime.preemption import preemption
+from dpjax._step.gradients import (
+    Differentiate,
+    Gradients,
+    Inputs,
+    in_order,
+    split_gradients,
+    whole_gradients,
+)
 from dpjax._step.init import Init, first_state
-from dpjax._step.layout import checked_specs, own_reducer_states, stored_reducer_states
-from dpjax._step.plan import Compression, Options, StepPlan, freezing, plan_step, uncompressed
-from dpjax._step.update import for_optimizer, is_finite, select, update, with_zeros
-from dpjax._step.value_and_grad import Inputs, global_gradients, in_order
+from dpjax._step.layout import (
+    check_trained_leaves,
+    checked_specs,
+    own_reducer_states,
+    stored_opt_state,
+    stored_reducer_states,
+    whole_opt_state,
+)
+from dpjax._step.plan import (
+    Compression,
+    Options,
+    StepPlan,
+    freezing,
+    on_whole_arrays,
+    plan_step,
+    uncompressed,
+)
+from dpjax._step.update.apply import for_optimizer, is_finite, select, update, with_zeros
 
 
 class Step:
@@ -139,7 +162,7 @@ def make_train_step(
     shard_params: bool | int = False,
     skip_nonfinite: bool = False,
     donate: bool = True,
-    global_batch: bool | None = None,
+    global_batch: bool = True,
     trainable: Any = None,
     norms: bool = False,
 ) -> tuple[Init, Step]:
@@ -147,7 +170,8 @@ def make_train_step(
 
     Args:
         loss_fn: `loss_fn(params, batch)` or `loss_fn(params, batch, ctx)`, written for one device.
-            It returns a scalar, one loss for each row, or an `Output`.
+            It returns a scalar, one loss for each row, a pair of that and a dict of metrics, or an
+            `Output`.
         optimizer: Any Optax transformation. It sees the global gradient.
         mesh: The devices to use, if not all of the job's.
         accumulate: Gradient accumulation: the number of micro-batches on each device.
@@ -164,9 +188,9 @@ def make_train_step(
         skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
             state as it was. `metrics["skipped"]` tells when.
         donate: Whether a step reuses the memory of the state that it is given.
-        global_batch: For rows that see other rows, as in BatchNorm or in-batch negatives. True
-            gives the one-device result. None lets each device see only its own rows, and warns.
-            False does that in silence, and takes every scalar as the mean over a device's rows.
+        global_batch: Whether the loss sees the whole batch, as on one device. False is the one
+            inexact mode: each device's and micro-batch's rows are a batch of their own, as for
+            per-device BatchNorm, and every scalar counts as the mean over those rows.
         trainable: The parameters to train, if not all: paths such as `["head", "*/lora_*"]`, or a
             pytree prefix of booleans. The others are frozen. They may have any dtype, and the
             optimizer sees None in their place.
@@ -186,6 +210,7 @@ def make_train_step(
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(1e-3).")
+    optimizer = with_lasting_dtypes(optimizer)
     flags = {"skip_nonfinite": skip_nonfinite, "donate": donate, "norms": norms}
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
@@ -201,25 +226,44 @@ def make_train_step(
             return plans[key]
 
         def specs(state: TrainState) -> tuple[PyTree, PyTree]:
+            check_trained_leaves(plan_for(state.params), state, optimizer)
             given = checked_specs(plan_for(state.params), state)
             return given, (given, P())
 
-        def body(
-            state: TrainState, batch: Batch, extra: PyTree, count: int | None, whole: TrainState
-        ) -> tuple[PyTree, Report]:
+        def run(differentiate: Differentiate, plan: StepPlan, call: Call) -> tuple[PyTree, Report]:
+            state, whole = call.state, call.shapes
             key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-            ctx = Context(key, state.model_state, None, step=state.step, extra=extra)
-            inputs = Inputs(ctx, batch, count, carried_rows(whole.model_state))
-            plan, switches = plan_for(whole.params), (skip_nonfinite, norms)
+            ctx = Context(key, state.model_state, None, step=state.step, extra=call.extra)
+            inputs = Inputs(ctx, call.batch, call.real_rows, carried_rows(whole.model_state))
             trained = without(whole.params, plan.frozen)
             unread = set() if norms else unread_gradients(optimizer, trained, whole.opt_state)
-            arguments = loss_fn, optimizer, plan, unread, *switches, state, inputs
-            step = functools.partial(_step, *arguments)
-            return in_order(plan, step)
+            gradients = functools.partial(differentiate, loss_fn)
+            return _step(gradients, optimizer, plan, unread, skip_nonfinite, norms, state, inputs)
 
-        terms, loss = options.terms() | flags, lambda results: results[1]["loss"]
+        def on_each_device(call: Call) -> tuple[PyTree, Report]:
+            plan = plan_for(call.shapes.params)
+            return in_order(plan, lambda: run(split_gradients, plan, call))
+
+        def under_plain_jit(call: Call, why: CannotSplit) -> tuple[PyTree, Report]:
+            plan, stored = plan_for(call.shapes.params), call.state
+            state = dataclasses.replace(
+                stored, opt_state=whole_opt_state(stored.opt_state), compression=None
+            )
+            differentiate = functools.partial(whole_gradients, why, options.needing_split())
+            call = call._replace(state=state)
+            (state, metrics), report = run(differentiate, on_whole_arrays(plan), call)
+            opt_state = stored_opt_state(plan, state.opt_state)
+            state = dataclasses.replace(state, opt_state=opt_state, compression=stored.compression)
+            return (state, metrics), report
+
         function = SpmdFunction(
-            body, mesh, options=terms, loss=loss, specs=specs, xla_options=options.compiler_options
+            on_each_device,
+            under_plain_jit,
+            mesh,
+            options=options.terms() | flags,
+            loss=lambda results: results[1]["loss"],
+            specs=specs,
+            xla_options=options.compiler_options,
         )
         return functools.partial(first_state, optimizer, plan_for), function
 
@@ -228,7 +272,7 @@ def make_train_step(
 
 
 def _step(
-    loss_fn: Callable[..., Any],
+    differentiate: Callable[[StepPlan, PyTree, Inputs, States], Gradients],
     optimizer: optax.GradientTransformation,
     plan: StepPlan,
     unread: set[Path],
@@ -237,15 +281,15 @@ def _step(
     state: TrainState,
     inputs: Inputs,
 ) -> tuple[PyTree, Report]:
-    """One step, as each device runs it."""
+    """One step, as each device runs it, or on global arrays under plain `jit`."""
     moving = dataclasses.replace(state, params=without(state.params, plan.frozen))
     states = own_reducer_states(state)
-    gradients = global_gradients(loss_fn, freezing(plan, unread), state.params, inputs, states)
+    gradients = differentiate(freezing(plan, unread), state.params, inputs, states)
     gradients = with_zeros(gradients, plan, moving) if unread else gradients
 
     def line_search(trained: PyTree) -> tuple[jax.Array, PyTree]:
         params = overlaid(plan.gatherer.whole(state.params), trained)
-        found = global_gradients(loss_fn, uncompressed(gradients.plan), params, inputs, {})
+        found = differentiate(uncompressed(gradients.plan), params, inputs, {})
         return found.output.loss, for_optimizer(found, trained)
 
     output, added = gradients.output, {}

@@ -33,11 +33,6 @@ class Count(NamedTuple):
         forms = {(0, 1.0): Form.COUNT, (0, -1.0): Form.INVERSE}
         return forms.get((self.shift, self.power), Form.OTHER)
 
-    @property
-    def is_size(self) -> bool:
-        """Whether it is an array's number of entries. Two traces may fit any other by chance."""
-        return self.form is Form.COUNT and self.factor % 1 == 0
-
     def at(self, rows: jax.Array) -> jax.Array:
         """Its value. A batch without rows counts as one, so that it makes no NaN."""
         base = jnp.maximum(rows, 1) - self.shift
@@ -48,11 +43,43 @@ class Count(NamedTuple):
         return (self.factor * (base**power if power else jnp.log(base))).astype(self.dtype)
 
 
-def fit_count(values: Sequence[Any], sizes: Sequence[int], dtype: np.dtype) -> Count | None:
+class ShapeCount(NamedTuple):
+    """A shape as an array, from `jnp.array(x.shape)`: each entry is fixed + per_row · rows."""
+
+    fixed: tuple[int, ...]
+    per_row: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def form(self) -> Form:
+        return Form.OTHER
+
+    def at(self, rows: jax.Array) -> jax.Array:
+        return (np.array(self.fixed) + jnp.maximum(rows, 1) * np.array(self.per_row)).astype(
+            self.dtype
+        )
+
+
+def _fit_shape(values: Sequence[Any], sizes: Sequence[int], dtype: np.dtype) -> ShapeCount | None:
+    if len(set(map(np.shape, values))) > 1 or np.ndim(values[0]) > 1:
+        return None
+    seen = np.array(values, float)
+    is_fixed = (seen == seen[0]).all(0)
+    fixed, per_row = np.where(is_fixed, seen[0], 0), np.where(is_fixed, 0, seen[0] // sizes[0])
+    if (fixed % 1).any() or (fixed + np.outer(sizes, per_row) != seen).any():
+        return None
+    return ShapeCount(tuple(map(int, fixed)), tuple(map(int, per_row)), dtype)
+
+
+def fit_count(
+    values: Sequence[Any], sizes: Sequence[int], dtype: np.dtype
+) -> Count | ShapeCount | None:
     """The formula that gives each of `values` at its number of rows, if there is a simple one."""
     integer = jnp.issubdtype(dtype, jnp.integer)
-    if np.ndim(values[0]) or not (integer or jnp.issubdtype(dtype, jnp.floating)):
+    if not (integer or jnp.issubdtype(dtype, jnp.floating)):
         return None
+    if np.ndim(values[0]):
+        return _fit_shape(values, sizes, dtype)
     seen = np.array([float(value) for value in values])
     for shift, power in _SHIFTS_AND_POWERS:
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -12,17 +12,17 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._collectives.shards import is_shard
-from dpjax._core.dtypes import is_inexact
+from dpjax._core.dtypes import is_inexact, loses_precision
 from dpjax._core.optimizers import updates_of
 from dpjax._core.state import TrainState
 from dpjax._core.trees import Path, PyTree, by_path, from_paths, map_named
 from dpjax._embeddings.lazy_update import ApplyGradients, lazily
 from dpjax._jaxpr.interpret import bind, interpret
-from dpjax._step import norms
+from dpjax._step.gradients import Gradients
 from dpjax._step.layout import as_shards, as_stored
 from dpjax._step.plan import StepPlan, Update
-from dpjax._step.sharded_update import OBJECTIVE, on_shards
-from dpjax._step.value_and_grad import Gradients
+from dpjax._step.update import norms
+from dpjax._step.update.sharded import OBJECTIVE, on_shards
 
 
 def is_finite(gradients: Gradients, model_state: PyTree) -> jax.Array:
@@ -35,7 +35,7 @@ def is_finite(gradients: Gradients, model_state: PyTree) -> jax.Array:
         if is_inexact(old):
             checks.append((jnp.isfinite(new) | ~jnp.isfinite(old)).all())
     finite = jnp.stack(checks).all()
-    if any(map(is_shard, grads)) or gradients.report.carried:
+    if any(map(is_shard, grads)) or (gradients.report.carried and gradients.report.is_split):
         finite = lax.pmin(finite.astype(jnp.int32), gradients.plan.topology.replica_axis) > 0
     return finite
 
@@ -55,6 +55,11 @@ def _check_kind(name: str, new: Any, old: jax.Array) -> None:
         raise TypeError(
             f"{name} starts as {old.dtype}, and the optimizer returns a float for it. "
             "Make its first value a float in the optimizer's init."
+        )
+    if loses_precision(jnp.asarray(new), old):
+        raise TypeError(
+            f"{name} starts as {old.dtype}, and the optimizer returns {new.dtype} for it, which "
+            "would be rounded at every step. Start from the state that this step's init makes."
         )
 
 

@@ -17,12 +17,18 @@ from dpjax._runtime.compat import high_level_params
 
 Labels = list[Hashable]
 
+_USING_KEYS = primitives.DRAWING | primitives.SAMPLING | {core.primitives.random_fold_in_p.name}
+_MIXING_KEYS = ("key<rbg>", "key<urbg>")
+"""Given an array of keys, these generators draw everything from the first."""
+
 
 class AxisLabels(NamedTuple):
     operands: list[Labels]
     results: list[Labels]
     op: str | None = None
     """How results on parts of a reduced axis combine."""
+    shared: tuple[int, ...] = ()
+    """The results that read no row, and so are the same on every part."""
 
 
 def axis_labels(eqn: core.JaxprEqn) -> AxisLabels | None:
@@ -31,6 +37,8 @@ def axis_labels(eqn: core.JaxprEqn) -> AxisLabels | None:
         _, query = _aligned(eqn).operands
         simple = _rank(eqn.invars[0]) == len(batch) + 1
         return AxisLabels([[*batch, None], query], [query]) if simple else None
+    if eqn.primitive.name in _USING_KEYS and eqn.invars[0].aval.dtype.name in _MIXING_KEYS:  # type: ignore[attr-defined]
+        return None
     rule = _RULES.get(eqn.primitive.name)
     return rule(eqn) if rule else None
 
@@ -121,6 +129,17 @@ def _dot(eqn: core.JaxprEqn) -> AxisLabels:
     return AxisLabels(operands, [result], "sum")
 
 
+def _scaled_dot(eqn: core.JaxprEqn) -> AxisLabels:
+    """Each operand has an array of scales, with one for each block of the contracted axis."""
+    product = _dot(eqn)
+    return AxisLabels((product.operands * 2)[: len(eqn.invars)], product.results)
+
+
+def _scaled_matmul(eqn: core.JaxprEqn) -> AxisLabels:
+    operands: list[Labels] = [["batch", "left", None], ["batch", "right", None]]
+    return AxisLabels(operands * 2, [["batch", "left", "right"]])
+
+
 def _convolution(eqn: core.JaxprEqn) -> AxisLabels:
     dims = eqn.params["dimension_numbers"]
     blank: Labels = [None] * len(dims.lhs_spec)
@@ -175,7 +194,7 @@ _RULES: dict[str, Callable[[core.JaxprEqn], AxisLabels]] = {
     **dict.fromkeys(primitives.BLOCKWISE, _aligned),
     **dict.fromkeys(primitives.MATRIX_FUNCTIONS, _trailing(lambda _: 2)),
     **dict.fromkeys(primitives.VECTOR_FUNCTIONS, _trailing(lambda _: 1)),
-    **dict.fromkeys(primitives.FUSED_ATTENTION, _trailing(lambda e: _rank(e.invars[0]) - 1)),
+    **dict.fromkeys(primitives.SAMPLING, _trailing(lambda _: 0)),
     **dict.fromkeys(primitives.CUMULATIVE | {lax.top_k_p.name}, _along("axis")),
     **dict.fromkeys(primitives.WINDOWED, _windowed),
     **dict.fromkeys(primitives.REDUCTIONS, _reduction),
@@ -191,6 +210,9 @@ _RULES: dict[str, Callable[[core.JaxprEqn], AxisLabels]] = {
     lax.pad_p.name: lambda e: _aligned(e, _padded(e.params["padding_config"])),
     lax.reduce_p.name: lambda e: _without(e, e.params["dimensions"]),
     lax.rev_p.name: _along("dimensions"),
+    primitives.SCALED_DOT: _scaled_dot,
+    primitives.SCALED_MATMUL: _scaled_matmul,
+    primitives.EQUINOX_ANY: lambda e: _without(e, range(_rank(e.invars[0])), "max"),
     lax.sort_p.name: _along("dimension"),
     lax.squeeze_p.name: lambda e: _without(e, e.params["dimensions"]),
     primitives.STACK: _stack,

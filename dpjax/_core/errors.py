@@ -1,0 +1,22 @@
+"""The two ways in which splitting a function over devices can end without a program."""
+
+import textwrap
+
+
+class Refusal(ValueError):
+    """The function cannot be run as it was asked, and plain `jit` would not help."""
+
+
+class CannotSplit(Exception):
+    """The function must run under plain `jit`. It is caught, and never reaches the user."""
+
+    def __init__(self, reason: str, advice: str) -> None:
+        """`reason` is a clause that names the source line, and `advice` a sentence."""
+        super().__init__(f"{reason}. {advice}")
+        self.reason, self.advice = reason, advice
+
+
+def summary_of(error: BaseException) -> str:
+    """Its type and the start of its message, to quote in a sentence."""
+    text = str(error).strip().partition("\n")[0].removesuffix(".")
+    return f"{type(error).__name__}: {textwrap.shorten(text, 160)}"

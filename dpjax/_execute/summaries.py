@@ -1,0 +1,113 @@
+"""How the host turns the sums of an evaluation's batches into its results."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from dpjax._core.checks import narrow
+from dpjax._core.per_row import take_out
+from dpjax._core.placement import Sharded
+from dpjax._core.trees import PyTree, named_leaves
+from dpjax._execute.per_device import per_device
+from dpjax._loss.global_batch import How
+from dpjax._loss.means import is_mean
+from dpjax._loss.trace import TracedLoss
+from dpjax._loss.types import Context
+from dpjax._runtime.mesh import topology_of, using
+from dpjax._sharded.interpret import Gatherer
+
+RESULT = "the result"
+
+
+class Devices(NamedTuple):
+    mesh: Mesh
+    gatherer: Gatherer
+
+    def specs(self, given: dict[str, PyTree]) -> dict[str, PyTree]:
+        specs = dict.fromkeys(given, P())
+        if not self.gatherer.is_needed:
+            return specs
+        topology = topology_of(self.mesh, self.gatherer.shards)
+        own = (P() if dim is None else Sharded(dim).spec(topology) for dim in self.gatherer.dims)
+        return specs | {"params": jax.tree.structure(given["params"]).unflatten(own)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Summary:
+    """For one program, whose sums are a tree of `Mean`s, a list of terms and a count of rows."""
+
+    ops: PyTree
+    """How each of the sums combines over devices and batches."""
+    finish: Callable[[PyTree, PyTree, list[np.ndarray], Any], PyTree]
+    """From the state, `extra`, the terms' totals and the count, the results that are no means."""
+    needs_one_batch: str | None = None
+    """The name of a result without rows that cannot be put together from batches."""
+    spans_batches: bool = False
+    """Whether it has results without rows, and no row sees another on the way to any result."""
+
+
+def named(out: Any, has_loss: bool) -> dict[str, Any]:
+    """An `Output`'s loss and metrics, as `evaluate` returns them."""
+    return {"loss": out.loss, **out.metrics} if has_loss else out.metrics
+
+
+def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) -> Summary:
+    fn, has_loss = loss.fn, loss.fn.results.loss is not None
+    numbers, sites = sorted(loss.shapes.terms), sorted(fn.reported, key=lambda site: site.number)
+    results = named_leaves(named(fn.results, has_loss), RESULT)
+    rowless = {name: x for name, x in results.items() if x.how is not How.ROWS}
+    nothing, like = (
+        jax.tree.map(lambda _: None, means, is_leaf=is_mean),
+        jax.tree.map(lambda _: 0, ctx),
+    )
+
+    def on_each_device(given: dict[str, PyTree], extra: PyTree, terms: Any, rows: Any) -> PyTree:
+        shared = take_out(given["model_state"], "model_state")[0]
+        own = {"model_state": shared, "step": given["step"], "extra": extra}
+        totals = dict(zip(numbers, terms, strict=True))
+        ctx = dataclasses.replace(like, **own)
+        rest = functools.partial(fn.finish, ctx=ctx, totals=totals, count=rows)
+        return named(devices.gatherer.call(rest, given["params"]), has_loss)
+
+    @jax.jit
+    def mapped(given: dict[str, PyTree], *rest: Any) -> PyTree:
+        specs = devices.specs(given), P(), P(), P()
+        return per_device(on_each_device, devices.mesh, specs, P())(given, *rest)
+
+    def finish(given: PyTree, extra: PyTree, terms: list[np.ndarray], rows: Any) -> PyTree:
+        if not any(x.how is How.TOTAL for x in rowless.values()):
+            return nothing
+        terms, rows = jax.tree.map(lambda x: narrow("a total", np.asarray(x)), (terms, rows))
+        with using(devices.mesh):
+            return jax.device_get(mapped(given, extra, terms, rows))
+
+    # A sum that is completed inside the program is completed for one batch.
+    per_batch = (
+        name
+        for name, x in rowless.items()
+        if x.coupled or (x.how is How.AS_IS and x.fact and x.fact.sites)
+    )
+    return Summary(
+        (jax.tree.map(lambda _: "sum", means), [site.op for site in sites], "sum"),
+        finish,
+        next(per_batch, None),
+        any(x.fact and x.fact.sites for x in rowless.values()) and not any(fn.decision.coupling),
+    )
+
+
+def of_whole(means: PyTree, others: PyTree) -> Summary:
+    """Under plain `jit`, the results without rows are finished already, and travel as the terms."""
+    leaves, structure = jax.tree.flatten(others)
+    dtypes = [x.dtype for x in leaves]
+
+    def finish(given: PyTree, extra: PyTree, terms: list[np.ndarray], rows: Any) -> PyTree:
+        return structure.unflatten(x.astype(dtype) for x, dtype in zip(terms, dtypes, strict=True))
+
+    ops = jax.tree.map(lambda _: "sum", means), ["sum"] * len(leaves), "sum"
+    return Summary(ops, finish, next(iter(named_leaves(others, RESULT)), None))

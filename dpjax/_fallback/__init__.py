@@ -1,0 +1,1 @@
+"""Plain `jit` with a sharded batch, for a function that dpjax cannot split."""

@@ -1,0 +1,1 @@
+"""How each operation can run on a part of the rows."""

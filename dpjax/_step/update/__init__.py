@@ -1,0 +1,1 @@
+"""From the global gradient to the next parameters and optimizer state."""
