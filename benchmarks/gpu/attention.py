@@ -14,6 +14,7 @@ often as it runs:
 import collections
 import functools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ from dpjax._inspect.kernel_time import _flops
 
 GPUS, HEAD, KEPT = 8, 64, 0.9
 LAYOUTS = {"replicated": False, "shard_params": True}
+_OWN = re.compile("dpjax_params|dpjax_bucket")
 _BITWISE = {"xor", "or", "shift-left", "shift-right-logical"}  # Half of the work of Threefry.
 _ELEMENTWISE = _BITWISE | {"add", "subtract", "multiply", "divide", "remainder", "negate", "abs"}
 _ELEMENTWISE |= {"and", "not", "compare", "select", "clamp", "maximum", "minimum", "power"}
@@ -143,13 +145,19 @@ def flops(module: Module) -> collections.Counter[str]:
 def gathers(module: Module) -> dict[str, list[int]]:
     """The bytes of each all-gather that a step runs, by what is gathered.
 
-    dpjax names the collectives that move parameters or sum gradients. Any other is of activations.
+    dpjax names the collectives that move parameters or sum gradients. Any other is of activations,
+    and so is all of one that XLA has merged with such a gather.
     """
+    attributes = {op.name: op.attributes for ops in module.values() for op in ops}
     found: dict[str, list[int]] = {"parameters": [], "gradients": [], "activations": []}
     for c in collectives_of(module):
         if c.kind == "all-gather":
-            kind = "gradients" if c.scope.startswith("dpjax_bucket") else "activations"
-            found["parameters" if c.scope == "dpjax_params" else kind] += [c.nbytes] * c.times
+            # A merged one is named "shared/(first:second)".
+            name = attributes[c.name].partition('op_name="')[2].partition('"')[0]
+            shared, _, parts = name.partition("/(")
+            named = all(_OWN.search(shared + part) for part in parts.split(":"))
+            kind = "parameters" if "dpjax_params" in name else "gradients"
+            found[kind if named else "activations"] += [c.nbytes] * c.times
     return found
 
 
