@@ -27,7 +27,7 @@ from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
 from dpjax._loss.types import Context, as_output, call
 from dpjax._rows.rules.rowwise import declared_operands
-from dpjax._runtime.compat import without_sharding_constraints
+from dpjax._runtime.compat import tracing_a_loss
 from dpjax._runtime.mesh import data_mesh, replicated, using
 from dpjax._step.plan import Options, Update, plan_step
 from dpjax._step.train_step import make_train_step
@@ -223,7 +223,7 @@ def _objective(
 def _alone(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     """`fn` on one device, where collectives over the data axis change nothing."""
     one = Mesh(mesh.local_devices[:1], (AXIS,))
-    fn = without_sharding_constraints(AXIS)(fn)
+    fn = tracing_a_loss(AXIS)(fn)
     return jax.jit(jax.shard_map(fn, mesh=one, in_specs=P(), out_specs=P(), check_vma=False))
 
 

@@ -47,17 +47,17 @@ def main() -> None:
     params = {h: TOWER.init(jax.random.key(i), train[h][:1]) for i, h in enumerate(train)}
 
     some = {half: x[:101] for half, x in train.items()}  # 101 rows divide evenly over nothing.
-    gradient = dpjax.value_and_grad(loss_fn, global_batch=True)
+    gradient = dpjax.value_and_grad(loss_fn)
     output, grads = gradient(params, next(dpjax.batches(some, 101)))
     expected = jax.jit(jax.value_and_grad(loss_fn))(params, some)
     for ours, theirs in zip(*map(jax.tree.leaves, ((output.loss, grads), expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-5)
 
-    init, step = dpjax.make_train_step(loss_fn, optax.adam(3e-3), global_batch=True)
+    init, step = dpjax.make_train_step(loss_fn, optax.adam(3e-3))
     state = init(params)
     for batch in dpjax.batches(train, 250, epochs=15, shuffle=True):
         state, _ = step(state, batch)
-    matched = dpjax.evaluate(score, state, dpjax.batches(test, 100), global_batch=True)["matched"]
+    matched = dpjax.evaluate(score, state, dpjax.batches(test, 100))["matched"]
     if world.is_main:
         print(f"loss and gradient on {world.device_count} devices are equal to one device's")
         print(f"held-out top halves that pick their own bottom half out of 100: {matched:.1%}")

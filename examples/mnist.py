@@ -76,7 +76,6 @@ def main() -> None:
     init, step = dpjax.make_train_step(
         loss_fn,
         optax.adamw(schedule),
-        global_batch=True,  # BatchNorm takes its statistics over the rows of all devices.
         compression=COMPRESSIONS[args.compression],
     )
     variables = CNN().init(jax.random.key(0), train["image"][:1], train=False)

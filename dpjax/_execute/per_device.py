@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._core.topology import AXIS, HYBRID_AXES
 from dpjax._core.trees import PyTree
-from dpjax._runtime.compat import without_sharding_constraints
+from dpjax._runtime.compat import tracing_a_loss
 
 
 def per_device(
@@ -33,7 +33,7 @@ def while_mapped(mesh: Mesh, fn: Callable[..., Any], *args: Any) -> Any:
     """What Python code gives while JAX is tracing under `shard_map`. Nothing runs on a device."""
     results = []
 
-    @without_sharding_constraints(AXIS)
+    @tracing_a_loss(AXIS)
     def body() -> None:
         results.append(fn(*args))
 

@@ -39,7 +39,7 @@ from dpjax._jaxpr.interpret import constants
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, refuse_padding
 from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
-from dpjax._runtime.compat import is_tracing, without_sharding_constraints
+from dpjax._runtime.compat import is_tracing, tracing_a_loss
 from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
 from dpjax._runtime.stragglers.survey import survey
 
@@ -108,7 +108,7 @@ class _Variant:
             count_rows(batch, "batch")
             whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
 
-            @without_sharding_constraints(AXIS)
+            @tracing_a_loss(AXIS)
             def body(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
                 return function.body(Call(state, fill_padding(batch), extra, count, whole))
 
@@ -291,9 +291,11 @@ class SpmdFunction:
 
     def warn_once(self, report: Report) -> None:
         for text in report.warnings:
-            if text not in self._warned:
+            # Each number of rows may have another reason for plain `jit`, and one is enough.
+            topic = text if report.is_split else "plain jit"
+            if topic not in self._warned:
                 warnings.warn(text, stacklevel=2)
-                self._warned.add(text)
+                self._warned.add(topic)
         if report.hazards:
             self.sizes = None  # A short batch may divide evenly, and then must not be padded.
 

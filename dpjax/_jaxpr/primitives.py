@@ -16,7 +16,13 @@ from jax.extend import core
 from jax.extend.core import primitives as extended
 
 from dpjax._core.topology import AXIS
-from dpjax._runtime.compat import UNEXPORTED_PRIMITIVES, custom_call, hidden_jaxprs, remat_params
+from dpjax._runtime.compat import (
+    UNEXPORTED_PRIMITIVES,
+    custom_call,
+    expansion,
+    hidden_jaxprs,
+    remat_params,
+)
 
 _EXPORTED = {
     attribute.removesuffix("_p"): getattr(module, attribute).name
@@ -155,6 +161,8 @@ def callee(eqn: core.JaxprEqn) -> Any:
     """The jaxpr that computes the equation's results from its operands, if there is one."""
     if custom := custom_call(eqn):
         return custom[1] if len(custom[1].in_avals) == len(eqn.invars) else None
+    if (expanded := expansion(eqn)) is not None:
+        return expanded
     # Its own code is the surest guide, unless that holds a kernel.
     is_call = eqn.primitive.name in _CALLS or (
         eqn.primitive.name in PARTITIONED and not has_opaque_kernel(eqn)

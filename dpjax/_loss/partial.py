@@ -68,6 +68,8 @@ class PartialFunction:
     nonlinear: bool = False
     """Whether a backward rule must see its cotangent at the one-device scale."""
     single_row: Plan | None = None
+    is_per_device: bool = True
+    """Whether it may count padding: under `global_batch=False`, or in collectives of its own."""
     uses_positions: bool = False
     """Whether some value depends on a row's place in the global batch."""
     holds_for: Callable[[int], bool] = lambda count: True
@@ -150,7 +152,8 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
         raise unfollowed(why.eqn) from None
     _check_placed_by_dpjax(plan)
     decision = decide(analysis, plan, roles, setting)
-    if not analysis.by_hand and any(x.grows and not x.rows for x in plan.results):
+    is_per_device = traces.has_collectives(sizes[0])
+    if not is_per_device and any(x.grows and not x.rows for x in plan.results):
         raise CannotSplit(
             "the length of a result depends on the number of rows, and is no multiple of it",
             "Return its mean, or one value for each row.",
@@ -197,6 +200,7 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
         tuple(analysis.among(decision.choices.reported)),
         analysis.nonlinear,
         single_row,
+        is_per_device,
         uses_positions=bool(decision.choices.everywhere & analysis.of_kind(Kind.POSITION)),
         holds_for=holds_for,
     )

@@ -92,7 +92,7 @@ def trace_loss(fn: PartialFunction, args: Args, part: Part, root: str | None) ->
         fn,
         jaxpr,
         shapes,
-        hazards=tuple(dict.fromkeys(_hazards(fn, shapes, taints))),
+        hazards=tuple(dict.fromkeys(_hazards(fn, shapes, taints) if fn.is_per_device else ())),
         state_changes=changes,
         state_varies=states.unflatten(Taint.DEVICE in taint for taint in settled),
     )

@@ -212,7 +212,14 @@ class RowAnalysis(OperationAnalysis):
         step.inner = [plan] if rebuilt else []
         self._sealed(step, plan.results, [plan])
         has_rule = rebuilt or has_backward_rule(step.eqns[0], nested=False)
-        if has_rule and _differentiated(step.args):
+        if not (has_rule and _differentiated(step.args)):
+            return
+        if not rebuilt and any(
+            x.primitive.name == primitives.SCALED_MATMUL for x in _all(step.eqns[0])
+        ):
+            # JAX's rule quantises blocks of the cotangent, and sums their products over rows.
+            self.nonlinear = True
+        else:
             self._backward(step)
 
     def _sealed(self, step: Step, results: list[Fact], plans: Sequence[Plan]) -> None:

@@ -5,9 +5,8 @@ the trace of one part's rows only if the trace of the real number of rows agrees
 """
 
 import enum
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,12 +43,13 @@ def same_value(a: Any, b: Any) -> bool:
 
 def changes_settings(eqns: Sequence[core.JaxprEqn]) -> bool:
     """Whether an operation has another axis, exponent or such in some trace."""
-    return any(
-        value != other.params.get(name)
-        for name, value in eqns[0].params.items()
-        if name not in _SIZES and _is_plain(value)
-        for other in eqns[1:]
-    )
+    first, *others = (_settings(eqn).items() for eqn in eqns)
+    return any(name not in _SIZES for own in others for name, _ in first ^ own)
+
+
+def _settings(eqn: core.JaxprEqn) -> dict[str, str]:
+    """Its parameters that are plain data. As text, so that NaN equals NaN."""
+    return {name: repr(value) for name, value in eqn.params.items() if _is_plain(value)}
 
 
 def _is_plain(value: Any) -> bool:
@@ -91,6 +91,11 @@ class _Line(NamedTuple):
     operands: list[Any]
     """The number of the line or argument that each comes from, or a `_Constant`."""
     sizes: list[int]
+    ranks: list[int]
+    settings: dict[str, str]
+    inside: list["_Line"]
+    may_differ_inside: bool = False
+    """JAX's own functions take shortcuts for one row, and mean the same."""
 
 
 class _Constant(NamedTuple):
@@ -108,15 +113,19 @@ def _lines(jaxpr: Any) -> list[_Line]:
         sizes = [math.prod(shape_of(v)) for v in eqn.outvars]
         if eqn.primitive in _RESHAPING or _changes_nothing(eqn):
             return args[:1]
-        name = eqn.primitive, eqn.params.get("y")
-        for inner in _bodies(eqn):
-            lines.extend(_lines(inner))
-        lines.append(_Line(name, args, sizes))
+        bodies = primitives.inner_jaxprs(eqn)
+        is_jaxs = eqn.primitive.name in primitives.PLAIN_CALLS and is_jaxs_own(bodies[0])
+        name = eqn.primitive, is_jaxs and eqn.params.get("name"), len(args), len(sizes)
+        ranks, inside = (
+            [len(shape_of(v)) for v in eqn.invars],
+            [x for own in bodies for x in _lines(own)],
+        )
+        lines.append(_Line(name, args, sizes, ranks, _settings(eqn), inside, is_jaxs))
         return [(len(lines), i) for i in range(len(sizes))]
 
     arguments = range(len(open_jaxpr(jaxpr).invars))
     results = interpret(jaxpr, arguments, rule, _Constant)
-    return [*lines, _Line((), results, [])]
+    return [*lines, _Line((len(results),), results, [], [], {}, [])]
 
 
 def _changes_nothing(eqn: core.JaxprEqn) -> bool:
@@ -125,12 +134,6 @@ def _changes_nothing(eqn: core.JaxprEqn) -> bool:
         return False
     before, after = ((shape_of(v), v.aval.dtype) for v in (eqn.invars[0], eqn.outvars[0]))  # type: ignore[attr-defined]
     return before == after
-
-
-def _bodies(eqn: core.JaxprEqn) -> Iterator[Any]:
-    """JAX's own functions take shortcuts for one row, and mean the same."""
-    is_call = eqn.primitive.name in primitives.PLAIN_CALLS
-    return (x for x in primitives.inner_jaxprs(eqn) if not (is_call and is_jaxs_own(x)))
 
 
 def agrees_on_one_row(jaxprs: Sequence[Any], sizes: Sequence[int]) -> bool:
@@ -152,11 +155,22 @@ def agrees_on_one_row(jaxprs: Sequence[Any], sizes: Sequence[int]) -> bool:
     def same_size(*own: int) -> bool:
         return own[-1] == own[0] if own[0] == own[1] else own[-1] < own[0]
 
-    for lines in itertools.zip_longest(*map(_lines, jaxprs)):
-        if not all(lines) or len({(x.name, len(x.operands), len(x.sizes)) for x in lines}) > 1:
-            return False
-        if not all(map(same_operand, *(x.operands for x in lines))):
-            return False
-        if not all(map(same_size, *(x.sizes for x in lines))):
-            return False
-    return True
+    def same_settings(first: _Line, other: _Line, single: _Line) -> bool:
+        """Axes are numbered otherwise where JAX has squeezed the row's away."""
+        fixed = first.settings.items() & other.settings.items()
+        return single.ranks != first.ranks or fixed <= single.settings.items()
+
+    def line_up(*programs: list[_Line]) -> bool:
+        return len({tuple(line.name for line in lines) for lines in programs}) == 1
+
+    def same_line(*own: _Line) -> bool:
+        inside = [line.inside for line in own]
+        return (
+            all(map(same_operand, *(line.operands for line in own)))
+            and all(map(same_size, *(line.sizes for line in own)))
+            and same_settings(*own)
+            and (all(map(same_line, *inside)) if line_up(*inside) else own[0].may_differ_inside)
+        )
+
+    programs = list(map(_lines, jaxprs))
+    return line_up(*programs) and all(map(same_line, *programs))

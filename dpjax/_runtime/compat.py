@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend import backend, core
+from jax.interpreters import batching
 
 UNEXPORTED_PRIMITIVES = {
     "identities": "layout_constraint pvary reshard with_memory_space_constraint xla_metadata_value",
@@ -41,6 +42,7 @@ EXECUTING_FRAME = ("jax._src.interpreters.pxla", "__call__", "args")
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 """For `jax.jit`. Where `jax.Inline` exists, True inlines only when the program is lowered."""
 
+_VMAPPED = "dpjax_vmapped"
 Factors = list[list[Any]]
 """For each of some arrays, a name for each axis along which a kernel may be split, or None."""
 
@@ -142,16 +144,24 @@ def hidden_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
     return [jaxpr for jaxpr in found if hasattr(jaxpr, "eqns")]
 
 
-def callback_vmaps(eqn: core.JaxprEqn) -> int:
-    """How many `vmap`s gave a callback or an FFI call a leading axis.
+def expansion(eqn: core.JaxprEqn) -> Any:
+    """The jaxpr of a high-level primitive that stands for a function such as `jnp.ldexp`."""
+    inner: Any = eqn.params.get("_prim")
+    if type(inner).__name__ not in ("CustomRoot", "Einsum", "Frexp", "Ldexp"):
+        return None
 
-    Only the traceback tells. It does not if a `jit` lies between the `vmap` and the call.
-    """
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    def expand(*args: Any) -> list[Any]:
+        return jax.tree.leaves(inner.expand(*inner.in_tree.unflatten(args)))
+
+    return jax.make_jaxpr(expand)(*(v.aval for v in eqn.invars))
+
+
+def callback_vmaps(eqn: core.JaxprEqn) -> int:
+    """How many `vmap`s gave a callback or an FFI call a leading axis, under `tracing_a_loss`."""
     # A sequential one is inside a loop, where it has gained no axis.
     if eqn.params.get("vmap_method") not in ("expand_dims", "broadcast_all"):
         return 0
-    return sum(frame.function_name == "ffi_batching_rule" for frame in frames)
+    return str(eqn.source_info.name_stack).count(_VMAPPED)
 
 
 def pallas_vmapped_axes(eqn: core.JaxprEqn) -> tuple[Factors, Factors]:
@@ -171,7 +181,7 @@ def pallas_vmapped_axes(eqn: core.JaxprEqn) -> tuple[Factors, Factors]:
 
 def partitioning_factors(eqn: core.JaxprEqn) -> tuple[Factors, Factors] | None:
     """From the `sharding_rule` of a `custom_partitioning`, unless that is a function."""
-    rule = eqn.params.get("sharding_rule")
+    rule: Any = eqn.params.get("sharding_rule")
     if not hasattr(rule, "operand_mappings"):
         return None
     mixed = {*rule.need_replication_factors, *rule.permutation_factors}
@@ -188,13 +198,17 @@ def partitioning_factors(eqn: core.JaxprEqn) -> tuple[Factors, Factors] | None:
 
 
 @contextlib.contextmanager
-def without_sharding_constraints(axis: str) -> Iterator[None]:
-    """Makes `lax.with_sharding_constraint` return its argument in code that is mapped over `axis`.
+def tracing_a_loss(axis: str) -> Iterator[None]:
+    """Two changes to JAX for which it has no switch. They change nothing for other code.
 
-    Under `shard_map` JAX refuses a constraint before it reaches the trace, from which it could be
-    removed, and it has no switch for that. Code outside the map, in any thread, is not affected.
+    Where `axis` is mapped, `lax.with_sharding_constraint` returns its argument. JAX would refuse it
+    there before it reaches the trace, from which it could be removed.
+
+    `vmap` puts callbacks and FFI calls in a named scope. Nothing else in a trace tells such a call
+    from one that was written for the whole batch, and may mix its rows.
     """
-    constrain = jax.lax.with_sharding_constraint
+    constrain, batchers = jax.lax.with_sharding_constraint, batching.fancy_primitive_batchers
+    rules = {x: rule for x, rule in batchers.items() if x.name in ("ffi_call", "pure_callback")}
 
     def unless_mapped(x: Any, shardings: Any) -> Any:
         try:
@@ -203,8 +217,19 @@ def without_sharding_constraints(axis: str) -> Iterator[None]:
             return constrain(x, shardings)
         return x
 
+    def in_scope(rule: Any, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+        adds_axis = any(dim is not None for dim in dims)
+        with jax.named_scope(_VMAPPED) if adds_axis else contextlib.nullcontext():
+            return rule(axis_data, args, dims, **params)
+
+    # A second scope would count as a second `vmap`, so a rule that has one is left alone.
+    plain = {x: rule for x, rule in rules.items() if getattr(rule, "__name__", "") != _VMAPPED}
+    for primitive, rule in plain.items():
+        batchers[primitive] = scoped = functools.partial(in_scope, rule)
+        scoped.__name__ = _VMAPPED  # type: ignore[attr-defined]
     jax.lax.with_sharding_constraint = unless_mapped
     try:
         yield
     finally:
         jax.lax.with_sharding_constraint = constrain
+        batchers.update(plain)

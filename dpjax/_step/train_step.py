@@ -245,16 +245,14 @@ def make_train_step(
             return in_order(plan, lambda: run(split_gradients, plan, call))
 
         def under_plain_jit(call: Call, why: CannotSplit) -> tuple[PyTree, Report]:
-            plan, stored = plan_for(call.shapes.params), call.state
-            state = dataclasses.replace(
-                stored, opt_state=whole_opt_state(stored.opt_state), compression=None
-            )
+            plan, state = plan_for(call.shapes.params), call.state
+            whole = {"opt_state": whole_opt_state(state.opt_state), "compression": None}
+            call = call._replace(state=dataclasses.replace(state, **whole))
             differentiate = functools.partial(whole_gradients, why, options.needing_split())
-            call = call._replace(state=state)
-            (state, metrics), report = run(differentiate, on_whole_arrays(plan), call)
-            opt_state = stored_opt_state(plan, state.opt_state)
-            state = dataclasses.replace(state, opt_state=opt_state, compression=stored.compression)
-            return (state, metrics), report
+            (new, metrics), report = run(differentiate, on_whole_arrays(plan), call)
+            opt_state = stored_opt_state(plan, new.opt_state)
+            new = dataclasses.replace(new, opt_state=opt_state, compression=state.compression)
+            return (new, metrics), report
 
         function = SpmdFunction(
             on_each_device,

@@ -207,7 +207,7 @@ def test_in_batch_negatives_gather_the_embeddings_and_not_the_similarities():
         scores = (x @ w) @ jnp.tanh(x @ w).T
         return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.arange(len(x))).mean()
 
-    found = schedule(8, info_nce, array(16, 16), array(8 * 512, 16), global_batch=True)
+    found = schedule(8, info_nce, array(16, 16), array(8 * 512, 16))
     assert max(c.nbytes for c in found) == 8 * 512 * 16 * 4
 
 

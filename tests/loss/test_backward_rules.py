@@ -65,10 +65,8 @@ def test_rules_on_each_row(name, ending, rows, accumulate):
 def test_rules_on_the_whole_batch(name):
     loss_fn = on_activations(BY_BATCH[name])
     check(loss_fn)
-    with pytest.warns(UserWarning, match="backward rule.*one micro-batch"):
+    with pytest.raises(ValueError, match="accumulate=2.*backward rule.*global_batch=False"):
         gradient(loss_fn, make_params(), make_batch(16), accumulate=2)
-    with pytest.raises(ValueError, match="backward rule.*one micro-batch"):
-        gradient(loss_fn, make_params(), make_batch(16), accumulate=2, global_batch=True)
 
 
 @everywhere
@@ -94,13 +92,11 @@ def test_a_layer_with_a_rule_of_its_own_inside_scan():
 
 
 @pytest.mark.slow
-def test_a_rule_that_moves_rows_or_hides_a_sum_is_coupling():
+def test_a_rule_that_moves_rows_or_hides_a_sum_runs_on_all_rows():
     fused = jax.custom_vjp(lambda x: (x**2).mean())
     fused.defvjp(lambda x: (fused(x), x), lambda x, g: (jnp.clip(2 * g * x / x.size, -0.02, 1),))
     for loss_fn in (on_activations(lambda g: g[::-1]), lambda p, b: fused(hidden(p, b["x"]))):
-        check(loss_fn, global_batch=True)
-        with pytest.warns(UserWarning, match="global_batch=True"):
-            gradient(loss_fn, make_params(), make_batch(16))
+        check(loss_fn)
 
 
 def test_a_linear_rule_adds_no_collective():

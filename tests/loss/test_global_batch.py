@@ -1,8 +1,7 @@
-"""Scalars, metrics, model state and keys, and what each value of `global_batch` makes of them."""
+"""Scalars, metrics, model state and keys, by default and with `global_batch=False`."""
 
 import functools
 import re
-import warnings
 
 import equinox as eqx
 import flax.linen as nn
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax import lax
 
 import dpjax
 from tests.failing import raises_when_run
@@ -40,28 +38,26 @@ def test_a_sum_is_the_total(accumulate):
     assert gradient(lambda w, x: (w * x).sum(), 1.0, x, accumulate=accumulate) == (36, 36)
 
 
-@pytest.mark.parametrize(("accumulate", "released"), [(1, 9), (2, 4.5)])
-def test_false_keeps_the_released_mean_over_devices(accumulate, released):
+@pytest.mark.parametrize(("accumulate", "mean"), [(1, 9), (2, 4.5)])
+def test_false_takes_the_mean_over_devices(accumulate, mean):
     def loss_fn(w, x):
         return dpjax.Output((w * x).sum(), metrics={"most": x.max()})
 
     fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(4), accumulate=accumulate, global_batch=False)
     output, grad = fn(1.0, np.arange(1.0, 9.0))
-    assert (grad, output.metrics["most"]) == (released, 5 if accumulate == 1 else 4.5)
+    assert (grad, output.metrics["most"]) == (mean, 5 if accumulate == 1 else 4.5)
 
 
 @pytest.mark.parametrize("name", ["flax_batch_norm", "simclr", "normalised_advantages"])
-def test_unset_and_false_let_each_device_see_its_own_rows(name):
+def test_false_lets_each_device_see_its_own_rows(name):
     loss_fn, params, batch = losses.EVERY[name], make_params(), make_batch(16)
     shares = jax.tree.map(lambda x: x.reshape(4, 4, *x.shape[1:]), batch)
     expected = jax.value_and_grad(lambda p: jax.vmap(loss_fn, (None, 0))(p, shares).mean())
     assert_close(gradient(loss_fn, params, batch, global_batch=False), jax.jit(expected)(params))
-    with pytest.warns(UserWarning, match="rows see other rows"):
-        assert_close(gradient(loss_fn, params, batch), jax.jit(expected)(params))
 
 
 @pytest.mark.slow
-def test_unset_keeps_the_statistics_that_each_device_normalised_with():
+def test_false_keeps_the_statistics_that_each_device_normalised_with():
     model, (batch,) = Net(nn.BatchNorm), images(16)
     state = model.init(jax.random.key(0), batch["x"])
     params = state.pop("params")
@@ -71,18 +67,10 @@ def test_unset_keeps_the_statistics_that_each_device_normalised_with():
         return dpjax.Output((y**2).mean(), model_state=new)
 
     each = jax.vmap(loss_fn, (None, 0))(params, batch["x"].reshape(4, 4, 2, 3)).model_state
-    with pytest.warns(UserWarning, match=r"test_models\.py:\d+ \(x = self\.norm"):
-        result, _ = train(loss_fn, SGD, params, [batch["x"]], state, mesh=mesh_of(4))
+    result, _ = train(
+        loss_fn, SGD, params, [batch["x"]], state, mesh=mesh_of(4), global_batch=False
+    )
     assert_close(result.model_state, jax.tree.map(lambda x: x.mean(0), each))
-
-
-@pytest.mark.slow
-def test_a_short_batch_is_not_padded_for_rows_that_see_other_rows():
-    fn = dpjax.value_and_grad(losses.simclr, mesh=mesh_of(1))
-    with pytest.warns(UserWarning, match="rows see other rows"):
-        fn(make_params(), make_batch(16))
-    expected = losses.simclr(make_params(), make_batch(4))
-    assert_close(fn(make_params(), make_batch(4))[0].loss, expected)
 
 
 @pytest.mark.slow
@@ -161,29 +149,87 @@ def test_evaluate_and_predict_with_rows_that_see_their_batch():
 
     x = normal(0, 21)
     expected = jax.tree.map(lambda *a: np.concatenate(a), ranks(0, x[:16]), ranks(0, x[16:]))
-    assert_close(dpjax.predict(ranks, None, dpjax.batches(x, 16), global_batch=True), expected)
-    result = dpjax.evaluate(ranks, None, dpjax.batches(x, 16), global_batch=True)
+    assert_close(dpjax.predict(ranks, None, dpjax.batches(x, 16)), expected)
+    result = dpjax.evaluate(ranks, None, dpjax.batches(x, 16))
     assert_close(result, jax.tree.map(np.mean, expected))
-    with pytest.warns(UserWarning, match="global_batch=True"):
-        dpjax.predict(ranks, None, dpjax.batches(x, 16))
 
 
 def test_positions_that_are_returned_are_positions_in_the_batch():
     args = lambda _, x: jnp.arange(len(x)), None, dpjax.batches(np.ones(19), 16)
-    assert dpjax.predict(*args, global_batch=True).tolist() == [*range(16), *range(3)]
-    with pytest.warns(UserWarning, match="uses the positions of rows"):
-        dpjax.predict(*args)
+    assert dpjax.predict(*args).tolist() == [*range(16), *range(3)]
 
 
-def test_a_median_over_several_batches_says_that_it_is_not_the_datasets():
+@everywhere
+def test_a_statistic_that_is_no_sum_is_the_whole_datasets():
+    def statistics(_, x):
+        return {"median": jnp.median(x), "variance": x.var(), "last": x[-1], "each": x > 0}
+
+    x = normal(0, 21) + np.arange(21, dtype=np.float32)
+    expected = statistics(None, x) | {"each": (x > 0).mean()}
+    for size in (21, 8):
+        assert_close(dpjax.evaluate(statistics, None, dpjax.batches(x, size)), expected, 1e-4)
+
+
+def test_a_dataset_that_cannot_be_one_batch_is_refused():
     def median(_, x):
         return {"median": jnp.median(x)}
 
-    x = normal(0, 21)
-    result = dpjax.evaluate(median, None, dpjax.batches(x, 21), global_batch=True)
-    assert_close(result["median"], np.median(x))
-    with pytest.warns(UserWarning, match=r"\['median'\].*only those of their own batch"):
-        dpjax.evaluate(median, None, dpjax.batches(x, 16), global_batch=True)
+    with pytest.raises(ValueError, match=r"\['median'\] needs the whole.*at most 131,072 rows"):
+        dpjax.evaluate(median, None, dpjax.batches(np.ones(140_000), 70_000))
+    with pytest.raises(ValueError, match="Pad the rows of all batches to one shape"):
+        dpjax.evaluate(median, None, [np.ones((8, 2)), np.ones((8, 3))])
+
+
+def test_evaluate_branches_on_the_whole_datasets_count():
+    def halved_if_few(_, x):
+        return {"total": x.sum() * (0.5 if len(x) < 2 else 1.0)}
+
+    def halved_if_many(_, x):
+        return {"total": x.sum() * (0.5 if len(x) > 30 else 1.0)}
+
+    assert dpjax.evaluate(halved_if_few, None, dpjax.batches(np.ones(33), 16)) == {"total": 33}
+    assert dpjax.evaluate(halved_if_few, None, dpjax.batches(np.ones(1), 16)) == {"total": 0.5}
+    with pytest.raises(ValueError, match="something else on all 33 rows"):
+        dpjax.evaluate(halved_if_many, None, dpjax.batches(np.ones(33), 16))
+
+
+@everywhere
+@pytest.mark.parametrize("accumulate", [2, 1])
+def test_a_scalar_with_a_scalar_weight_is_that_scalar(accumulate):
+    def loss_fn(w, x):
+        rmse = jnp.sqrt(((w * x) ** 2).mean())
+        metrics = {"rmse": (rmse, len(x)), "unweighted": (rmse, (x < 0).sum())}
+        return dpjax.Output((w * x).sum(), (x > 0).sum(), metrics)
+
+    fn, x = (
+        dpjax.value_and_grad(loss_fn, mesh=mesh_of(3), accumulate=accumulate),
+        np.arange(1.0, 17),
+    )
+    output, grad = fn(1.0, mine(x))
+    metrics = {"rmse": np.sqrt((x**2).mean()), "unweighted": 0}
+    assert_close((output[:3], grad), ((136, 16, metrics), 136))
+    output, grad = fn(1.0, mine(0 * x))
+    assert_close((output.loss, output.weight, grad), (0, 0, 0))
+    result = dpjax.evaluate(loss_fn, 1.0, dpjax.batches(x, 5))
+    assert np.isnan(result.pop("unweighted"))
+    assert_close(result, {"loss": 136, "rmse": metrics["rmse"]})
+
+
+def test_a_pair_of_loss_and_metrics_is_an_output():
+    def loss_fn(w, x):
+        return (w * x).mean(), {"most": x.max()}
+
+    x = np.arange(13.0)
+    assert_close(dpjax.value_and_grad(loss_fn)(1.0, x)[0].metrics, {"most": 12})
+    assert_close(dpjax.evaluate(loss_fn, 1.0, dpjax.batches(x, 8)), {"loss": 6, "most": 12})
+    dpjax.testing.assert_matches_single_device(loss_fn, SGD, 1.0, x)
+
+
+def test_rows_divided_by_a_count_that_one_device_has_no_part_in():
+    def loss_fn(w, x):
+        return (w * x * (x > 9) / (x > 9).sum()).sum()
+
+    assert_close(gradient(loss_fn, 1.0, np.arange(13.0), accumulate=2), (11, 11))
 
 
 def check_training(loss_fn, params, state, batches, **options):
@@ -212,7 +258,7 @@ def test_flaxs_own_batch_norm_with_its_statistics(fast):
         return ((y - batch["y"]) ** 2).mean(), state
 
     state = model.init(jax.random.key(0), batches[0]["x"])
-    check_training(loss_fn, state.pop("params"), state, batches, global_batch=True)
+    check_training(loss_fn, state.pop("params"), state, batches)
 
 
 @everywhere
@@ -226,7 +272,7 @@ def test_equinoxs_own_batch_norm(mode):
         y, state = layer(batch["x"] @ params[1], state)
         return ((y - batch["y"]) ** 2).mean(), state
 
-    check_training(loss_fn, (params, normal(0, 3, 4)), state, images(13, 8), global_batch=True)
+    check_training(loss_fn, (params, normal(0, 3, 4)), state, images(13, 8))
 
 
 def test_nnxs_own_batch_norm():
@@ -238,9 +284,7 @@ def test_nnxs_own_batch_norm():
 
     loss_fn, params, state = dpjax.nnx.split(model, loss)
     (batch,) = images(13)
-    output, grads = dpjax.value_and_grad(loss_fn, global_batch=True)(
-        params, batch, model_state=state
-    )
+    output, grads = dpjax.value_and_grad(loss_fn)(params, batch, model_state=state)
     expected = nnx.grad(loss)(model, batch), nnx.state(model, nnx.BatchStat)
     assert_close(*map(jax.tree.leaves, ((grads, output.model_state), expected)))
 
@@ -256,30 +300,28 @@ def running_statistics(w, state, x):
 
 
 @everywhere
-@pytest.mark.parametrize("options", [{}, {"accumulate": 4, "global_batch": True}], ids=str)
+@pytest.mark.parametrize("options", [{"accumulate": 4}, {}], ids=str)
 def test_model_state_is_updated_once_from_the_whole_batch(options):
     state = {"mean": 0.0, "most": -9.0, "seen": 0, "teacher": 3.0}
     check_training(running_statistics, 1.0, state, [normal(0, 21), normal(1, 5)], **options)
 
 
-def test_state_that_each_micro_batch_updates_warns():
+def test_model_state_that_would_be_rounded_at_every_step_is_refused():
     def loss_fn(w, x, ctx):
-        return dpjax.Output(w * x, model_state={"teacher": (ctx.model_state["teacher"] + w) / 2})
+        return dpjax.Output(w * x, model_state={"total": ctx.model_state["total"] + x.sum()})
 
-    with pytest.warns(UserWarning, match=r"\['teacher'\].*4 times a step.*extra="):
-        train(loss_fn, SGD, 1.0, [np.ones(32)], {"teacher": 0.0}, accumulate=4)
+    with pytest.raises(ValueError, match=r"\['total'\] starts as bfloat16.*Give init a float32"):
+        train(loss_fn, SGD, 1.0, [np.ones(8)], {"total": jnp.bfloat16(0)})
 
 
 @pytest.mark.slow
-def test_a_key_in_the_model_state_warns_or_draws_as_one_device():
+def test_a_key_in_the_model_state_draws_as_on_one_device():
     def loss_fn(w, key, x):
         key, own = jax.random.split(key)
         return ((w * x - jax.random.normal(own, x.shape)) ** 2).mean(), key
 
     args = loss_fn, 1.0, jax.random.PRNGKey(0), [normal(0, 13, 2), normal(1, 8, 2)]
-    check_training(*args, global_batch=True)
-    with pytest.warns(UserWarning, match="same noise.*ctx.key"), pytest.raises(AssertionError):
-        check_training(*args)
+    check_training(*args)
 
 
 def diffusion(params, batch, ctx):
@@ -318,20 +360,6 @@ def test_row_keys_can_be_checked_and_do_not_depend_on_the_batch_size_in_predict(
     assert len(set(a)) == 21 and (a == b).all()
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("rows", [8, 16])
-def test_under_true_each_row_still_has_noise_of_its_own(rows, accumulate):
-    def loss_fn(w, ids, ctx):
-        def layer(x, key):
-            return x * jax.random.uniform(key, x.shape), None
-
-        return lax.scan(layer, w[ids], jax.random.split(ctx.key, 2))[0].sum()
-
-    ones = np.ones((rows, 2))
-    _, grads = gradient(loss_fn, ones, np.arange(rows), accumulate=accumulate, global_batch=True)
-    assert len(set(np.ravel(grads))) == 2 * rows
-
-
 @pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -345,8 +373,7 @@ def test_mixup_with_a_random_weight_and_permutation(accumulate):
         return weight * a.mean() + (1 - weight) * b.mean()
 
     params, batch = make_params(), make_batch(13)
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 0)
-    options = {"accumulate": accumulate, "global_batch": True}
+    key, options = jax.random.key(0), {"accumulate": accumulate}
     ours = gradient(lambda p, b, ctx: mixup(p, b, ctx.key), params, batch, **options)
     assert_close(ours, jax.jit(jax.value_and_grad(mixup))(params, batch, key))
 
@@ -365,47 +392,9 @@ def test_extra_is_neither_donated_nor_compiled_in():
     assert total == {"n": 10}
 
 
-def unrolled(w, x):
-    return sum(jnp.sin(w * x[i]) * x[i - 1] for i in range(len(x)))
-
-
-def fixed_size(w, x):
-    return (w * x).reshape(2, 6).prod(0).sum()
-
-
-def through_a_callback(w, x):
-    shifted = jax.pure_callback(lambda x: np.roll(x, 1), jax.typeof(x), x)
-    return (w * x * shifted).mean()
-
-
-@pytest.mark.parametrize("loss_fn", [unrolled, fixed_size, through_a_callback])
-def test_what_cannot_be_followed_is_never_taken_as_harmless(loss_fn):
-    x = normal(0, 12)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        ours = gradient(loss_fn, 0.5, x, global_batch=True)
-    assert_close(ours, jax.value_and_grad(loss_fn)(0.5, x))
-    assert len(seen) == (loss_fn is not through_a_callback)
-    assert all("no faster than one device" in str(warning.message) for warning in seen)
-    with pytest.warns(UserWarning, match=r"test_global_batch\.py:\d+"):
-        gradient(loss_fn, 0.5, normal(0, 48))
-
-
-@pytest.mark.parametrize(
-    "of_count", [lambda n: np.log(1 + n), lambda n: float(n // 2), lambda n: n + n % 2]
-)
-def test_a_formula_for_the_count_that_looks_simpler_than_it_is(of_count):
-    """At 2 and 8 rows, these look like multiples of √n or of n."""
-    x = normal(0, 7)
-    args = lambda w, x: (w * x).sum() / of_count(len(x)), 1.0, x
-    assert_close(gradient(*args, global_batch=True)[1], x.sum() / of_count(7))
-    with pytest.warns(UserWarning, match="global_batch=True"):
-        gradient(*args)
-
-
 @pytest.mark.slow
-def test_true_with_a_mask_in_any_pattern_and_a_single_real_row():
-    fn = dpjax.value_and_grad(losses.mixup_by_roll, mesh=mesh_of(4), global_batch=True)
+def test_gathers_with_a_mask_in_any_pattern_and_a_single_real_row():
+    fn = dpjax.value_and_grad(losses.mixup_by_roll, mesh=mesh_of(4))
     params, batch = make_params(), make_batch(8)
     for mask in ([0, 1, 0, 0, 1, 1, 0, 1], [0, 0, 0, 0, 0, 1, 0, 0]):
         output, grads = fn(params, by_hand(batch, mask, mesh_of(4)))
@@ -415,7 +404,7 @@ def test_true_with_a_mask_in_any_pattern_and_a_single_real_row():
 
 @pytest.mark.parametrize("name", ["token_mean", "soft_dice", "flax_batch_norm", "simclr"])
 def test_a_batch_without_rows_changes_nothing(name):
-    init, step = dpjax.make_train_step(losses.EVERY[name], SGD, global_batch=True)
+    init, step = dpjax.make_train_step(losses.EVERY[name], SGD)
     state, metrics = step(init(make_params()), dpjax.shard(make_batch(0), size=16))
     assert_close((state.params, metrics["loss"]), (make_params(), 0), 0)
 
@@ -424,14 +413,14 @@ def test_a_batch_without_rows_changes_nothing(name):
 def test_inside_jit_sums_take_any_count_and_gathers_only_a_known_one():
     params, batch = make_params(), make_batch(13)
     for loss_fn, given in ((losses.flax_batch_norm, dpjax.shard(batch)), (losses.simclr, batch)):
-        fn = jax.jit(dpjax.value_and_grad(loss_fn, global_batch=True))
+        fn = jax.jit(dpjax.value_and_grad(loss_fn))
         assert_close(fn(params, given)[1], jax.jit(jax.grad(loss_fn))(params, batch))
     with raises_when_run("not known inside your jit"):
         jax.block_until_ready(fn(params, dpjax.shard(batch)))
 
 
 def test_an_executable_for_another_count_gives_no_plausible_numbers():
-    init, step = dpjax.make_train_step(losses.mixup_by_roll, SGD, global_batch=True)
+    init, step = dpjax.make_train_step(losses.mixup_by_roll, SGD)
     compiled = step.lower(init(make_params()), make_batch(16)).compile()
     state, _ = compiled(init(make_params()), dpjax.shard(make_batch(13)))
     assert np.isnan(state.params["w"]).all()
@@ -439,7 +428,7 @@ def test_an_executable_for_another_count_gives_no_plausible_numbers():
 
 @pytest.mark.parametrize("name", ["token_mean", "root_mean_square", "flax_batch_norm"])
 def test_short_batches_compile_nothing(name):
-    init, step = dpjax.make_train_step(losses.EVERY[name], SGD, global_batch=True)
+    init, step = dpjax.make_train_step(losses.EVERY[name], SGD)
     first, *rest = dpjax.batches(make_batch(37), 16)
     state, _ = step(init(make_params()), first)
     with Compilations() as compilations:
@@ -474,7 +463,7 @@ def test_denominators_from_the_data_cost_no_second_model(name, all_reduces, accu
 
 
 def test_a_batch_norm_layer_takes_one_all_reduce_each_way():
-    assert program(losses.flax_batch_norm, global_batch=True)[0] == ["all_reduce"] * 4
+    assert program(losses.flax_batch_norm)[0] == ["all_reduce"] * 4
 
 
 @pytest.mark.parametrize(
@@ -496,6 +485,21 @@ def test_a_token_mean_in_half_precision(dtype):
     assert gradient(loss_fn, 1.0, x)[1] == pytest.approx(30000, rel=0.2)
 
 
+@pytest.mark.parametrize("accumulate", [16, 1])
+@pytest.mark.parametrize("end", [jnp.mean, lambda x: x], ids=["mean", "per row"])
+def test_float16_overflows_at_the_loss_scale_where_one_device_does(end, accumulate):
+    def loss_fn(w, x, scale):
+        return end(scale * (w.astype(jnp.float16) * x.astype(jnp.float16)).astype(float))
+
+    fn = dpjax.value_and_grad(
+        lambda w, x, ctx: loss_fn(w, x, ctx.extra), mesh=mesh_of(4), accumulate=accumulate
+    )
+    x = np.float32(np.arange(64) < 16)
+    for power in (15, 17, 22):
+        expected = jax.grad(lambda w, s=2.0**power: loss_fn(w, x, s).mean())(1.0)
+        np.testing.assert_allclose(fn(1.0, x, extra=2.0**power)[1], expected, 1e-3)
+
+
 def test_a_term_that_is_switched_off_may_be_undefined_on_one_device():
     def loss_fn(w, x):
         return (w * x).mean() + 0.0 * ((w * x).sum() / (x > 6).sum())
@@ -508,19 +512,12 @@ def test_a_bad_value_is_refused():
         dpjax.make_train_step(losses.summed, SGD, global_batch="yes")
 
 
-@pytest.mark.parametrize(
-    ("rows", "fn"),
-    [
-        (1, lambda w, x: jnp.sin(w * x[0]).sum()[None]),
-        (1, lambda w, x: jnp.sin(w * x).sum(1).sum(keepdims=True)),
-        (2, lambda w, x: jnp.stack([jnp.sin(w * x[i]).sum() for i in range(2)])),
-    ],
-)
-def test_a_function_written_for_one_devices_rows_keeps_its_meaning(rows, fn):
-    w, x = normal(0, 3), normal(1, 8 * rows, 3)
-    with pytest.warns(UserWarning, match="global_batch=False"):
-        output, grad = dpjax.value_and_grad(fn)(w, x)
-    expected = jax.value_and_grad(lambda w: jnp.sin(w * x).sum(1).mean())(w)
-    assert_close((output.loss, grad), expected)
-    with pytest.warns(UserWarning, match="global_batch=False"):
-        assert_close(dpjax.predict(fn, w, [x]), np.sin(w * x).sum(1))
+@pytest.mark.parametrize("count", [8, 16])
+def test_a_result_for_a_fixed_number_of_rows_is_refused(count):
+    def only_row(w, x):
+        return jnp.sin(w * x[0])[None]
+
+    with pytest.raises(ValueError, match="Return one value for each row"):
+        dpjax.value_and_grad(only_row)(1.0, normal(0, count))
+    with pytest.raises(ValueError, match="Return one value for each row"):
+        dpjax.predict(only_row, 1.0, [normal(0, count)])

@@ -29,7 +29,6 @@ def expected(name, rows):
 
 
 def check(name, devices, rows=(EVEN, SHORT), **options):
-    options["global_batch"] = None if name in REDUCTIONS else True
     fn = dpjax.value_and_grad(EVERY[name], mesh=mesh_of(devices), **options)
     for n in rows:
         output, grads = fn(make_params(), mine(make_batch(n)))
@@ -69,16 +68,6 @@ def test_what_accumulation_cannot_make_exact_is_refused(name):
         check(name, 3, accumulate=2)
 
 
-@pytest.mark.parametrize("name", [*COUPLED, *COUPLED_BY_DATA])
-def test_rows_that_see_other_rows_warn_once_with_the_line(name):
-    init, step = dpjax.make_train_step(EVERY[name], optax.sgd(1), mesh=mesh_of(3))
-    state = jax.eval_shape(init, make_params())
-    with pytest.warns(UserWarning, match=r"(?s)catalogue\.py:\d+ \(.*global_batch=True") as seen:
-        step.lower(state, make_batch(EVEN))
-        step.lower(state, make_batch(2 * EVEN + 1))
-    assert len(seen) == 1
-
-
 @pytest.mark.newest
 @pytest.mark.filterwarnings("ignore:the table")
 @pytest.mark.parametrize("option", ["shard_optimizer", "sparse"])
@@ -89,7 +78,6 @@ def test_with_a_sharded_optimizer_or_a_sparse_table(name, option):
         optax.sgd(1.0, momentum=0.5),
         mesh=mesh_of(3),
         accumulate=1 if name in COUPLED or option == "shard_optimizer" else 2,
-        global_batch=None if name in REDUCTIONS else True,
         **{option: ["table"] if option == "sparse" else True},
     )
     state, metrics = step(init(make_params()), make_batch(SHORT))

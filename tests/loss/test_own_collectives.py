@@ -1,7 +1,5 @@
 """Losses that were written for several devices keep their meaning, and never count padding."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,7 @@ from jax import lax
 
 import dpjax
 from tests.loss.test_global_batch import gradient
-from tests.oracle import assert_close, mesh_of, normal
+from tests.oracle import assert_close, mesh_of, mine, normal
 
 pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.interpreters]
 everywhere = pytest.mark.everywhere
@@ -31,17 +29,30 @@ def gathered_info_nce(w, x, ctx):
 
 
 def normalised(w, x, ctx=None):
-    layer = dpjax.linen.BatchNorm(False, use_bias=False, use_scale=False)
-    return jnp.sin(layer.apply({}, x @ w, mask=ctx and ctx.mask, mutable=True)[0]) ** 2
+    h = x @ w
+    mean = (
+        lax.psum(ctx.mask @ h, ctx.axis) / lax.psum(ctx.mask.sum(), ctx.axis) if ctx else h.mean(0)
+    )
+    return jnp.sin(h - mean) ** 2
+
+
+def centred(loss):
+    return lambda w, x, *ctx: loss(w, x - x.mean(0), *ctx)
 
 
 @everywhere
-@pytest.mark.parametrize("global_batch", [None, True])
 @pytest.mark.parametrize("end", [lambda x: x, jnp.mean, lambda x: jnp.sqrt(x.sum())])
-@pytest.mark.parametrize(("ours", "plain"), [(gathered_info_nce, info_nce), (normalised,) * 2])
-def test_masked_collectives_with_any_ending(ours, plain, end, global_batch):
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (gathered_info_nce, info_nce),
+        (normalised,) * 2,
+        (centred(gathered_info_nce), centred(info_nce)),
+    ],
+)
+def test_masked_collectives_with_any_ending(ours, plain, end):
     w, x = normal(0, 3, 3), normal(1, 13, 3)
-    result = gradient(lambda w, x, ctx: end(ours(w, x, ctx)), w, x, global_batch=global_batch)
+    result = gradient(lambda w, x, ctx: end(ours(w, x, ctx)), w, x)
     assert_close(result, jax.value_and_grad(lambda w: end(plain(w, x)).mean())(w))
 
 
@@ -58,17 +69,16 @@ def test_a_sum_that_goes_into_a_collective_stays_one_devices(rows):
     )
 
 
-def test_a_mean_scaled_by_hand_keeps_its_meaning_and_says_so():
+def test_a_mean_scaled_by_hand_is_refused_unless_it_is_asked_for():
     def loss_fn(w, x, ctx):
         return (w * x).sum() / lax.psum(ctx.mask.sum(), ctx.axis) * lax.axis_size(ctx.axis)
 
     x = normal(0, 8)
-    with pytest.warns(UserWarning, match="counts as the mean over its rows"):
-        assert_close(gradient(loss_fn, 1.0, x)[1], x.mean())
-        with pytest.raises(ValueError, match="this batch is padded|This batch is padded"):
-            gradient(loss_fn, 1.0, x[:7])
-    with pytest.raises(ValueError, match="own collectives"):
-        gradient(loss_fn, 1.0, x, global_batch=True)
+    with pytest.raises(ValueError, match="own collectives.*global_batch=False"):
+        gradient(loss_fn, 1.0, x)
+    assert_close(gradient(loss_fn, 1.0, x, global_batch=False)[1], x.mean())
+    with pytest.raises(ValueError, match="This batch is padded"):
+        gradient(loss_fn, 1.0, x[:7], global_batch=False)
 
 
 def through_a_ref(x, ctx):
@@ -112,20 +122,19 @@ def test_an_unmasked_collective_refuses_padding(name):
         fn(1.0, normal(0, 7))
 
 
-@pytest.mark.parametrize("global_batch", [None, False])
+@pytest.mark.parametrize("global_batch", [True, False])
 def test_an_unmasked_sum_is_followed_through_a_ref(global_batch):
     """By `evaluate`, since jax 0.10 cannot differentiate around such a ref."""
 
     def fn(_, x, ctx):
         return x * through_a_ref(x, ctx)
 
-    warned = contextlib.nullcontext() if global_batch is False else pytest.warns(match="jax.Ref")
-    with warned, pytest.raises(ValueError, match="without ctx.mask"):
+    with pytest.raises(ValueError, match="jax.Ref" if global_batch else "without ctx.mask"):
         dpjax.evaluate(fn, None, [normal(0, 7)], global_batch=global_batch)
 
 
 @pytest.mark.skipif("jax_remat3" not in jax.config.values, reason="this JAX has one remat only")
-@pytest.mark.parametrize("global_batch", [None, False])
+@pytest.mark.parametrize("global_batch", [True, False])
 def test_the_new_remat_is_read_too(global_batch):
     x = normal(0, 7)
     before = jax.config.values["jax_remat3"]
@@ -139,13 +148,24 @@ def test_the_new_remat_is_read_too(global_batch):
         jax.config.update("jax_remat3", before)
 
 
-def test_collectives_under_accumulation_say_that_they_see_a_micro_batch():
-    args = lambda w, x, ctx: normalised(w, x, ctx), normal(0, 3, 3), normal(1, 16, 3)
+@pytest.mark.parametrize("loss_fn", [gathered_info_nce, lambda w, x, ctx: normalised(w, x, ctx)])
+def test_collectives_that_would_see_a_micro_batch_are_refused(loss_fn):
+    args = loss_fn, normal(0, 3, 3), normal(1, 16, 3)
     gradient(*args, accumulate=2, global_batch=False)
-    with pytest.warns(UserWarning, match="one micro-batch of each device"):
+    with pytest.raises(ValueError, match="accumulate=2.*global_batch=False"):
         gradient(*args, accumulate=2)
-    with pytest.raises(ValueError, match="one micro-batch of each device"):
-        gradient(*args, accumulate=2, global_batch=True)
+
+
+@everywhere
+def test_a_psum_of_sums_over_rows_covers_all_micro_batches():
+    def loss_fn(w, x, ctx):
+        count = lax.psum(ctx.mask.sum(), ctx.axis)
+        loss = lax.psum((w * x * ctx.mask).sum(), ctx.axis) / count
+        return dpjax.Output(loss, model_state=ctx.model_state + count)
+
+    fn, x = dpjax.value_and_grad(loss_fn, mesh=mesh_of(3), accumulate=4), normal(0, 29)
+    output, grad = fn(1.0, mine(x), model_state=2)
+    assert_close((output.loss, grad, output.model_state), (x.mean(), x.mean(), 31))
 
 
 def test_what_tracing_found_belongs_to_the_parameters_that_it_was_traced_with():

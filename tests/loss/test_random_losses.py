@@ -1,21 +1,27 @@
-"""Losses composed at random are exact, warned of or refused, and never wrong in silence."""
+"""Losses composed at random are exact, or refused with `accumulate`, and never wrong."""
 
+import collections
 import os
+import secrets
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from jax import lax
 
 import dpjax
 from tests.loss.test_backward_rules import identity_with
+from tests.loss.test_kernels import callback, centred_features, centred_rows, pallas, with_gradient
 from tests.oracle import assert_close, mesh_of, normal
 
 WIDTH = 3
+LOSSES = int(os.environ.get("RANDOM_LOSSES", "60"))
+SEED = int(os.environ.get("RANDOM_SEED") or secrets.randbits(32))
+KEY = jax.random.key(1)
 
 
 def _time_major(w, x):
@@ -71,6 +77,13 @@ BY_ROW = [
     _halves,
     _recurrent,
     _counted_down,
+    lambda w, x: x * jax.random.uniform(KEY, x.shape),
+    lambda w, x: (x.T * jax.random.bernoulli(KEY, 0.7, x.T.shape)).T,
+    lambda w, x: (
+        x + jax.vmap(lambda k: jax.random.normal(k, (WIDTH,)))(jax.random.split(KEY, len(x)))
+    ),
+    lambda w, x: jax.vmap(with_gradient(pallas(centred_features)))(x),
+    lambda w, x: dpjax.rowwise(with_gradient(callback(centred_features)))(x),
 ]
 COUPLING = [
     lambda w, x: x - x.mean(0),
@@ -93,7 +106,22 @@ COUPLING = [
     lambda w, x: x + jax.ops.segment_sum(x, x.argmax(1), WIDTH)[x.argmax(1)] / 4,
     lambda w, x: lax.scan(lambda h, row: (h / 2 + row,) * 2, w[0], x)[1],
     lambda w, x: lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x),
-    lambda w, x: x * jax.random.uniform(jax.random.key(0), x.shape),
+    lambda w, x: x * jax.random.gamma(KEY, 2.0, x.shape) / 2,
+    lambda w, x: x + jax.random.poisson(KEY, 1.0, (len(x), 1)) / 4,
+    lambda w, x: x + jax.random.permutation(KEY, x),
+    lambda w, x: x * jax.random.normal(KEY, (2 * len(x), WIDTH))[len(x) :],
+    lambda w, x: x * jax.random.normal(KEY, (len(x) + 1, WIDTH))[1:],
+    lambda w, x: jnp.sqrt(((x[:, None] - x) ** 2).sum(-1) + 0.01 + jnp.eye(len(x))) @ x / len(x),
+    lambda w, x: jnp.tanh(x[:, None] - 2 * x).mean(1),
+    lambda w, x: x + with_gradient(callback(centred_rows))(x),
+    lambda w, x: x + with_gradient(pallas(centred_rows))(x),
+    lambda w, x: (x - x.mean(0)) / (1 + x.var(0)) if len(x) > 1 else x,
+    lambda w, x: jnp.sin(x) if len(x) % 2 else jnp.cos(x),
+    lambda w, x: x * (2.0 if len(x) in (1, 6) else 0.5),
+    lambda w, x: jnp.tanh(x) ** min(len(x), 3),
+    lambda w, x: jnp.cumsum(x[:, ::-1] if len(x) == 3 else x, int(len(x) > 4)) / 4,
+    lambda w, x: jnp.stack([row @ w for row in x]),
+    lambda w, x: lax.map(lambda row: jnp.sin(row @ w), x, batch_size=2),
     lambda w, x: identity_with(lambda g: g - g.mean(0))(x),
 ]
 # Each takes [rows, WIDTH], and returns a scalar.
@@ -112,6 +140,9 @@ REDUCTIONS = [
 OTHER_ENDS = [
     lambda w, x, m: x.var(),
     lambda w, x, m: x.sum() / (-(-len(x) // 4) * 4),
+    lambda w, x, m: x.sum() / max(len(x), 4),
+    lambda w, x, m: x.sum() / jnp.prod(jnp.array(x.shape)),
+    lambda w, x, m: x.mean() if len(x) > 2 else x.sum(),
     lambda w, x, m: jax.nn.logsumexp(x),
     lambda w, x, m: jnp.median(x[:, 0]),
     lambda w, x, m: jnp.prod(1 + x / 16),
@@ -141,18 +172,41 @@ def pieces(usual, unusual, most):
     return st.lists(piece, min_size=1, max_size=most)
 
 
-@pytest.mark.newest
-@settings(max_examples=int(os.environ.get("RANDOM_LOSSES", "40")))
-@given(
-    pieces(BY_ROW, COUPLING, 3),
-    pieces(REDUCTIONS, OTHER_ENDS, 2),
-    numbers(JOINS),
-    st.sampled_from([13, 12, 6, 3, 2, 1]),
-    st.sampled_from([3, 4, 1]),
-    st.sampled_from([1, 1, 2]),
-    st.sampled_from([None, True]),
-)
-def test_never_wrong_in_silence(layers, ends, join, rows, devices, accumulate, global_batch):
+@pytest.mark.slow
+def test_never_wrong(record_property):
+    """Each run has a new seed. RANDOM_SEED repeats one, and RANDOM_LOSSES sets their number."""
+    outcomes = collections.Counter()
+
+    @seed(SEED)
+    @settings(
+        max_examples=LOSSES,
+        derandomize=False,
+        phases=[Phase.generate],  # Each loss compiles twice, so shrinking would take too long.
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        st.tuples(
+            pieces(BY_ROW, COUPLING, 3),
+            pieces(REDUCTIONS, OTHER_ENDS, 2),
+            numbers(JOINS),
+            st.sampled_from([13, 12, 6, 3, 2, 1]),
+            st.booleans(),
+            st.sampled_from([3, 4, 1]),
+            st.sampled_from([1, 1, 2]),
+        )
+    )
+    def run(choices):
+        outcomes[check(*choices)] += 1
+        if outcomes.total() % 100 == 0:
+            jax.clear_caches()  # Or a long run reaches the system's limit on mapped memory.
+
+    try:
+        run()
+    finally:
+        record_property("summary", f"Random losses with RANDOM_SEED={SEED}: {dict(outcomes)}")
+
+
+def check(layers, ends, join, rows, after_a_full_batch, devices, accumulate):
     def loss_fn(w, batch):
         x = batch["x"] * w[2]
         for unusual, number, wrapper in layers:
@@ -163,23 +217,32 @@ def test_never_wrong_in_silence(layers, ends, join, rows, devices, accumulate, g
         )
         return JOINS[join](first, *others) if others else first
 
-    w, batch = normal(0, WIDTH, WIDTH) / 2, {"x": normal(1, rows, WIDTH)}
-    batch["mask"] = normal(2, rows, WIDTH) > 0
-    expected = jax.jit(jax.value_and_grad(loss_fn))(w, batch)
-    options = {"accumulate": accumulate, "global_batch": global_batch}
-    fn = dpjax.value_and_grad(loss_fn, mesh=mesh_of(devices), **options)
+    def batch_of(rows):
+        return {"x": normal(1, rows, WIDTH), "mask": normal(2, rows, WIDTH) > 0}
+
+    w, mesh = normal(0, WIDTH, WIDTH) / 2, mesh_of(devices)
+    expected = jax.jit(jax.value_and_grad(loss_fn))(w, batch_of(rows))
+    fn = dpjax.value_and_grad(loss_fn, mesh=mesh, accumulate=accumulate)
     couples = any(unusual for unusual, *_ in layers + ends)
     # As docs/losses.md says, row numbers count as coupling where they enter a cond or a scan.
-    couples |= any(BY_ROW[n] is _picked_with_numpy and wrap in (4, 5) for _, n, wrap in layers)
+    couples |= any(
+        BY_ROW[n] is _picked_with_numpy and wrap in (4, 5) for odd, n, wrap in layers if not odd
+    )
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always", UserWarning)
         try:
-            output, grad = fn(w, batch)
+            if after_a_full_batch:  # Its program is only traced, and is then there to be reused.
+                jax.eval_shape(lambda: fn(w, batch_of(16)))
+            output, grad = fn(
+                w, dpjax.shard(batch_of(rows), size=16 if after_a_full_batch else None, mesh=mesh)
+            )
         except ValueError as error:
-            assert couples and global_batch and accumulate > 1 and "accumulate" in str(error)
-            return
+            assert couples and accumulate > 1, error
+            assert "accumulate" in str(error) and "global_batch=False" in str(error)
+            return "refused"
     said = [str(warning.message) for warning in seen if warning.category is UserWarning]
     assert couples or not said, "a false alarm"
-    if global_batch or not said:
-        scale = max(1, *(float(abs(x).max()) for x in expected))
-        assert_close((output.loss, grad), expected, 3e-5 * scale)
+    assert not any("could not be rewritten" in text for text in said)
+    scale = max(1, *(float(abs(x).max()) for x in expected))
+    assert_close((output.loss, grad), expected, 3e-5 * scale)
+    return "exact under plain jit" if any("plain jit" in text for text in said) else "exact"

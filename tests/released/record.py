@@ -1,6 +1,6 @@
 """Writes `recorded.json`. Run it with the released package, never with the current one.
 
-Unpack commit 07e4b7a, copy this folder into its `tests`, and run there:
+Unpack commit cac15dd, copy this folder into its `tests`, and run there:
 
     JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 python -m tests.released.record
 
@@ -18,8 +18,6 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -89,36 +87,6 @@ def variables():
     return sorted(set(re.findall(r'"(DPJAX_[A-Z_]+)"', source)))
 
 
-def streams():
-    """What each of eight rows draws from `ctx.key` on four devices, in units of 2**-16."""
-    mesh, rows = mesh_of(4), np.eye(8, dtype=np.float32)
-
-    def draw(_, x, ctx):
-        return (jax.random.bits(ctx.key, (len(x),)) >> 16).astype(jnp.float32)
-
-    def loss_fn(w, x, ctx):
-        return 8 * (x @ w) * draw(w, x, ctx)  # The gradient's entry i is row i's number.
-
-    found, zeros = {}, np.zeros(8, np.float32)
-    for accumulate, seed in (1, 0), (2, 2**33 + 5):
-        init, step = dpjax.make_train_step(
-            loss_fn, optax.sgd(-1.0), mesh=mesh, accumulate=accumulate
-        )
-        state = init(zeros, seed=seed)
-        for number in 1, 2:
-            state, _ = step(state, rows)
-            found[f"sum after step {number}, accumulate={accumulate}"] = np.array(state.params)
-    gradient = dpjax.value_and_grad(loss_fn, mesh=mesh)
-    found["value_and_grad"] = gradient(zeros, rows)[1]
-    found["value_and_grad with a key"] = gradient(zeros, rows, key=jax.random.key(3))[1]
-    data = dpjax.batches(rows, 4, mesh=mesh)
-    found["predict from a state"] = dpjax.predict(draw, state, data)
-    found["predict from parameters"] = dpjax.predict(draw, zeros, data)
-    means = dpjax.evaluate(lambda w, x, ctx: {"drawn": draw(w, x, ctx)}, state, data)
-    found["evaluate"] = means["drawn"]
-    return {name: np.asarray(x).tolist() for name, x in found.items()}
-
-
 def order(devices, **options):
     """Two shuffled epochs of ten rows, in batches of four."""
     data = dpjax.batches(
@@ -132,7 +100,6 @@ if __name__ == "__main__":
     sections = {module: interface(module) for module in MODULES} | {
         "flags": {command: flags(command) for command in ("run", "doctor")},
         "environment": {"variables": variables()},
-        "streams": streams(),
         "order": {"all": order(4), "drop_remainder": order(4, drop_remainder=True)},
     }
     blocks = [

@@ -189,7 +189,7 @@ def test_only_the_axis_of_the_layers_divides(stack):
 )
 def test_losses_as_people_write_them(name, options):
     loss, params, batches = EVERY[name], make_params(), [make_batch(13)]
-    options = {"mesh": mesh_of(4), "global_batch": True} | options
+    options = {"mesh": mesh_of(4)} | options
     state, losses = train(loss, CLIPPED, params, batches, **options)
     expected = train_plainly(lambda p, x: loss(p, x).mean(), CLIPPED, params, batches)
     assert_close((state.params, losses), expected, 2e-5)

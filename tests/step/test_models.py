@@ -63,17 +63,15 @@ def test_linen_with_padded_rows_and_empty_devices(options):
 
 
 @everywhere
-@pytest.mark.filterwarnings("ignore:with accumulate")
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_batch_statistics_count_rows_not_devices(accumulate):
-    layer = dpjax.linen.BatchNorm(False, momentum=0.0)
+    layer = dpjax.linen.BatchNorm(False, momentum=0.0, axis_name="data")
 
     def loss_fn(params, x, ctx):
         variables = {"params": params, **ctx.model_state}
         y, state = layer.apply(variables, x, mask=ctx.mask, mutable=["batch_stats"])
         return dpjax.Output(y, model_state=state)
 
-    # With two micro-batches, the second is empty everywhere and must leave the statistics alone.
     x, mask = np.full((4, 3 * accumulate, 1), 99, np.float32), np.zeros((4, 3 * accumulate))
     x[0, 0], x[3, :3], mask[0, 0], mask[3, :3] = 0, 4, 1, 1
     variables = layer.init(jax.random.key(0), x[0])
@@ -84,19 +82,19 @@ def test_batch_statistics_count_rows_not_devices(accumulate):
         assert {shard.data.item() for shard in leaf.addressable_shards} == {3}
 
 
-def test_batch_norm_without_the_mask_refuses_padding():
+def test_batch_norm_needs_no_mask():
     model = Net(dpjax.linen.BatchNorm)
     stats = model.init(jax.random.key(0), images(2)[0]["x"])
-    with pytest.raises(ValueError, match=r"mask=ctx\.mask"):
-        train(linen_loss(model, masked=False), SGD, stats.pop("params"), images(13), stats)
+    args = SGD, stats.pop("params"), images(13), stats
+    masked, bare = (train(linen_loss(model, own), *args)[0] for own in (True, False))
+    assert_close((bare.params, bare.model_state), (masked.params, masked.model_state))
 
 
 @pytest.mark.parametrize("slip", ["second layer", "scalar metric"])
 def test_one_masked_layer_does_not_excuse_the_rest(slip):
     def loss_fn(w, x, ctx):
         def norm(x, mask):
-            layer = dpjax.linen.BatchNorm(False, use_bias=False, use_scale=False)
-            return layer.apply({}, x, mask=mask, mutable=True)[0]
+            return x - jax.lax.psum(x.sum(0) if mask is None else mask @ x, ctx.axis)
 
         y = norm(norm(w * x, ctx.mask) ** 2, None if slip == "second layer" else ctx.mask)
         return dpjax.Output(y, metrics={"m": y.mean()} if slip == "scalar metric" else {})
@@ -121,7 +119,7 @@ def test_outside_a_step_batch_norm_is_flaxs(frozen, dtype):
     mask = (np.arange(6) < 4)[:, None, None]
     plain = nn.BatchNorm(frozen, dtype=dtype)
     variables = plain.init(jax.random.key(0), x)
-    ours = dpjax.linen.BatchNorm(frozen, dtype=dtype, axis_name="batch")
+    ours = dpjax.linen.BatchNorm(frozen, dtype=dtype, axis_name="data")
     results = [m.apply(variables, x, mask=mask, mutable=["batch_stats"]) for m in (ours, plain)]
     assert_close(*results, tolerance)
     assert results[0][0].dtype == results[1][0].dtype

@@ -107,7 +107,7 @@ def test_any_depth_and_bucket_size(depth, tied, devices, size):
 @pytest.mark.parametrize("name", list(EVERY)[::8])
 def test_losses_as_people_write_them(name):
     loss, params, batches = EVERY[name], make_params(), [make_batch(13)]
-    options = {"mesh": mesh_of(4), "global_batch": True}
+    options = {"mesh": mesh_of(4)}
     state, losses = train(loss, OPTIMIZER, params, batches, **options)
     expected = train_plainly(lambda p, x: loss(p, x).mean(), OPTIMIZER, params, batches)
     assert_close((state.params, losses), expected, 1e-4)

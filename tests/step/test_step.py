@@ -402,7 +402,7 @@ def test_a_weighted_scalar_must_use_the_mask():
         r"metrics\['m'\]": lambda w, x: dpjax.Output(w * x, metrics={"m": x.mean()}),
     }.items():
         with pytest.raises(ValueError, match=f"{name} is a scalar computed without ctx.mask"):
-            global_batch = False if "metrics" in name else None
+            global_batch = "metrics" not in name
             dpjax.value_and_grad(blind, mesh=mesh_of(2), global_batch=global_batch)(1.0, x)
 
 

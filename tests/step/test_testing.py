@@ -6,7 +6,7 @@ import pytest
 
 import dpjax
 from dpjax.testing import assert_matches_single_device
-from tests.oracle import mesh_of, mine, mlp_batch, mlp_errors, mlp_loss, mlp_params
+from tests.oracle import mesh_of, mlp_batch, mlp_errors, mlp_loss, mlp_params
 from tests.step.test_models import Net, images, linen_loss
 
 pytestmark = pytest.mark.everywhere
@@ -18,18 +18,19 @@ def check(loss_fn, optimizer=ADAM, params=None, **options):
     assert_matches_single_device(loss_fn, optimizer, params or mlp_params(), batch, **options)
 
 
-def check_norm(norm, masked):
-    batch = images(13)[0]
+def check_norm(norm, masked, **options):
+    batch = images(16)[0]
     stats = Net(norm).init(jax.random.key(0), batch["x"])
     loss_fn, params = linen_loss(Net(norm), masked), stats.pop("params")
-    assert_matches_single_device(loss_fn, ADAM, params, mine(batch), model_state=stats)
+    even = jax.tree.map(lambda x: x[dpjax.init().rank :: dpjax.init().size], batch)
+    assert_matches_single_device(loss_fn, ADAM, params, even, model_state=stats, **options)
 
 
 @pytest.mark.slow
 def test_right_losses_pass():
     check(mlp_loss, accumulate=3)
     check(lambda p, b: dpjax.Output(mlp_errors(p, b).sum(), metrics={"most": b["y"].max()}))
-    check(lambda p, b: mlp_errors(p, b).std(), global_batch=True)
+    check(lambda p, b: mlp_errors(p, b).std())
     check_norm(dpjax.linen.BatchNorm, masked=True)
 
 
@@ -39,22 +40,21 @@ def test_a_psum_in_the_loss_is_caught_even_under_adam():
 
 
 def test_a_summed_loss_is_caught():
-    with pytest.raises(AssertionError, match="(?s)loss: .*not their sum"):
+    with pytest.raises(AssertionError, match="(?s)loss: .*global_batch=False"):
         check(lambda p, b: mlp_errors(p, b).sum(), global_batch=False)
 
 
 def test_a_metric_that_is_no_mean_is_caught():
-    with pytest.raises(AssertionError, match=r"(?s)metrics\['most'\].*not a mean"):
+    with pytest.raises(AssertionError, match=r"(?s)metrics\['most'\].*global_batch=False"):
         check(
             lambda p, b: dpjax.Output(mlp_errors(p, b), metrics={"most": b["y"].max()}),
             global_batch=False,
         )
 
 
-@pytest.mark.filterwarnings("ignore:rows see other rows")
 def test_unsynchronised_batch_norm_is_caught():
     with pytest.raises(AssertionError, match=r"(?s)\['BatchNorm_0'\].*unsynchronised BatchNorm"):
-        check_norm(nn.BatchNorm, masked=False)
+        check_norm(nn.BatchNorm, masked=False, global_batch=False)
 
 
 def test_drifted_replicas_are_caught():
@@ -88,6 +88,10 @@ def test_products_in_tf32_pass():
     assert precisions == {"highest"}
 
 
-def test_dropout_is_explained():
-    with pytest.raises(AssertionError, match="Switch off dropout"):
-        check(lambda p, b, ctx: mlp_errors(p, b) * jax.random.uniform(ctx.key))
+def test_dropout_is_checked_too():
+    def loss_fn(p, b, ctx):
+        return mlp_errors(p, b) * jax.random.uniform(ctx.key, b["y"].shape)
+
+    check(loss_fn)
+    with pytest.raises(AssertionError, match="draws its own random numbers"):
+        check(loss_fn, global_batch=False)

@@ -150,7 +150,7 @@ def test_a_subclass_of_the_state_keeps_its_field(options):
 def test_another_axis_name_is_explained():
     with pytest.raises(NameError) as raised:
         train(lambda w, x: w * jax.lax.pmean(x, "batch"), SGD, 1.0, [np.ones(8)])
-    assert "global_batch=True" in "".join(raised.value.__notes__)
+    assert "axis_name unset" in "".join(raised.value.__notes__)
 
 
 def test_a_sharding_constraint_is_explained():

@@ -56,7 +56,7 @@ def check(state, step, xs, batches):
 @pytest.mark.everywhere
 @pytest.mark.parametrize(("rows", "accumulate"), [(10, 2), (8, 1)])
 def test_rows_keep_their_values_through_a_short_batch(rows, accumulate):
-    state, step = built(rows, accumulate=accumulate, global_batch=True)
+    state, step = built(rows, accumulate=accumulate)
     data, mesh = normal(2, 2 * rows + 3, 3), mesh_of(4)
     check(state, step, np.split(data, [rows, 2 * rows]), dpjax.batches(data, rows, mesh=mesh))
 
@@ -73,7 +73,7 @@ def test_processes_with_uneven_shares(rows):
 @given(st.integers(1, 13), st.sampled_from([1, 3, 4]), st.integers(1, 3))
 def test_any_split(rows, devices, accumulate):
     xs = [normal(2, rows, 3), normal(3, rows, 3), normal(4, -(-rows // 2), 3)]
-    check(*built(rows, devices, accumulate=accumulate, global_batch=True), xs, xs)
+    check(*built(rows, devices, accumulate=accumulate), xs, xs)
 
 
 @pytest.mark.several

@@ -20,8 +20,8 @@ from dpjax._jaxpr.taint import Taint, Taints
 from dpjax._schedule.layers import Stacks, run_with_layers
 from dpjax._sharded.interpret import Gatherer
 from dpjax._step.plan import Options, plan_step
-from dpjax._step.sharded_update import on_shards
-from dpjax._step.update import apply_if
+from dpjax._step.update.apply import apply_if
+from dpjax._step.update.sharded import on_shards
 from tests.oracle import assert_close, mesh_of, normal
 
 pytestmark = pytest.mark.interpreters

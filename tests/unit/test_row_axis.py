@@ -9,9 +9,9 @@ from jax import lax
 
 from dpjax._jaxpr.linearity import Form, Forms
 from dpjax._rows.analysis import RowAnalysis
-from dpjax._rows.counts import fit_count
-from dpjax._rows.facts import Fact, Flag, Kind, RowAxis
+from dpjax._rows.facts import Fact, Kind, RowAxis
 from dpjax._rows.parts import as_floats, from_floats
+from dpjax._rows.rules.counts import fit_count
 
 pytestmark = pytest.mark.interpreters
 SIZES = [4, 12]
@@ -21,8 +21,8 @@ def analyse(fn, *shape):
     """The analysis of `fn(x, key)`, and what it knows of the result."""
     key = jax.random.key(0)
     jaxprs = [jax.make_jaxpr(fn)(jax.ShapeDtypeStruct((n, *shape), "float32"), key) for n in SIZES]
-    analysis = RowAnalysis(SIZES, shared_key=False, by_hand=False)
-    plan = analysis.plan(jaxprs, [Fact(RowAxis(0)), Fact(flags=Flag.KEY)])
+    analysis = RowAnalysis(SIZES, by_hand=False)
+    plan = analysis.plan(jaxprs, [Fact(RowAxis(0)), Fact()])
     return analysis, plan.results[0]
 
 
@@ -57,8 +57,8 @@ def layer(module):
         lambda x, key: nn.RNN(nn.LSTMCell(2), reverse=True, return_carry=True).init_with_output(
             key, x, seq_lengths=x[:, 0].argmax(1)
         )[0][0][0],
-        lambda x, key: jax.random.categorical(key, x) + jax.random.beta(key, 2, 2, (len(x), 1)),
-        lambda x, key: jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(x))),
+        lambda x, key: jax.random.categorical(key, x) + jax.random.beta(key, 2, 2),
+        lambda x, key: jax.random.split(key, len(x)),
         lambda x, _: jax.image.resize(x, (len(x), 8, 4), "linear"),
         lambda x, _: lax.associative_scan(jnp.add, x, axis=1),
         lambda x, _: jnp.fft.rfft2(x),
@@ -84,7 +84,7 @@ def test_ordinary_layers_raise_no_false_alarm(fn):
         (lambda x: x * jnp.arange(len(x))[:, None], {Kind.POSITION}),
         (lambda x: x[::-1], {Kind.MIXING}),
         (lambda x: x.reshape(2, -1).T, {Kind.MIXING}),
-        (lambda x: jax.pure_callback(np.sin, jax.typeof(x), x), {Kind.MIXING}),
+        (lambda x: jax.pure_callback(np.sin, jax.typeof(x), x), {Kind.KERNEL}),
         (jax.jit(lambda x: jnp.stack(list(x))), {Kind.UNFOLLOWED}),
     ],
 )

@@ -67,7 +67,8 @@ def _attention(eqns: Eqns) -> AxisLabels:
 def _callback(eqns: Eqns) -> AxisLabels:
     """Each `vmap` puts its axis first on all operands and results."""
     eqn, count = eqns[0], callback_vmaps(eqns[0])
-    return AxisLabels(*([_leading(v, count) for v in own] for own in (eqn.invars, eqn.outvars)))
+    operands, results = ([_leading(v, count) for v in own] for own in (eqn.invars, eqn.outvars))
+    return AxisLabels(operands, results)
 
 
 def _pallas(eqns: Eqns) -> AxisLabels | None:
