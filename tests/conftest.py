@@ -47,6 +47,11 @@ def deselect(config, items, unwanted):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    for reports in terminalreporter.stats.values():
+        for report in (x for x in reports if getattr(x, "when", None) == "call"):
+            for name, text in report.user_properties:
+                if name == "summary":
+                    terminalreporter.write_line(text)
     if is_quick_run(config):
         terminalreporter.write_line("This was the quick run. --full adds the slow tests and cases.")
 

@@ -10,6 +10,7 @@ same function on global arrays, under plain `jit`.
 """
 
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -34,6 +35,7 @@ from dpjax._execute import in_flight
 from dpjax._execute.per_device import per_device, while_mapped
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program
+from dpjax._fallback.policy import lowering_failure
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, refuse_padding
@@ -96,8 +98,14 @@ class _Variant:
     """The program for one set of shapes, with what tracing it found out."""
 
     def __init__(
-        self, function: "SpmdFunction", specs: Specs, state: Any, count: int | None
+        self,
+        function: "SpmdFunction",
+        specs: Specs,
+        state: Any,
+        count: int | None,
+        why: CannotSplit | None = None,
     ) -> None:
+        """With `why`, it does not try to split the function."""
         mesh, (given, results) = function.mesh, specs
         self.state, self.count, self.report, self.name = state, count, Report(), ""
         self.shardings = shardings_of(mesh, given)
@@ -112,17 +120,17 @@ class _Variant:
             def body(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
                 return function.body(Call(state, fill_padding(batch), extra, count, whole))
 
-            why = None
+            reason = why
             try:
-                mapped = per_device(body, mesh, (given, P(AXIS), P()), (results, P()))
-                out, self.report = mapped(state, batch, extra)
+                if not reason:
+                    mapped = per_device(body, mesh, (given, P(AXIS), P()), (results, P()))
+                    out, self.report = mapped(state, batch, extra)
             except CannotSplit as error:
-                why = error
-            if why:  # Outside the handler, so that an error of the user's is shown by itself.
+                reason = error
+            if reason:  # Outside the handler, so that an error of the user's is shown by itself.
                 with using(mesh):
-                    out, self.report = function.fallback(
-                        Call(state, batch, extra, count, whole), why
-                    )
+                    call = Call(state, batch, extra, count, whole)
+                    out, self.report = function.fallback(call, reason)
             function.warn_once(self.report)
             return out
 
@@ -266,20 +274,31 @@ class SpmdFunction:
 
     def _variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
         """One that is right for these shapes and this number of real rows, new if need be."""
-        state = signature(args[0])
-        known = self._variants.setdefault((state, signature(args[1:])), {})
+        known = self._variants.setdefault((signature(args[0]), signature(args[1:])), {})
         if count in known:
             return known[count]
         others = (x for x in dict.fromkeys(known.values()) if count and x.count)
         variant = next((x for x in others if self.holds_for(x.report, count)), None)
-        if variant is None:
-            variant = _Variant(self, self._specs(args[0]), state, count)
-            jaxpr = variant.jit(args).trace(*args).jaxpr
-            # The options keep buckets apart, and plain `jit` needs XLA to combine its collectives.
-            options = for_program(self.compiler_options, jaxpr) if variant.report.is_split else {}
-            if options != self.compiler_options:
-                variant.compile_with(options)
-        known[count] = variant
+        known[count] = variant or self._new_variant(args, count)
+        return known[count]
+
+    def _new_variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
+        make = functools.partial(_Variant, self, self._specs(args[0]), signature(args[0]), count)
+        variant = make()
+        traced = variant.jit(args).trace(*args)
+        if (
+            variant.report.is_split
+            and self.options["global_batch"]
+            and (why := lowering_failure(traced))
+        ):
+            variant = make(why)
+            traced = variant.jit(args).trace(*args)
+        # The options keep buckets apart, and plain `jit` needs XLA to combine its collectives.
+        options = (
+            for_program(self.compiler_options, traced.jaxpr) if variant.report.is_split else {}
+        )
+        if options != self.compiler_options:
+            variant.compile_with(options)
         return variant
 
     def holds_for(self, report: Report, count: Any) -> bool:

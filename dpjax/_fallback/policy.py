@@ -3,10 +3,15 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import jax
+
 from dpjax._core.errors import CannotSplit, Refusal, summary_of
 from dpjax._core.topology import AXIS
-from dpjax._loss.global_batch import DECLARE, PER_PART, code_at
+from dpjax._jaxpr.primitives import foreign_primitive
+from dpjax._loss.global_batch import PER_PART, code_at
 from dpjax._rows.sources import failing_line
+
+_PLAIN_JAX = "To avoid that, write that code with JAX's own functions."
 
 
 @contextlib.contextmanager
@@ -23,7 +28,23 @@ def rewriting(exact: bool) -> Iterator[None]:
         if not exact:
             raise
         reason = f"{code_at(failing_line(error))} could not be rewritten, with {summary_of(error)}"
-        raise CannotSplit(reason, DECLARE) from error
+        raise CannotSplit(reason, _PLAIN_JAX) from error
+
+
+def lowering_failure(traced: jax.stages.Traced) -> CannotSplit | None:
+    """Another library's primitive may trace again as it is lowered, and fail under `shard_map`."""
+    if not any(map(foreign_primitive, traced.jaxpr.eqns)):
+        return None
+    try:
+        traced.lower()
+    except Exception as error:
+        why = CannotSplit(
+            f"a library that it calls fails under shard_map, with {summary_of(error)}",
+            _PLAIN_JAX,
+        )
+        why.__cause__ = error
+        return why
+    return None
 
 
 @contextlib.contextmanager

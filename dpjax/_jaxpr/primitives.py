@@ -8,6 +8,7 @@ The sets are built from JAX's public objects: the word `scatter_add` stands for 
 They hold the objects' names, because JAX exports no object for a few, which `compat` lists.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -172,15 +173,26 @@ def callee(eqn: core.JaxprEqn) -> Any:
     return next((params[key] for key in keys if key in params), None)
 
 
+def with_nested(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    yield eqn
+    for jaxpr in inner_jaxprs(eqn):
+        for inner in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+            yield from with_nested(inner)
+
+
 def has_opaque_kernel(eqn: core.JaxprEqn) -> bool:
     """Whether it is one, or has one inside."""
+    return any(own.primitive.name in OPAQUE for own in with_nested(eqn))
+
+
+def foreign_primitive(eqn: core.JaxprEqn) -> str | None:
+    """The name of one, in it or inside it, that another library has defined and lowers itself."""
+    if eqn.primitive.name in OPAQUE | PARTITIONED:  # A kernel has a language of its own.
+        return None
+    if eqn.primitive.name not in _KNOWN:
+        return eqn.primitive.name
     inside = (own for jaxpr in inner_jaxprs(eqn) for own in getattr(jaxpr, "jaxpr", jaxpr).eqns)
-    return eqn.primitive.name in OPAQUE or any(map(has_opaque_kernel, inside))
-
-
-def is_known(eqn: core.JaxprEqn) -> bool:
-    """Whether JAX exports it or this table lists it. Other libraries define their own."""
-    return eqn.primitive.name in _KNOWN
+    return next(filter(None, map(foreign_primitive, inside)), None)
 
 
 def is_plain_call(eqn: core.JaxprEqn) -> bool:

@@ -174,7 +174,7 @@ def _check_split(active: Sequence[Site], plan: Plan, setting: Setting) -> None:
         if site.kind is Kind.UNFOLLOWED:
             raise unfollowed(site.eqn)
         if site.kind is Kind.UNKNOWN:
-            raise CannotSplit(f"{_what(site)}, {site.eqn and site.eqn.primitive.name}", DECLARE)
+            raise CannotSplit(_what(site), DECLARE)
     repeated = sum(site.repeats for site in active)
     if repeated and setting.parts > 1:
         total = sum(multiplications(step.eqns[-1]) for step in plan.steps)

@@ -38,7 +38,7 @@ from dpjax._rows.facts import (
 from dpjax._rows.operations import OperationAnalysis, gathers_by_hand, has_gradient
 from dpjax._rows.rules.rowwise import declared_operands
 from dpjax._rows.side_by_side import Unfollowed
-from dpjax._rows.sources import is_jaxs_own
+from dpjax._rows.sources import is_installed, is_jaxs_own
 from dpjax._runtime.compat import custom_call, scan_layout
 
 _WHILE_PARTS = lambda eqn: eqn.params["cond_jaxpr"], lambda eqn: eqn.params["body_jaxpr"]
@@ -69,12 +69,14 @@ class RowAnalysis(OperationAnalysis):
             rule = self.collective
         if rule is None:
             return super().equation(step)
-        if rule not in (self._call, self._scan, self._cond) and gathers_by_hand(_all(eqn)):
+        if rule not in (self._call, self._scan, self._cond) and gathers_by_hand(
+            primitives.with_nested(eqn)
+        ):
             return self.collective(step)
         try:
             rule(step)
         except Unfollowed as why:
-            if gathers_by_hand(_all(eqn)):
+            if gathers_by_hand(primitives.with_nested(eqn)):
                 return self.collective(step)
             self.whole(step, Kind.UNFOLLOWED, why.eqn)
         except _NeedsAllRows:
@@ -113,8 +115,8 @@ class RowAnalysis(OperationAnalysis):
         with self.inside(part):
             self.in_loop |= not primitives.is_plain_call(eqn)
             self.rounds *= step.eqns[-1].params["length"] if eqn.primitive is lax.scan_p else 1
-            if eqn.primitive.name in primitives.PLAIN_CALLS and is_jaxs_own(pick(eqn)):
-                # JAX keeps these traces, so their source lines are those of an earlier call.
+            if eqn.primitive.name in primitives.PLAIN_CALLS and is_installed(pick(eqn)):
+                # JAX keeps a library's traces, so the user's lines in them are missing or old.
                 self.blamed = self.blamed or eqn
             return self.plan([pick(eqn) for eqn in step.eqns], args)
 
@@ -215,7 +217,8 @@ class RowAnalysis(OperationAnalysis):
         if not (has_rule and _differentiated(step.args)):
             return
         if not rebuilt and any(
-            x.primitive.name == primitives.SCALED_MATMUL for x in _all(step.eqns[0])
+            x.primitive.name == primitives.SCALED_MATMUL
+            for x in primitives.with_nested(step.eqns[0])
         ):
             # JAX's rule quantises blocks of the cotangent, and sums their products over rows.
             self.nonlinear = True
@@ -294,12 +297,12 @@ class RowAnalysis(OperationAnalysis):
 
 def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
     """Whether it has a custom derivative, apart from JAX's own, which treat rows one by one."""
-    for own in _all(eqn) if nested else [eqn]:
+    for own in primitives.with_nested(eqn) if nested else [eqn]:
         kind, primal = custom_call(own) or (None, None)
         if kind == "jvp" and not is_jaxs_own(primal):
             return True
         if kind == "vjp" and not any(
-            e.primitive.name in primitives.FUSED_ATTENTION for e in _all(own)
+            e.primitive.name in primitives.FUSED_ATTENTION for e in primitives.with_nested(own)
         ):
             return True
     return False
@@ -316,14 +319,8 @@ def _is_check_of_rows(step: Step) -> bool:
     return returns_rows and is_plain
 
 
-def _all(eqn: core.JaxprEqn) -> Any:
-    yield eqn
-    for inner in primitives.inner_jaxprs(eqn):
-        yield from equations(inner)
-
-
 def _communicates(eqn: core.JaxprEqn) -> bool:
-    return any(map(primitives.is_collective, _all(eqn)))
+    return any(map(primitives.is_collective, primitives.with_nested(eqn)))
 
 
 def _differentiated(facts: Sequence[Fact]) -> bool:

@@ -87,7 +87,7 @@ class Kind(enum.Enum):
     CHECK = "raises an error for some rows"
     MIXING = "mixes rows"
     KERNEL = "calls a kernel or a callback that is not known to treat each row by itself"
-    UNKNOWN = "uses an operation that dpjax does not know"
+    UNKNOWN = "uses another library's own operation, which dpjax does not know"
     UNFOLLOWED = "changes its course with the number of rows, or uses a jax.Ref"
     BACKWARD = "has a backward rule that needs the whole batch's cotangent"
 

@@ -45,7 +45,7 @@ class OperationAnalysis:
         self.manual: Sites = 0
         """The sites whose results go on into the user's own collectives."""
         self.blamed: core.JaxprEqn | None = None
-        """The user's call of the JAX function that is being read, if it is one."""
+        """The user's call of the library function that is being read, if it is one."""
         self.exchange: core.JaxprEqn | None = None
         """One of the user's own collectives that is given rows, or sums over them."""
         self.with_sums: Sites = 0
@@ -209,7 +209,9 @@ class OperationAnalysis:
         theirs = any(fact.grows and Flag.MANUAL in fact.flags for fact in step.args)
         extra = Fact(flags=Flag.INLINE | Flag.MANUAL)
         if not self.by_hand or (own_rows and not theirs):
-            if kind is Kind.MIXING and primitives.has_opaque_kernel(step.eqns[0]):
+            if kind is Kind.MIXING and primitives.foreign_primitive(step.eqns[0]):
+                kind = Kind.UNKNOWN
+            elif kind is Kind.MIXING and primitives.has_opaque_kernel(step.eqns[0]):
                 kind = Kind.KERNEL
             step.site = self.site(kind, eqn or step.eqns[0])
             step.site.communicates = any(fact.rows for fact in step.args)
@@ -299,7 +301,7 @@ class OperationAnalysis:
                 self.use_positions(step, own if stays else None)
         split = layouts.split_of(step.eqns, args, self.sizes)
         if split is None or not self._can_run(step, split):
-            return self.whole(step, Kind.MIXING if primitives.is_known(eqn) else Kind.UNKNOWN)
+            return self.whole(step)
         facts = self._arranged(step, split)
         if split.op:
             return self._reduction(step, split.op, facts)

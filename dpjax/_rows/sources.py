@@ -24,6 +24,12 @@ def is_jaxs_own(jaxpr: Any) -> bool:
     return _folder("jax") in (open_jaxpr(jaxpr).debug_info.func_src_info or "")
 
 
+def is_installed(jaxpr: Any) -> bool:
+    """Whether it was traced from a function of any installed library."""
+    where = open_jaxpr(jaxpr).debug_info.func_src_info or ""
+    return is_jaxs_own(jaxpr) or any(folder in where for folder in _INSTALLED)
+
+
 def source_line(eqn: core.JaxprEqn | None) -> str | None:
     """The innermost line outside the libraries: `train.py:12 (x = norm(x))`."""
     frames: Any = eqn.source_info.traceback.frames if eqn and eqn.source_info.traceback else []

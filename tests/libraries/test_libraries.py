@@ -19,9 +19,40 @@ CASES = {
     for topic in (objectives, networks, keras_models, probabilistic, solvers)
     for name, make in topic.cases.items()
 }
-# The cases that may be refused with `accumulate`, and those that may run under plain jit.
-REFUSED_WITH_ACCUMULATE = set()
-UNDER_PLAIN_JIT = set()
+# The cases that may run under plain jit, and those that may be refused with `accumulate`.
+UNDER_PLAIN_JIT = {
+    "diffrax_adaptive_steps",
+    "diffrax_backsolve_of_the_whole_batch",
+    "diffrax_ode_for_each_row",
+    "diffrax_sde",
+    "lineax_least_squares_over_rows",
+    "lineax_solve_for_each_row",
+    "lineax_tridiagonal_smoothing",
+    "linen_experts_by_ragged_dot",
+    "linen_experts_with_a_capacity",
+    "optax_inner_step",
+    "optimistix_equilibrium_for_each_row",
+    "optimistix_newton_for_each_row",
+    "optimistix_root_of_a_batch_mean",
+    "ott_sinkhorn_between_batches",
+    "rlax_vtrace",  # Only where a device has as many rows as a sequence has steps.
+}
+REFUSED_WITH_ACCUMULATE = UNDER_PLAIN_JIT - {"rlax_vtrace"} | {
+    "distrax_gamma_draws",
+    "distrax_reinforce_with_a_batch_baseline",
+    "equinox_batch_norm",
+    "haiku_batch_norm",
+    "jraph_attention_on_joined_graphs",
+    "jraph_network_on_joined_graphs",
+    "keras_batch_norm",
+    "keras_circle",
+    "keras_mean_beside_a_roll",
+    "linen_residual_block",
+    "optax_hardest_negative_triplets",
+    "optax_ntxent",
+    "rlax_ppo_with_normalized_advantages",
+    "scipy_gaussian_process",
+}
 
 EVEN, SHORT = 16, 13
 SEED = 7

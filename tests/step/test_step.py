@@ -490,3 +490,22 @@ def test_processes_that_differ_are_named():
         init({"w": np.ones(3 + rank)})
     with pytest.raises(ValueError, match=r"params: values with checksum \w+ on rank 0"):
         dpjax.value_and_grad(linear)(float(rank), np.ones(2))
+
+
+def test_optimizer_state_keeps_the_precision_that_optax_gives_it(tmp_path):
+    """Adagrad sums squares of float32 gradients, and bfloat16 would stop counting at 256."""
+    cast = optax.stateless(lambda grads, _: optax.tree.cast(grads, jnp.float32))
+    optimizer = optax.chain(cast, optax.adagrad(1e-3, initial_accumulator_value=0.0))
+    init, step = dpjax.make_train_step(lambda w, x: w * x, optimizer, donate=False)
+    first, batch = init(jnp.bfloat16(0)), dpjax.shard(np.ones(8))
+    state, _ = jax.lax.scan(lambda state, _: step(state, np.ones(8)), first, length=1000)
+    assert jax.tree.leaves(state.opt_state) == [1000]
+
+    # Release 0.1.0 kept such a state, and saved it, in the parameters' dtype.
+    narrow = dataclasses.replace(state, opt_state=optax.tree.cast(state.opt_state, jnp.bfloat16))
+    with pytest.raises(TypeError, match="starts as bfloat16, and the optimizer returns float32"):
+        step(narrow, batch)
+    with dpjax.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(narrow)
+    restored, _ = step(dpjax.Checkpoints(tmp_path).restore(first), batch)
+    assert jax.tree.leaves(restored.opt_state) == [1001]

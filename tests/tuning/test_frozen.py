@@ -1,5 +1,6 @@
 """Frozen parameters, and the norms that people log."""
 
+import dataclasses
 import functools
 
 import jax
@@ -292,3 +293,22 @@ def test_norms_of_a_tiny_a_skipped_and_an_empty_step():
     clash = lambda w, x: dpjax.Output(w * x, metrics={"grad_norm": x})  # noqa: E731
     with pytest.raises(ValueError, match="'grad_norm', which dpjax fills in"):
         train(clash, optax.sgd(1.0), 0.0, [np.ones(8)], norms=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_optimizer": True}], ids=str)
+def test_a_state_for_another_trainable_is_refused_with_the_way_to_unfreeze(options):
+    def build(trainable):
+        def loss_fn(p, x):
+            return x @ (p["a"] * p["b"])
+
+        return dpjax.make_train_step(loss_fn, optax.adam(0.1), trainable=trainable, **options)
+
+    params, x = {"a": np.ones(8), "b": np.ones(8)}, np.ones((8, 8))
+    (first_init, first_step), (init, step) = build(["a"]), build(None)
+    state, _ = first_step(first_init(params), x)
+    for wrong, given in ((step, state), (first_step, init(params)), (build(["b"])[1], state)):
+        with pytest.raises(ValueError, match=r"(?s)another trainable.*\['b'\].*unfreeze"):
+            wrong(given, x)
+    new = init(state.params, model_state=state.model_state)
+    state, _ = step(dataclasses.replace(new, step=state.step, key=state.key), x)
+    assert_close((state.params, state.step), ({"a": np.full(8, 0.8), "b": np.full(8, 0.9)}, 2))
