@@ -12,8 +12,7 @@ pytest_plugins = ["tests.as_on_gpus"]
 
 settings.register_profile("quick", max_examples=12, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
-SLOW = ("newest", "slow", "system")
-IN_EVERY_SHARE = ("tests/released/", "tests/docs/test_docs.py")
+SLOW = ("drill", "slow", "system", "thorough")
 
 
 def is_quick_run(config):
@@ -30,15 +29,16 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("runs in the jobs of multiprocess/test_processes.py"))
     firsts = set({(item.path, item.originalname): item for item in reversed(items)}.values())
     for item in items:
-        if item not in firsts or any(map(item.get_closest_marker, SLOW)):
+        is_quick = item in firsts or item.get_closest_marker("quick")
+        if not is_quick or any(map(item.get_closest_marker, SLOW)):
             item.add_marker("slow")
     slow = [item for item in items if item.get_closest_marker("slow")]
     if is_quick_run(config):
         deselect(config, items, set(slow))
     elif config.option.share:
         index, count = map(int, config.option.share.split("/"))
-        shared = [item for item in slow if not item.nodeid.startswith(IN_EVERY_SHARE)]
-        deselect(config, items, set(shared) - set(shared[index % count :: count]))
+        drills = [item for item in items if item.get_closest_marker("drill")]
+        deselect(config, items, set(drills) - set(drills[index % count :: count]))
 
 
 def deselect(config, items, unwanted):
@@ -58,7 +58,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the slow tests and cases")
-    parser.addoption("--share", metavar="I/N", help="of the slow cases, every Nth from the Ith")
+    parser.addoption("--share", metavar="I/N", help="of the drills, every Nth from the Ith")
     parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
     parser.addoption("--as-on-gpus", action="store_true", help="run the program that GPUs get")
 

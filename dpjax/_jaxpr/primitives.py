@@ -152,6 +152,8 @@ PLAIN_CALLS = _names("call jit", "plain calls")
 
 _CALLS = PLAIN_CALLS | _names("", "other calls")
 _PLACING = _names("sharding_constraint", "placing")
+_OTHERS = _names("", "others")
+"""They have no rule, and are listed only as JAX's own."""
 _KNOWN = {*_EXPORTED.values(), *" ".join(UNEXPORTED_PRIMITIVES.values()).split()}
 
 EQUINOX_CHECK, EQUINOX_ANY = "branched_error_if_impl", "unvmap_any"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from dpjax._core.errors import CannotSplit, summary_of
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, named_leaves
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.propagate import union
@@ -143,7 +143,7 @@ def make_partial(fn: Function, args: Args, setting: Setting) -> PartialFunction:
 
 def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
     rows, count = len(args[2].mask), setting.real_rows
-    sizes = _sizes(traces, max(rows, 2), count)
+    sizes = _sizes(traces, max(rows, 2), count, args[2].model_state)
     shapes = traces[sizes[0]].shapes
     roles = jax.tree.leaves(_roles(shapes))
     try:
@@ -206,7 +206,7 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
     )
 
 
-def _sizes(traces: Traces, own: int, count: int) -> list[int]:
+def _sizes(traces: Traces, own: int, count: int, model_state: PyTree) -> list[int]:
     """The row counts to compare: a part's, another, and last the real one unless that is one."""
     sizes = [own, count]
     # To a function that moves rows between devices, the real count means nothing.
@@ -220,9 +220,18 @@ def _sizes(traces: Traces, own: int, count: int) -> list[int]:
                 f"{code_at(failing_line(error))} fails on {rows} rows under shard_map, with "
                 f"{summary_of(error)}",
                 "Write it for any number of rows, with len(x) in place of a fixed batch size, and "
-                "leave the placing of arrays to dpjax.",
+                "leave the placing of arrays to dpjax." + _unmarked_carry(model_state, count),
             ) from error
     return sizes
+
+
+def _unmarked_carry(model_state: PyTree, count: int) -> str:
+    """Advice for a function that fails at some row count, if its state is as long as the batch."""
+    named = named_leaves(model_state, "model_state")
+    names = [name for name, x in named.items() if x.shape[:1] == (count,)]
+    if not names:
+        return ""
+    return f" If {names[0]} has a value for each row, make it a dpjax.PerRow."
 
 
 def _check_placed_by_dpjax(plan: Plan) -> None:

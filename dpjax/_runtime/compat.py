@@ -24,6 +24,8 @@ UNEXPORTED_PRIMITIVES = {
     "products": "ragged_dot_general scaled_dot scaled_matmul_wrapper",
     "scaled dot": "scaled_dot",
     "scaled matmul": "scaled_matmul_wrapper",
+    "others": "call_hi_primitive check debug_callback debug_print linear_call platform_index "
+    "dot_product_attention_fp8_bwd_wrapper raw_bits reduce_scatter zeros_like",
     "placing": "shard_map",
     "recasts": "from_edtype to_edtype",
     "filling": "empty",
@@ -208,7 +210,8 @@ def tracing_a_loss(axis: str) -> Iterator[None]:
     from one that was written for the whole batch, and may mix its rows.
     """
     constrain, batchers = jax.lax.with_sharding_constraint, batching.fancy_primitive_batchers
-    rules = {x: rule for x, rule in batchers.items() if x.name in ("ffi_call", "pure_callback")}
+    callbacks = UNEXPORTED_PRIMITIVES["callbacks"].split()
+    rules = {x: rule for x, rule in batchers.items() if x.name in callbacks}
 
     def unless_mapped(x: Any, shardings: Any) -> Any:
         try:

@@ -30,7 +30,7 @@ def test_a_tokenizer_replaces_bytes(tmp_path):
     assert (encode("b a b"), boundary) == ([1, 0, 1], 2)
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_two_processes_resume_one_device_sharded_and_go_on_alike(tmp_path):
     train, test = language_model.read(None)
     assert not set(train) & set(test)

@@ -13,7 +13,7 @@ need_nnx()
 
 from examples import lora  # noqa: E402
 
-pytestmark = pytest.mark.newest
+pytestmark = pytest.mark.drill
 FLAGS = ["--steps", 3, "--context", 8, "--batch-size", 4, "--held-out", 4, "--dtype", "float32"]
 
 

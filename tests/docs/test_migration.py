@@ -36,7 +36,7 @@ def test_at_most_five_lines_change_and_none_in_the_loss():
     assert old == new and old.endswith(".mean()\n\n")
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_both_sides_train_alike(tmp_path):
     old = write(tmp_path, side("-") + SAVE, "old.py")
     new = write(tmp_path, side("+") + SAVE, "new.py")

@@ -39,7 +39,7 @@ def test_no_recipe_needs_more_than_five_more_lines_or_anything_private():
         assert not re.search(r"opt_state|\._|dataclasses", "".join(lines))
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("title", RECIPES)
 def test_both_sides_train_alike(title):

@@ -11,7 +11,7 @@ from tests.jobs import ROOT, finish, start
 COMMAND = [sys.executable, "-m", "benchmarks.gpu", "--quick", "--torch", "none"]
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_a_rehearsal_writes_one_report(tmp_path):
     status, output = finish(start(*COMMAND, cwd=ROOT))
     assert status and "found no GPU" in output

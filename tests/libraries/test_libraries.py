@@ -54,6 +54,7 @@ REFUSED_WITH_ACCUMULATE = UNDER_PLAIN_JIT - {"rlax_vtrace"} | {
     "scipy_gaussian_process",
 }
 
+pytestmark = pytest.mark.slow
 EVEN, SHORT = 16, 13
 SEED = 7
 TOLERANCE = 1e-4

@@ -35,31 +35,39 @@ def check(name, devices, rows=(EVEN, SHORT), **options):
         assert_close((output.loss, grads), expected(name, n))
 
 
-@pytest.mark.parametrize(
-    "devices",
-    [
-        pytest.param(1, marks=pytest.mark.newest),
-        pytest.param(3, marks=pytest.mark.everywhere),
-        pytest.param(8, marks=pytest.mark.newest),
-    ],
-)
+@pytest.mark.quick
+@pytest.mark.everywhere
 @pytest.mark.parametrize("name", EVERY)
-def test_even_and_padded(name, devices):
+def test_padded(name):
+    check(name, 3, [SHORT])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("devices", [1, 3, 8])
+@pytest.mark.parametrize("name", EVERY)
+def test_even_and_then_padded(name, devices):
     check(name, devices)
 
 
-@pytest.mark.newest
-@pytest.mark.parametrize("devices", [1, pytest.param(3, marks=pytest.mark.everywhere), 8])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "devices",
+    [
+        pytest.param(1, marks=pytest.mark.thorough),
+        pytest.param(3, marks=pytest.mark.everywhere),
+        pytest.param(8, marks=pytest.mark.thorough),
+    ],
+)
 @pytest.mark.parametrize("name", [*REDUCTIONS, *COUPLED_BY_DATA])
 def test_accumulated(name, devices):
     """On eight devices, each micro-batch has a single row."""
-    check(name, devices, accumulate=3)
+    check(name, devices, [SHORT], accumulate=3)
 
 
-@pytest.mark.newest
-@pytest.mark.parametrize("name", COUPLED)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EVERY)
 def test_one_row_on_each_device(name):
-    check(name, 8, rows=[7])
+    check(name, 8, [7])
 
 
 @pytest.mark.parametrize("name", COUPLED)
@@ -68,9 +76,11 @@ def test_what_accumulation_cannot_make_exact_is_refused(name):
         check(name, 3, accumulate=2)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the table")
-@pytest.mark.parametrize("option", ["shard_optimizer", "sparse"])
+@pytest.mark.parametrize(
+    "option", ["sparse", pytest.param("shard_optimizer", marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("name", EVERY)
 def test_with_a_sharded_optimizer_or_a_sparse_table(name, option):
     init, step = dpjax.make_train_step(

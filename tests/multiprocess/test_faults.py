@@ -7,7 +7,7 @@ import pytest
 
 from tests.jobs import ROOT, run, succeed, write
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.drill
 
 HOST = socket.gethostname()
 START = """
@@ -56,7 +56,6 @@ def test_only_rank_zero_calls_a_collective(tmp_path):
     ("rest", "message"),
     [("sys.exit()", "ended without calling dpjax.init"), ("time.sleep(300)", "did not join")],
 )
-@pytest.mark.newest
 def test_a_process_that_never_joins_is_named(tmp_path, rest, message):
     source = f"""
         import dpjax, sys, time
@@ -68,7 +67,6 @@ def test_a_process_that_never_joins_is_named(tmp_path, rest, message):
     assert status == 124 and f"rank 1 on {HOST} {message}" in output, output
 
 
-@pytest.mark.newest
 def test_an_uneven_compile_and_late_work_are_not_stalls(tmp_path):
     source = """
 def slow_trace(w, x):
@@ -83,7 +81,6 @@ if world.is_main:
     assert "written -1.0" in succeed("-n", 2, "--timeout", 4, write(tmp_path, START + source))
 
 
-@pytest.mark.newest
 def test_a_process_may_reach_its_first_step_40_seconds_late(tmp_path):
     source = """
         import dpjax, jax, time
@@ -110,14 +107,12 @@ dpjax.host.barrier()
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.newest
 def test_a_failing_script_keeps_what_it_wrote(tmp_path, processes):
     source = "log = open('log', 'a'); log.write('kept'); raise ConnectionResetError('by peer')"
     assert run("-n", processes, write(tmp_path, source), cwd=tmp_path)[0] == 1
     assert "kept" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.newest
 def test_restarts_are_counted(tmp_path):
     script = write(tmp_path, "print('tried'); raise SystemExit(5)")
     status, output = run("--max-restarts", 2, script)
@@ -159,7 +154,6 @@ def test_a_fault_in_a_step_is_shown_as_itself(fault, devices):
         assert f"\n[{1 - rank}]" not in f"\n{output}", output
 
 
-@pytest.mark.newest
 def test_an_error_that_all_ranks_catch_ends_nothing(tmp_path):
     source = """
 def check(x):
@@ -179,7 +173,6 @@ for value in (1.0, 0.0):
     assert output.count("caught True") == 2 and output.count("loss 0.0") == 2, output
 
 
-@pytest.mark.newest
 def test_an_error_that_one_rank_catches_outside_a_step_ends_nothing(tmp_path):
     source = """
 if world.is_main:
@@ -193,7 +186,6 @@ if world.is_main:
     assert "caught" in succeed("-n", 2, write(tmp_path, START + source + STEP))
 
 
-@pytest.mark.newest
 def test_rank_0_may_compile_after_the_others_have_ended(tmp_path):
     source = "if world.is_main: print('exported', jax.jit(lambda: time.sleep(14))())"
     assert "exported" in succeed("-n", 2, "--timeout", 3, write(tmp_path, START + source))
@@ -226,7 +218,6 @@ def test_a_step_that_all_have_entered_and_none_finishes(tmp_path):
     assert status == 124 and "none has finished it for 4 s" in output.splitlines()[-1], output
 
 
-@pytest.mark.newest
 def test_a_rank_that_compiles_alone_is_named(tmp_path):
     source = """
 if world.rank == 1:
@@ -236,21 +227,18 @@ if world.rank == 1:
     assert status == 124 and f"rank 1 on {HOST} has compiled alone" in output, output
 
 
-@pytest.mark.newest
 def test_a_long_compile_that_all_share_is_only_reported(tmp_path):
     source = "jax.jit(lambda: time.sleep(14))()"
     output = succeed("-n", 2, "--timeout", 3, write(tmp_path, START + source + STEP))
     assert output.count("ranks 0, 1: still compiling after 3 s") == 1, output
 
 
-@pytest.mark.newest
 def test_gloo_waits_longer_than_the_timeout(tmp_path):
     source = "import dpjax, os\ndpjax.init()\nprint(os.environ['XLA_FLAGS'])"
     output = succeed("-n", 2, "--timeout", 7200, write(tmp_path, source))
     assert output.count("--xla_cpu_collective_timeout_seconds=14400") == 2
 
 
-@pytest.mark.newest
 @pytest.mark.parametrize("cause", ["step", "loader"])
 def test_a_rank_that_is_many_times_slower_is_named(tmp_path, cause):
     source = f"""

@@ -58,7 +58,7 @@ def test_arguments_output_and_settings(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.newest
+@pytest.mark.drill
 def test_no_process_outlives_the_launcher(tmp_path, number):
     source = """
         import signal, subprocess, time
@@ -173,15 +173,18 @@ def test_bad_command_lines(args, message):
     assert status == 2 and message in output
 
 
-@pytest.mark.newest
-def test_the_mnist_example_learns_and_resumes(tmp_path):
+@pytest.mark.drill
+def test_the_mnist_example_learns_as_on_one_device_and_resumes(tmp_path):
     command = ["examples/mnist.py", "--checkpoint-dir", tmp_path, "--epochs"]
-    assert "epoch 1" in succeed("-n", 2, *command, 1, cwd=ROOT, XLA_FLAGS="")
+    two = succeed("-n", 2, *command, 1, cwd=ROOT, XLA_FLAGS="")
+    one = succeed("examples/mnist.py", "--epochs", 1, cwd=ROOT, XLA_FLAGS="")
+    losses = [float(re.findall(r"epoch 1: loss ([\d.]+)", text)[0]) for text in (two, one)]
+    assert losses[0] == pytest.approx(losses[1], abs=2e-3)
     output = succeed(*command, 2, cwd=ROOT, XLA_FLAGS="")
     assert "epoch 1" not in output and float(re.findall(r"accuracy ([\d.]+)%", output)[0]) > 90
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_doctor():
     output = succeed("-n", 2, "-m", "dpjax", "doctor", http_proxy="http://127.0.0.1:9")
     assert output.count(": ok") == 12 and "Gloo" in output and "GB/s" in output

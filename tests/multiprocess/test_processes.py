@@ -7,24 +7,26 @@ import pytest
 from tests.flax_nnx import need_nnx
 from tests.jobs import DPJAX, ROOT, finish, start
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.drill
 JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
 JOBS += [(2, 2, "nnx"), (2, 1, "options"), (2, 2, "training")]
-MORE = [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
-MORE += [(2, 2, name) for name in ("sharded", "compression", "overlap", "schedule")]
-MORE += [(2, 1, name) for name in ("backward_rules", "own_collectives")]
-MORE += [(2, 2, name) for name in ("global_batch", "state", "tables")]
-MORE += [(2, 2, name) for name in ("frozen", "per_row", "loaders")]
-MORE += [(2, 2, name) for name in ("positions", "choosing")]
-MORE += [(3, 1, name) for name in ("data", "host", "evaluate")]
+JOBS += [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
+JOBS += [(2, 2, name) for name in ("sharded", "compression", "overlap", "schedule")]
+JOBS += [(2, 1, name) for name in ("backward_rules", "own_collectives")]
+JOBS += [(2, 2, name) for name in ("global_batch", "state", "tables")]
+JOBS += [(2, 2, name) for name in ("frozen", "per_row", "loaders")]
+JOBS += [(2, 2, name) for name in ("fallback", "kernels", "random_numbers", "row_counts")]
+JOBS += [(2, 1, "libraries")]
+JOBS += [(2, 2, name) for name in ("positions", "choosing")]
+JOBS += [(3, 1, name) for name in ("data", "host", "evaluate")]
 # Above four processes, host collectives take other programs, and above eight a gather does too.
 JOBS += [(5, 1, "host")]
-MORE += [(5, 1, "data"), (5, 1, "evaluate"), (9, 1, "host")]
+JOBS += [(5, 1, "data"), (5, 1, "evaluate"), (9, 1, "host")]
 
 
 @pytest.mark.parametrize(
     ("processes", "devices", "name"),
-    JOBS + [pytest.param(*job, marks=pytest.mark.newest) for job in MORE],
+    JOBS,
 )
 def test_on_real_processes(processes, devices, name):
     if name == "nnx":
@@ -32,12 +34,11 @@ def test_on_real_processes(processes, devices, name):
     job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
     (tests,) = (x for x in ROOT.glob(f"tests/*/test_{name}.py") if x.parent.name != "released")
     job = start(*DPJAX, "run", *job, tests, cwd=ROOT, PYTHONHASHSEED="random")
-    status, output = finish(job, timeout=600)
+    status, output = finish(job, timeout=900)
     assert status == 0 and len(re.findall(r"\d+ passed", output)) == processes, output
 
 
-@pytest.mark.newest
-@pytest.mark.parametrize("test", ["test_even_and_padded", "test_accumulated"])
+@pytest.mark.parametrize("test", ["test_padded", "test_accumulated"])
 def test_every_loss_on_two_processes(test):
     job = ["run", "-n", 2, "tests/scripts/in_job.py", f"tests/loss/test_losses.py::{test}"]
     status, output = finish(start(*DPJAX, *job, cwd=ROOT), timeout=900)

@@ -160,7 +160,7 @@ def test_layers_stacked_on_another_axis(axis):
     check(decoder(lambda x, layers: scan(x, move(layers, axis, 0))), params)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     st.sampled_from([(2, True), (3, True), (4, True), (6, 2), (6, 3), (8, 2)]),
@@ -181,7 +181,7 @@ def test_only_the_axis_of_the_layers_divides(stack):
     check(decoder(STACKS[stack]), weights(8, 5, 7, 61), 2)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, {"shard_params": (True, 2)[i % 2]}) for i, name in enumerate(list(EVERY)[::3])],
@@ -343,7 +343,7 @@ PENALTIES = {
 }
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", PENALTIES)
 def test_penalties(penalty):
     def loss_fn(params, ids):
@@ -352,7 +352,7 @@ def test_penalties(penalty):
     check(loss_fn, weights(), shard_params=2)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["remade", "reversed", *PENALTIES])
 def test_a_deep_stack_is_never_held_whole(name):
     def loss_fn(layers, x):

@@ -77,7 +77,7 @@ def test_the_last_micro_batch_is_outside_the_loop_and_sees_the_model_state():
     def loss_fn(w, x, ctx):
         return dpjax.Output((x * w).sum(1) * ctx.model_state, model_state=2 * ctx.model_state)
 
-    options = {"mesh": mesh_of(2), "bucket_bytes": 8, "accumulate": 3}
+    options = {"mesh": mesh_of(2), "bucket_bytes": 8, "accumulate": 3, "global_batch": False}
     init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), **options)
     state, x = init(np.zeros(5), model_state=1.0), normal(0, 6, 5)
     assert '"known_trip_count":{"n":"2"}' in step.lower(state, x).compile().as_text()

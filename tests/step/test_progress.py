@@ -143,7 +143,7 @@ def test_it_is_quiet_without_a_terminal(capsys, tmp_path):
     assert succeed("-n", 2, write(tmp_path, LOOP)) == "[0] done\n"
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_one_bar_moves_on_the_terminal_of_a_job(tmp_path):
     seen, script = tmp_path / "seen", write(tmp_path, LOOP)
     ours, theirs = pty.openpty()
@@ -172,7 +172,7 @@ def test_one_bar_moves_on_the_terminal_of_a_job(tmp_path):
     assert max(map(len, output.replace("\x1b[K", "").splitlines())) == 71
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_in_a_notebook(tmp_path):
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
     manager.kernel_spec.argv[0] = sys.executable

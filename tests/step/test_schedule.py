@@ -96,14 +96,14 @@ def test_options_give_the_one_device_result(options):
     check(decoder("scan"), weights(), **options)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(1, 4), st.booleans(), st.integers(2, 8), st.sampled_from(["auto", 64, 2048]))
 def test_any_depth_and_bucket_size(depth, tied, devices, size):
     check(decoder("scan"), weights(depth, tied), devices, bucket_bytes=size)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(EVERY)[::8])
 def test_losses_as_people_write_them(name):
     loss, params, batches = EVERY[name], make_params(), [make_batch(13)]

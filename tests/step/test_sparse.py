@@ -384,7 +384,7 @@ def test_bad_input():
         rows([2**40], np.ones(1)).to_dense()
 
 
-@pytest.mark.newest
+@pytest.mark.drill
 def test_the_example_learns_the_same_sparse_and_dense():
     output = succeed("-n", 2, "examples/embeddings.py", "--epochs", 1, cwd=ROOT, XLA_FLAGS="")
     before, sparse, dense = map(float, re.findall(r"held-out RMSE ([\d.]+)", output))

@@ -390,20 +390,19 @@ def test_a_padded_scalar_loss_inside_jit():
         jax.block_until_ready(jax.jit(step)(init(0.0), dpjax.shard(np.ones(7))))
 
 
-def test_a_weighted_scalar_must_use_the_mask():
+def test_with_global_batch_false_a_weighted_scalar_must_use_the_mask():
     def masked(w, x, ctx):
         return dpjax.Output((w * x).mean(where=ctx.mask), ctx.mask.sum())
 
     x = np.float32([1, 2, 6])
-    assert_close(dpjax.value_and_grad(masked, mesh=mesh_of(2))(1.0, x)[1], 3.0)
+    assert_close(dpjax.value_and_grad(masked, mesh=mesh_of(2), global_batch=False)(1.0, x)[1], 3.0)
     for name, blind in {
         "weight of the loss": lambda w, x, ctx: dpjax.Output((w * x).mean(where=ctx.mask), len(x)),
         "the loss": lambda w, x: dpjax.Output((w * x).mean(), len(x)),
         r"metrics\['m'\]": lambda w, x: dpjax.Output(w * x, metrics={"m": x.mean()}),
     }.items():
         with pytest.raises(ValueError, match=f"{name} is a scalar computed without ctx.mask"):
-            global_batch = "metrics" not in name
-            dpjax.value_and_grad(blind, mesh=mesh_of(2), global_batch=global_batch)(1.0, x)
+            dpjax.value_and_grad(blind, mesh=mesh_of(2), global_batch=False)(1.0, x)
 
 
 def test_a_third_parameter_with_a_default_is_not_ctx():
@@ -417,9 +416,9 @@ def test_a_third_parameter_with_a_default_is_not_ctx():
     [
         (lambda w, x: (w * x).sum(0), r"the loss has shape \(3,\), but this device has 2 rows"),
         (lambda w, x: x.astype(int), "the loss has dtype int32"),
-        (lambda w, x: (w * x, {}), "the loss is a tuple.*dpjax.Output"),
+        (lambda w, x: (w * x, x), "the loss is a tuple.*dpjax.Output"),
         (lambda w, x: None, "the loss is a NoneType"),
-        (lambda w, x: dpjax.Output(w * x, x[:, 0]), r"Output.weight has shape \(2,\)"),
+        (lambda w, x: dpjax.Output(w * x, x[:, 0]), r"Output.weight has shape \(16,\)"),
         (lambda w, x: dpjax.Output(x, w * x), "weight depends on the parameters"),
         (lambda w, x: dpjax.Output(w * x, metrics={"loss": x}), "the key 'loss'"),
         (lambda w, x: dpjax.Output(w * x, metrics={"m": x.T}), r"metrics\['m'\] has shape"),

@@ -71,7 +71,7 @@ SCRIPT = """
 
 
 @pytest.mark.system
-@pytest.mark.newest
+@pytest.mark.drill
 def test_two_processes_save_resume_and_tidy(tmp_path):
     need("ip", root=True)
     pytest.importorskip("gcp_storage_emulator")

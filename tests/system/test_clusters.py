@@ -14,7 +14,7 @@ from dpjax._launch.nodes import rendezvous
 from dpjax._runtime.compat import has_mutual_tls
 from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.drill
 
 system = pytest.mark.system
 SCRIPT = """
@@ -48,7 +48,6 @@ def check_launcher(tmp_path, *command):
 
 
 @system
-@pytest.mark.newest
 def test_open_mpi(tmp_path):
     need("mpirun")
     options = ["--allow-run-as-root", "--oversubscribe", "-n", 2]
@@ -56,7 +55,6 @@ def test_open_mpi(tmp_path):
 
 
 @system
-@pytest.mark.newest
 def test_mpich(tmp_path):
     need("mpiexec.hydra")
     check_launcher(tmp_path, "mpiexec.hydra", "-n", 2, sys.executable, "script.py")
@@ -71,7 +69,6 @@ def test_mpich(tmp_path):
     ],
 )
 @pytest.mark.parametrize("launcher", [[sys.executable], [*DPJAX, "run"]], ids=["python", "run"])
-@pytest.mark.newest
 def test_pods_make_one_job(tmp_path, variables, launcher):
     script, port = write(tmp_path, SCRIPT), free_port("127.0.0.1")
     envs = [variables.format(rank=rank, port=port).split() for rank in (0, 1)]
@@ -80,7 +77,6 @@ def test_pods_make_one_job(tmp_path, variables, launcher):
 
 
 @system
-@pytest.mark.newest
 @pytest.mark.parametrize("flags", [[], ["--kill-on-bad-exit"]])
 def test_slurm_requeues_four_preempted_tasks(tmp_path, flags):
     need("slurmd", "slurmctld", "ip", root=True)
@@ -110,7 +106,6 @@ WITH_A_CHILD = """
 
 
 @system
-@pytest.mark.newest
 def test_slurm(tmp_path):
     need("slurmd", "slurmctld", "ip", root=True)
     (tmp_path / "slurm").mkdir()
@@ -175,7 +170,6 @@ def test_two_hosts_whose_names_do_not_help_restart_together(tmp_path):
 
 
 @system
-@pytest.mark.newest
 def test_two_hosts_overlap_and_compress_to_the_one_device_result():
     need("ip", root=True)
     tests = ["tests/scripts/in_job.py", "tests/step/test_options.py", "-k", "sparse and not fp16"]
@@ -185,7 +179,6 @@ def test_two_hosts_overlap_and_compress_to_the_one_device_result():
             assert status == 0 and "3 passed" in output, output
 
 
-@pytest.mark.newest
 def test_processes_with_unequal_devices_are_told_that_they_cannot_save(tmp_path):
     source = SCRIPT + "    dpjax.Checkpoints('run').save(state)"
     script, address = write(tmp_path, source), f"127.0.0.1:{free_port('127.0.0.1')}"
@@ -195,7 +188,6 @@ def test_processes_with_unequal_devices_are_told_that_they_cannot_save(tmp_path)
     assert "UserWarning: this job cannot save" in output, output
 
 
-@pytest.mark.newest
 def test_a_lost_launcher_ends_the_other_node(tmp_path):
     script = write(tmp_path, "import time; print('ready'); time.sleep(300)")
     for lost in (0, 1):
@@ -209,7 +201,6 @@ def test_a_lost_launcher_ends_the_other_node(tmp_path):
 
 
 @pytest.mark.parametrize("identical", [False, True])
-@pytest.mark.newest
 def test_two_jobs_with_one_coordinator_never_mix(tmp_path, identical):
     script, address = write(tmp_path, SCRIPT), f"127.0.0.1:{free_port('127.0.0.1')}"
     jobs = [

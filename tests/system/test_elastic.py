@@ -12,7 +12,7 @@ from dpjax._launch.network import free_port
 from tests.jobs import DPJAX, alive, eventually, finish, read_until, start, write
 from tests.system.test_clusters import need
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.drill
 
 # Without JAX, so that it starts at once. It acts as a script with open checkpoints does.
 SCRIPT = """
@@ -63,7 +63,6 @@ def test_a_job_shrinks_and_grows_without_using_a_restart(tmp_path, node, number)
     assert [finish(own)[0] for own in nodes] == [0, 0, 0]
 
 
-@pytest.mark.newest
 def test_a_frozen_node_is_dropped_and_comes_back_by_itself(tmp_path, node):
     nodes = [node(rank, "1:2") for rank in range(2)]
     read_until(nodes[1], "rank 1 of 2")
@@ -77,7 +76,6 @@ def test_a_frozen_node_is_dropped_and_comes_back_by_itself(tmp_path, node):
     assert [finish(own)[0] for own in nodes] == [0, 0]
 
 
-@pytest.mark.newest
 def test_a_node_that_restarts_before_it_is_missed_takes_its_own_place(tmp_path, node):
     nodes = [node(rank, "1:2") for rank in range(2)]
     read_until(nodes[1], "rank 1 of 2")
@@ -87,7 +85,6 @@ def test_a_node_that_restarts_before_it_is_missed_takes_its_own_place(tmp_path, 
     assert [finish(own)[0] for own in (nodes[0], again)] == [0, 0]
 
 
-@pytest.mark.newest
 def test_two_launchers_with_one_number_are_refused(node):
     nodes = [node(rank, "1:2") for rank in range(2)]
     read_until(nodes[1], "rank 1 of 2")
@@ -95,7 +92,6 @@ def test_two_launchers_with_one_number_are_refused(node):
     assert status == 1 and "two launchers claim to be node 1" in output
 
 
-@pytest.mark.newest
 def test_a_job_grows_only_when_it_can_save(tmp_path, node):
     (tmp_path / "closed").touch()
     read_until(first := node(0, "1:2", "--timeout", 1), "rank 0 of 1")
@@ -106,7 +102,6 @@ def test_a_job_grows_only_when_it_can_save(tmp_path, node):
         assert status == 0 and "a node is waiting" in output and "] rank" not in output, output
 
 
-@pytest.mark.newest
 def test_a_node_with_other_devices_is_refused_alone(tmp_path, node):
     read_until(first := node(0, "1:2", "--timeout", 1), "rank 0 of 1")
     status, output = finish(node(1, "1:2", "--devices-per-process", 2))
@@ -115,7 +110,6 @@ def test_a_node_with_other_devices_is_refused_alone(tmp_path, node):
     assert finish(first) == (0, "")
 
 
-@pytest.mark.newest
 def test_sigterm_below_the_minimum_is_a_preemption(node):
     nodes = [node(rank, "2:2") for rank in range(2)]
     read_until(nodes[1], "rank 1 of 2")
@@ -126,7 +120,6 @@ def test_sigterm_below_the_minimum_is_a_preemption(node):
     assert finish(nodes[0])[0] == 75
 
 
-@pytest.mark.newest
 def test_a_node_that_comes_after_the_last_step_repeats_nothing(tmp_path, node):
     source = """
         import dpjax, grain, time
@@ -147,7 +140,6 @@ def test_a_node_that_comes_after_the_last_step_repeats_nothing(tmp_path, node):
     assert finish(second)[0] == 0
 
 
-@pytest.mark.newest
 def test_below_the_minimum_the_missing_nodes_are_named(node):
     nodes = [node(rank, "2:3", "--timeout", 1) for rank in range(3)]
     read_until(nodes[0], "of 3")
@@ -188,7 +180,6 @@ def test_training_survives_a_lost_node_with_the_one_device_result(tmp_path, monk
 
 
 @pytest.mark.system
-@pytest.mark.newest
 def test_three_hosts_lose_power_and_cables(tmp_path, monkeypatch):
     need("ip", root=True)
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")

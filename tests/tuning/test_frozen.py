@@ -270,7 +270,7 @@ def test_norms_are_those_of_one_device(layout, rows):
     assert_close(whole(state.params), new)
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_norms_add_at_most_one_small_collective(layout):
     def sizes(norms):

@@ -99,7 +99,7 @@ def plainly(optimizer, name, batches, lazy):
     return params
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("sparse", [[], ["table"]], ids=["dense", "sparse"])
 @pytest.mark.parametrize("name", sorted(FACTORIES.keys() - REFUSED))
@@ -151,12 +151,3 @@ def test_another_axis_name_is_explained():
     with pytest.raises(NameError) as raised:
         train(lambda w, x: w * jax.lax.pmean(x, "batch"), SGD, 1.0, [np.ones(8)])
     assert "axis_name unset" in "".join(raised.value.__notes__)
-
-
-def test_a_sharding_constraint_is_explained():
-    def constrained(w, x):
-        return w * jax.lax.with_sharding_constraint(x, jax.P("data"))
-
-    with pytest.raises(Exception) as raised:
-        train(constrained, SGD, 1.0, [np.ones(8)])
-    assert "Remove the constraint" in "".join(raised.value.__notes__)

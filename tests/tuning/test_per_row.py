@@ -68,7 +68,7 @@ def test_processes_with_uneven_shares(rows):
     check(*built(rows, shard_params=True, skip_nonfinite=True), xs, map(mine, xs))
 
 
-@pytest.mark.newest
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(1, 13), st.sampled_from([1, 3, 4]), st.integers(1, 3))
 def test_any_split(rows, devices, accumulate):
@@ -195,8 +195,6 @@ def test_a_carry_that_is_not_marked_is_pointed_out():
         return Output(w * x, model_state=ctx.model_state + x)
 
     init, step = dpjax.make_train_step(unmarked, optax.sgd(1.0))
-    with pytest.warns(UserWarning, match="dpjax.PerRow"):
-        step(init(0.0, model_state=np.zeros(2)), np.ones(16))
-    with pytest.raises(TypeError) as raised:
-        step(init(0.0, model_state=np.zeros(16)), np.ones(16))
-    assert "dpjax.PerRow" in "".join(raised.value.__notes__)
+    with pytest.warns(UserWarning, match="plain jit.*dpjax.PerRow"):
+        state, _ = step(init(0.0, model_state=np.zeros(16)), np.arange(16.0))
+    assert_close(state.model_state, np.arange(16.0))
