@@ -1,5 +1,6 @@
 """Checking a step's exactness: that many devices give what one device gives."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from dpjax._core.trees import PyTree, by_path, from_paths, listing, named_leaves
 from dpjax._data.batch import Batch, local_blocks, on_rows
 from dpjax._data.shard import shard
 from dpjax._embeddings.lazy_update import touched
-from dpjax._execute.replicate import digest
+from dpjax._execute.replicate import digest, on_mesh, placed_extra
 from dpjax._host.objects import to_host
 from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.primitives import is_collective
@@ -27,7 +28,7 @@ from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
 from dpjax._loss.types import Context, as_output, call
 from dpjax._rows.rules.rowwise import declared_operands
-from dpjax._runtime.compat import tracing_a_loss
+from dpjax._runtime.compat import is_tracing, tracing_a_loss
 from dpjax._runtime.mesh import data_mesh, replicated, using
 from dpjax._step.plan import Options, Update, plan_step
 from dpjax._step.train_step import make_train_step
@@ -110,6 +111,7 @@ def assert_matches_single_device(
     params, model_state = _local(mesh, (state.params, state.model_state))
     batch, seed = shard(batch, mesh=mesh), jax.random.wrap_key_data(jnp.array(to_host(state.key)))
     try:
+        is_split = step._function.report(state, batch, placed_extra(mesh, extra)).is_split
         state, metrics = step(state, batch, extra)
     except PaddingError as error:
         raise AssertionError(str(error)) from None
@@ -128,7 +130,8 @@ def assert_matches_single_device(
     def of_trained(params: PyTree, rows: PyTree, ctx: Context) -> Any:
         return call(loss_fn, overlaid(whole, params), rows, ctx)
 
-    reference = _one_device(of_trained, mesh)
+    alone = functools.partial(_alone if is_split else _plainly, mesh=mesh)
+    reference = alone(functools.partial(_loss_and_gradient, of_trained))
     program = jax.make_jaxpr(reference)(params, rows, ctx)
     rtol = _tolerance(program) if rtol is None else rtol
     expected = reference(params, rows, ctx)
@@ -151,7 +154,7 @@ def assert_matches_single_device(
         updates, _ = updates_of(optimizer, grads, optimizer.init(params), params, loss, value_fn)
         return optax.apply_updates(params, updates)
 
-    moved = by_path(_alone(apply, mesh)(params, actual["grads"], actual["loss"]))
+    moved = by_path(alone(apply)(params, actual["grads"], actual["loss"]))
     for path in plan.tables:  # Idle rows may be left alone.
         grad, own = (by_path(actual[name])[path] for name in ("grads", "params"))
         moved[path] = jnp.where(on_rows(touched(grad), own), moved[path], own)
@@ -227,12 +230,21 @@ def _alone(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     return jax.jit(jax.shard_map(fn, mesh=one, in_specs=P(), out_specs=P(), check_vma=False))
 
 
-def _one_device(loss_fn: Callable[..., Any], mesh: Mesh) -> Callable[..., dict[str, PyTree]]:
-    def run(params: PyTree, *rest: PyTree) -> dict[str, PyTree]:
-        (loss, more), grads = jax.value_and_grad(_objective, has_aux=True)(params, loss_fn, *rest)
-        return {"loss": loss, "grads": grads, **more}
+def _plainly(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """`fn` on whole arrays, for code that `shard_map` refuses and that may name the mesh."""
 
-    return _alone(run, mesh)
+    def run(*args: PyTree) -> PyTree:
+        args = args if is_tracing() else on_mesh(mesh, args=args)["args"]
+        with using(mesh), tracing_a_loss(AXIS):
+            results = jax.jit(fn, out_shardings=replicated(mesh))(*args)
+        return results if is_tracing() else _local(mesh, results)
+
+    return run
+
+
+def _loss_and_gradient(loss_fn: Callable[..., Any], params: PyTree, *rest: PyTree) -> PyTree:
+    (loss, more), grads = jax.value_and_grad(_objective, has_aux=True)(params, loss_fn, *rest)
+    return {"loss": loss, "grads": grads, **more}
 
 
 def _mismatches(actual: PyTree, expected: PyTree, root: str, rtol: float) -> list[str]:

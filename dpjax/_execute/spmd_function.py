@@ -128,7 +128,7 @@ class _Variant:
             except CannotSplit as error:
                 reason = error
             if reason:  # Outside the handler, so that an error of the user's is shown by itself.
-                with using(mesh):
+                with using(mesh), tracing_a_loss(AXIS):
                     call = Call(state, batch, extra, count, whole)
                     out, self.report = function.fallback(call, reason)
             function.warn_once(self.report)

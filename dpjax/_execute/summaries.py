@@ -87,17 +87,15 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
         with using(devices.mesh):
             return jax.device_get(mapped(given, extra, terms, rows))
 
-    # A sum that is completed inside the program is completed for one batch.
-    per_batch = (
-        name
-        for name, x in rowless.items()
-        if x.coupled or (x.how is How.AS_IS and x.fact and x.fact.sites)
-    )
+    # Batches add up only if no row sees another, and the program completes no sum by itself.
+    is_per_batch = any(fn.decision.coupling) or fn.repeats_draws
+    from_rows = {name: x for name, x in rowless.items() if x.coupled or (x.fact and x.fact.sites)}
+    per_batch = (name for name, x in from_rows.items() if is_per_batch or x.how is How.AS_IS)
     return Summary(
         (jax.tree.map(lambda _: "sum", means), [site.op for site in sites], "sum"),
         finish,
         next(per_batch, None),
-        any(x.fact and x.fact.sites for x in rowless.values()) and not any(fn.decision.coupling),
+        spans_batches=bool(rowless) and fn.setting.global_batch and not is_per_batch,
     )
 
 

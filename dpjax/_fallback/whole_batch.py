@@ -23,6 +23,9 @@ from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.traces import Args, Function, with_rows
 from dpjax._loss.types import Context, Output, is_pair
 
+_GUESSED = "guessed"
+"""In place of True, for an array that has as many entries as the only batch size that works."""
+
 
 class RealRows(NamedTuple):
     """Where the real rows are in a padded batch."""
@@ -82,7 +85,7 @@ def has_rows(fn: Function, args: Args, out: Output) -> Output:
             return jax.tree.map(lambda a, b: a.shape != b.shape, out, other)
         except Exception:  # It was written for one batch size.
             continue
-    return jax.tree.map(lambda x: x.shape[:1] == (count,), out)
+    return jax.tree.map(lambda x: _GUESSED if x.shape[:1] == (count,) else False, out)
 
 
 def check_one_for_each_row(named: Rows, per_row: PyTree, count: int) -> None:
@@ -106,15 +109,21 @@ def means_and_others(out: Output, per_row: Output, count: int) -> tuple[PyTree, 
     listed = out.metrics.get(PER_ROW, {})
     check_one_for_each_row(dict(sorted(listed.items())), per_row.metrics.get(PER_ROW), count)
 
-    def mean(x: Any, grows: Any) -> Mean | None:
+    def mean(path: Any, x: Any, grows: Any) -> Mean | None:
         if is_pair(x):
             return weighted_sum(*x) if x[0].ndim or grows[0] else None
         like_loss = out.loss is not None and x.shape == out.loss.shape
+        if grows == _GUESSED and not like_loss:
+            raise Refusal(
+                f"metrics{jax.tree_util.keystr(path)} has {count} entries, and the function works "
+                f"only on {count} rows, so dpjax cannot tell whether to average it. Write the "
+                "function for any number of rows, or return a scalar or (values, weight)."
+            )
         return weighted_sum(x, out.weight if like_loss else None) if grows else None
 
     metrics, grows = (
         {k: x for k, x in own.metrics.items() if k != PER_ROW} for own in (out, per_row)
     )
-    means = jax.tree.map(mean, metrics, grows, is_leaf=is_pair)
+    means = jax.tree.map_with_path(mean, metrics, grows, is_leaf=is_pair)
     others = jax.tree.map(lambda x, own: None if own else x, metrics, means, is_leaf=is_pair)
     return means, others

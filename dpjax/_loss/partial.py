@@ -29,7 +29,7 @@ from dpjax._loss.traces import Args, Function, Traces, with_rows
 from dpjax._loss.types import Context, Output
 from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.execute import Choices, Execution, Terms
-from dpjax._rows.facts import Fact, Kind, Plan, RowAxis, Site
+from dpjax._rows.facts import Fact, Flag, Kind, Plan, RowAxis, Site
 from dpjax._rows.finish import finish
 from dpjax._rows.parts import MICRO, Part
 from dpjax._rows.side_by_side import Unfollowed
@@ -72,6 +72,8 @@ class PartialFunction:
     """Whether it may count padding: under `global_batch=False`, or in collectives of its own."""
     uses_positions: bool = False
     """Whether some value depends on a row's place in the global batch."""
+    repeats_draws: bool = False
+    """Whether it draws for each row from a key that all batches of an evaluation share."""
     holds_for: Callable[[int], bool] = lambda count: True
     """Whether it is right for another number of real rows too. Call it under the step's mesh."""
 
@@ -152,7 +154,7 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
         raise unfollowed(why.eqn) from None
     _check_placed_by_dpjax(plan)
     decision = decide(analysis, plan, roles, setting)
-    is_per_device = traces.has_collectives(sizes[0])
+    is_per_device = traces.has_collectives(sizes[0]) or bool(analysis.summed_counts)
     if not is_per_device and any(x.grows and not x.rows for x in plan.results):
         raise CannotSplit(
             "the length of a result depends on the number of rows, and is no multiple of it",
@@ -202,6 +204,9 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
         single_row,
         is_per_device,
         uses_positions=bool(decision.choices.everywhere & analysis.of_kind(Kind.POSITION)),
+        repeats_draws=any(
+            Flag.INLINE not in x.flags for x in analysis.among(analysis.of_kind(Kind.NOISE))
+        ),
         holds_for=holds_for,
     )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dpjax._core.topology import AXIS
 from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import equations
@@ -16,7 +17,7 @@ from dpjax._loss.types import Context, Output
 from dpjax._rows.analysis import RowAnalysis
 from dpjax._rows.facts import Fact, Flag, Plan, RowAxis
 from dpjax._rows.operations import gathers_by_hand
-from dpjax._rows.side_by_side import Unfollowed, agrees_on_one_row
+from dpjax._rows.side_by_side import Unfollowed, agrees_on_one_row, literals_that_differ
 
 Function = Callable[[PyTree, PyTree, Context], Output]
 Args = tuple[PyTree, PyTree, Context]
@@ -84,6 +85,7 @@ class Traces:
 
         self._fn, self._args = using_positions, jax.tree.map(jax.typeof, args)
         self._made: dict[int, Trace] = {}
+        self._summed_counts: dict[tuple[int, int], set[int]] = {}
         self.errors: dict[int, Exception] = {}
 
     def __getitem__(self, rows: int) -> Trace:
@@ -106,16 +108,18 @@ class Traces:
         self._made.pop(rows, None)
         self.errors.pop(rows, None)
 
-    def _trace(self, rows: int) -> Trace:
+    def _trace(self, rows: int, **options: Any) -> Trace:
         args = with_rows(lambda x: x.update(shape=(rows, *x.shape[1:])), self._args)
         fn = functools.partial(self._fn)  # A new object, or JAX would keep every trace.
         try:
-            return Trace(*jax.make_jaxpr(fn, return_shape=True)(*args))
+            return Trace(*jax.make_jaxpr(fn, return_shape=True, **options)(*args))
         except ValueError:
             # Under a mesh, arguments and constants differ in their sharding, and code that compares
             # their types refuses them, as Equinox's `State.set` does. One device has no mesh.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return Trace(*jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(_bare, args)))
+                return Trace(
+                    *jax.make_jaxpr(fn, return_shape=True, **options)(*jax.tree.map(_bare, args))
+                )
 
     def has_collectives(self, rows: int) -> bool:
         trace = self.get(rows)
@@ -123,6 +127,19 @@ class Traces:
 
     def gathers_by_hand(self, rows: int) -> bool:
         return gathers_by_hand(equations(self[rows].jaxpr))
+
+    def summed_counts(self, rows: int, other: int) -> set[int]:
+        """The ids of the literals that follow both the number of rows and the number of devices.
+
+        JAX folds `psum(len(x))` into a literal, which only a trace for other devices gives away.
+        """
+        if (rows, other) not in self._summed_counts:
+            found = literals_that_differ(self[rows].jaxpr, self[other].jaxpr)
+            if found and not self.gathers_by_hand(rows):
+                doubled = self._trace(rows, axis_env=[(AXIS, 2 * jax.lax.axis_size(AXIS))])
+                found &= literals_that_differ(self[rows].jaxpr, doubled.jaxpr)
+                self._summed_counts[rows, other] = found
+        return self._summed_counts.get((rows, other), set())
 
     def _alike(self, sizes: Sequence[int]) -> bool:
         """Whether the function works at all `sizes`, and returns the same tree."""
@@ -133,7 +150,12 @@ class Traces:
         """The plan for `sizes[0]` rows. Raises `Unfollowed` if the traces do different things."""
         if not self._alike(sizes):
             raise Unfollowed
-        analysis = RowAnalysis(sizes, self.gathers_by_hand(sizes[0]), setting.accumulate > 1)
+        analysis = RowAnalysis(
+            sizes,
+            self.gathers_by_hand(sizes[0]),
+            setting.accumulate > 1,
+            self.summed_counts(*sizes[:2]),
+        )
         jaxprs = [self[rows].jaxpr for rows in sizes]
         return analysis, analysis.plan(jaxprs, _facts(self._args, setting))
 

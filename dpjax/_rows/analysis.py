@@ -15,12 +15,11 @@ after the sites' totals are known. Where a site's result flows back into per-row
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, equations
+from dpjax._jaxpr.interpret import equations
 from dpjax._jaxpr.linearity import Form, Forms, added
 from dpjax._jaxpr.propagate import settle, union
 from dpjax._rows import layouts
@@ -35,11 +34,12 @@ from dpjax._rows.facts import (
     Step,
     merged,
 )
-from dpjax._rows.operations import OperationAnalysis, gathers_by_hand, has_gradient
+from dpjax._rows.operations import OperationAnalysis, gathers_by_hand
+from dpjax._rows.rules.backward import has_backward_rule, has_gradient, trace_backward
 from dpjax._rows.rules.rowwise import declared_operands
 from dpjax._rows.side_by_side import Unfollowed
-from dpjax._rows.sources import is_installed, is_jaxs_own
-from dpjax._runtime.compat import custom_call, scan_layout
+from dpjax._rows.sources import is_installed
+from dpjax._runtime.compat import scan_layout
 
 _WHILE_PARTS = lambda eqn: eqn.params["cond_jaxpr"], lambda eqn: eqn.params["body_jaxpr"]
 
@@ -254,7 +254,7 @@ class RowAnalysis(OperationAnalysis):
         operands = [i for i, fact in enumerate(step.args) if _differentiated([fact])]
         results = [i for i, v in enumerate(eqn.outvars) if has_gradient(v)]
         try:
-            jaxprs = [_trace_backward(own, operands, results) for own in step.eqns]
+            jaxprs = [trace_backward(own, operands, results) for own in step.eqns]
         except Exception:  # If the gradient is ever taken, JAX raises this again.
             return
         forms = [Form.CONSTANT] * len(step.args) + [Form.LINEAR] * len(results)
@@ -295,19 +295,6 @@ class RowAnalysis(OperationAnalysis):
         step.backward = Backward(plan, operands, results, seeds, everywhere, completes)
 
 
-def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
-    """Whether it has a custom derivative, apart from JAX's own, which treat rows one by one."""
-    for own in primitives.with_nested(eqn) if nested else [eqn]:
-        kind, primal = custom_call(own) or (None, None)
-        if kind == "jvp" and not is_jaxs_own(primal):
-            return True
-        if kind == "vjp" and not any(
-            e.primitive.name in primitives.FUSED_ATTENTION for e in primitives.with_nested(own)
-        ):
-            return True
-    return False
-
-
 def _is_check_of_rows(step: Step) -> bool:
     """Whether it is `equinox.error_if` on per-row values, all of one layout."""
     eqn = step.eqns[0]
@@ -325,19 +312,6 @@ def _communicates(eqn: core.JaxprEqn) -> bool:
 
 def _differentiated(facts: Sequence[Fact]) -> bool:
     return bool(merged(facts).flags & Flag.ANY_GRADIENT)
-
-
-def _trace_backward(eqn: core.JaxprEqn, operands: list[int], results: list[int]) -> Any:
-    def rule(args: list[Any], cotangents: list[Any]) -> Any:
-        def forward(*own: Any) -> list[Any]:
-            given = dict(zip(operands, own, strict=True))
-            outs = bind(eqn, [given.get(i, x) for i, x in enumerate(args)])
-            return [outs[i] for i in results]
-
-        return jax.vjp(forward, *(args[i] for i in operands))[1](cotangents)
-
-    cotangents = [eqn.outvars[i].aval.to_tangent_aval() for i in results]
-    return jax.make_jaxpr(rule)([v.aval for v in eqn.invars], cotangents)
 
 
 def _shifted(fact: Fact, by: int) -> Fact:

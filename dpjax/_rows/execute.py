@@ -20,11 +20,11 @@ from dpjax._jaxpr import primitives
 from dpjax._jaxpr.interpret import bind, interpret, open_jaxpr, recheckpoint, rescan
 from dpjax._jaxpr.primitives import is_plain_call
 from dpjax._rows import parts
-from dpjax._rows.analysis import has_backward_rule
 from dpjax._rows.draws import own_draw
 from dpjax._rows.facts import NEEDS_ALL_ROWS, Flag, Kind, Plan, RowAxis, Site, Sites, Step
 from dpjax._rows.layouts import fits
 from dpjax._rows.parts import Part, Term
+from dpjax._rows.rules.backward import has_backward_rule
 from dpjax._rows.rules.kernels import kernel_labels
 from dpjax._runtime.compat import custom_call, remat_params
 

@@ -1,7 +1,7 @@
 """The analysis of the row axis, for constants and for operations that call no jaxpr."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from dpjax._rows import layouts
 from dpjax._rows.draws import is_by_index
 from dpjax._rows.facts import Fact, Flag, Kind, Plan, RowAxis, Site, Sites, Step, merged
 from dpjax._rows.layouts import EVERY_COMPONENT, Shapes, Split, fits, growing, grows_beside
+from dpjax._rows.rules.backward import has_gradient
 from dpjax._rows.rules.counts import fit_count
 from dpjax._rows.rules.kernels import kernel_labels
 from dpjax._rows.side_by_side import changes_settings, check_side_by_side, same_value
@@ -39,7 +40,15 @@ def gathers_by_hand(eqns: Iterator[core.JaxprEqn]) -> bool:
 class OperationAnalysis:
     """The rules for operations that call no jaxpr. `RowAnalysis` adds those that do."""
 
-    def __init__(self, sizes: Sequence[int], by_hand: bool, accumulates: bool = False) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        by_hand: bool,
+        accumulates: bool = False,
+        summed_counts: Collection[int] = (),
+    ) -> None:
+        """`summed_counts` has the ids of the first trace's literals that are a `psum(len(x))`."""
+        self.summed_counts = summed_counts
         self.sizes, self.by_hand, self.accumulates = sizes, by_hand, accumulates
         self.sites: dict[Hashable, Site] = {}
         self.manual: Sites = 0
@@ -50,6 +59,8 @@ class OperationAnalysis:
         """One of the user's own collectives that is given rows, or sums over them."""
         self.with_sums: Sites = 0
         """The sites that are combined with a sum over rows, as a mean's divisor is."""
+        self._completed: Sites = 0
+        """The sums that dpjax completes in place of the user's `psum`."""
         self._readings: dict[tuple[int, ...], int] = {}
         """The latest `RowAxis.inner` of an axis, by its lengths in the traces."""
         self.in_loop = False
@@ -135,6 +146,9 @@ class OperationAnalysis:
     ) -> Fact:
         if all(same_value(values[0], other) for other in values[1:]):
             return Fact(form=form_of_constant(values[0]))
+        if id(atoms[0]) in self.summed_counts:
+            self.exchange = self.exchange or eqn
+            return Fact(flags=Flag.INLINE | Flag.MANUAL | Flag.PADDING, form=Form.OTHER)
         shapes = tuple(map(shape_of, atoms))
         known = not any(isinstance(x, jax.core.Tracer) or is_key(x) for x in values)
         if known and (rows := self._born(shapes)):
@@ -176,11 +190,24 @@ class OperationAnalysis:
             self.whole(step)
         else:
             fact = merged(args)._replace(form=form_of(eqn, [fact.form for fact in args]))
-            step.results = [fact] * len(eqn.outvars)
-            if self.by_hand and fact.sites & self.of_kind(Kind.REDUCTION):
-                self.with_sums |= fact.sites
+            step.results = [self._with_counts(fact, eqn)] * len(eqn.outvars)
         if eqn.primitive is lax.stop_gradient_p:
             step.results = [x._replace(flags=x.flags & ~Flag.ANY_GRADIENT) for x in step.results]
+
+    def _with_counts(self, fact: Fact, eqn: core.JaxprEqn) -> Fact:
+        """Beside the user's own collectives, a row count may mean one device's, or the batch's."""
+        if not (self.by_hand or self._completed or Flag.MANUAL in fact.flags):
+            return fact
+        counts = fact.sites & self.of_kind(Kind.COUNT)
+        if counts and fact.sites & self._completed:
+            self.exchange = self.exchange or eqn
+        if fact.sites & self.of_kind(Kind.REDUCTION):
+            self.with_sums |= counts
+        elif counts and Flag.MANUAL in fact.flags and not self.by_hand:
+            # As in `pmean(x.sum()) / len(x)`. It stays one device's, and so counts padding.
+            self.manual |= counts
+            return fact._replace(sites=fact.sites & ~counts, flags=fact.flags | Flag.PADDING)
+        return fact
 
     def collective(self, step: Step) -> None:
         """The user's own. What goes into it stays one device's, as the user meant it."""
@@ -188,6 +215,7 @@ class OperationAnalysis:
         if self.accumulates and _completes_sums(step):
             # It would see one micro-batch, so dpjax completes those sums in its place.
             step.site, step.results = self.site(Kind.OWN_SUM, step.eqns[0]), step.args
+            self._completed |= fact.sites
             return
         if fact.sites or any(x.batched for x in step.args):
             self.exchange = self.exchange or self.blamed or step.eqns[0]
@@ -258,6 +286,7 @@ class OperationAnalysis:
             lengths = tuple(shape[rows.axis] for shape in shapes)
             rows = rows._replace(inner=self._readings.get(lengths, rows.inner))
             step.site = self.site(Kind.NOISE, eqn)
+            step.site.flags = step.args[0].flags
         else:
             return self.whole(step)
         step.results = [merged(step.args, rows)] * len(eqn.outvars)
@@ -378,12 +407,6 @@ def _completes_sums(step: Step) -> bool:
 
 def _bits(sites: Sequence[Site | None]) -> Sites:
     return union(site.bit for site in sites if site)
-
-
-def has_gradient(atom: Any) -> bool:
-    kinds = (jnp.integer, jnp.bool_, jax.dtypes.prng_key)
-    dtype = getattr(atom.aval, "dtype", np.dtype(bool))
-    return not any(jax.dtypes.issubdtype(dtype, kind) for kind in kinds)
 
 
 def _without_gradient(atom: Any, fact: Fact) -> Fact:

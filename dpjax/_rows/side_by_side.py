@@ -16,13 +16,18 @@ from jax.extend import core
 
 from dpjax._core.dtypes import is_key
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
+from dpjax._jaxpr.interpret import equations, interpret, open_jaxpr, shape_of
+from dpjax._rows.rules.backward import has_backward_rule, has_gradient, trace_backward
 from dpjax._rows.rules.counts import fit_count
-from dpjax._rows.sources import is_jaxs_own
+from dpjax._rows.sources import is_from_jax_function
 
 _SIZES = {"shape", "new_sizes", "sizes", "reps", "slice_sizes", "length", "unroll"}
 _SIZES |= {"start_indices", "limit_indices"}
 """The parameters of primitives that follow the number of rows. The analysis reads their effect."""
+_RESHAPING = (lax.broadcast_in_dim_p, lax.reshape_p, lax.copy_p)
+"""JAX leaves them out where they change nothing. Their effect shows in the shapes that follow."""
+_WITH_SHORTCUTS = ("matmul", "einsum", "_einsum", "take_along_axis")
+"""JAX's functions that squeeze an axis of length one away, and bring it back."""
 
 
 class Unfollowed(Exception):
@@ -84,48 +89,54 @@ def check_side_by_side(jaxprs: Sequence[core.Jaxpr]) -> None:
         raise Unfollowed(eqns[min(first, len(eqns) - 1)] if eqns else None)
 
 
+def literals_that_differ(jaxpr: Any, other: Any) -> set[int]:
+    """The ids of the literals of `jaxpr` that have another value in `other`, if the two line up."""
+    ours, theirs = (
+        [v for eqn in equations(own) for v in eqn.invars if isinstance(v, core.Literal)]
+        for own in (jaxpr, other)
+    )
+    pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
+    return {id(a) for a, b in pairs if not same_value(a.val, b.val)}
+
+
 class _Line(NamedTuple):
-    """An operation that computes something."""
+    """An operation that computes or moves something."""
 
     name: tuple[Any, ...]
     operands: list[Any]
     """The number of the line or argument that each comes from, or a `_Constant`."""
-    sizes: list[int]
-    ranks: list[int]
+    shapes: list[tuple[int, ...]]
+    """Of its operands and results."""
     settings: dict[str, str]
     inside: list["_Line"]
-    may_differ_inside: bool = False
-    """JAX's own functions take shortcuts for one row, and mean the same."""
 
 
 class _Constant(NamedTuple):
     value: Any
 
 
-_RESHAPING = (lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p, lax.copy_p)
-
-
 def _lines(jaxpr: Any) -> list[_Line]:
-    """What it computes, without the reshaping that JAX leaves out for an axis of length one."""
+    """What it does, without what JAX does otherwise, to the same end, for an axis of length one."""
     lines: list[_Line] = []
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        sizes = [math.prod(shape_of(v)) for v in eqn.outvars]
+        takes_shortcuts = is_from_jax_function(eqn, _WITH_SHORTCUTS)
         if eqn.primitive in _RESHAPING or _changes_nothing(eqn):
             return args[:1]
-        bodies = primitives.inner_jaxprs(eqn)
-        is_jaxs = eqn.primitive.name in primitives.PLAIN_CALLS and is_jaxs_own(bodies[0])
-        name = eqn.primitive, is_jaxs and eqn.params.get("name"), len(args), len(sizes)
-        ranks, inside = (
-            [len(shape_of(v)) for v in eqn.invars],
-            [x for own in bodies for x in _lines(own)],
-        )
-        lines.append(_Line(name, args, sizes, ranks, _settings(eqn), inside, is_jaxs))
-        return [(len(lines), i) for i in range(len(sizes))]
+        if takes_shortcuts and eqn.primitive in (lax.squeeze_p, lax.transpose_p):
+            return args
+        name = eqn.primitive, len(args), len(eqn.outvars)
+        shapes = [shape_of(v) for v in (*eqn.invars, *eqn.outvars)]
+        if takes_shortcuts:
+            lines.append(_Line(name, args, [(math.prod(x),) for x in shapes], {}, []))
+        else:
+            inside = [line for body in _bodies(eqn) for line in _lines(body)]
+            lines.append(_Line(name, args, shapes, _settings(eqn), inside))
+        return [(len(lines), i) for i in range(len(eqn.outvars))]
 
-    arguments = range(len(open_jaxpr(jaxpr).invars))
-    results = interpret(jaxpr, arguments, rule, _Constant)
-    return [*lines, _Line((len(results),), results, [], [], {}, [])]
+    opened = open_jaxpr(jaxpr)
+    results = interpret(jaxpr, range(len(opened.invars)), rule, _Constant)
+    return [*lines, _Line((len(results),), results, list(map(shape_of, opened.outvars)), {}, [])]
 
 
 def _changes_nothing(eqn: core.JaxprEqn) -> bool:
@@ -134,6 +145,20 @@ def _changes_nothing(eqn: core.JaxprEqn) -> bool:
         return False
     before, after = ((shape_of(v), v.aval.dtype) for v in (eqn.invars[0], eqn.outvars[0]))  # type: ignore[attr-defined]
     return before == after
+
+
+def _bodies(eqn: core.JaxprEqn) -> list[Any]:
+    """With its backward rule, which is Python code that may branch too."""
+    bodies = primitives.inner_jaxprs(eqn)
+    if not has_backward_rule(eqn, nested=False):
+        return bodies
+    operands, results = (
+        [i for i, v in enumerate(atoms) if has_gradient(v)] for atoms in (eqn.invars, eqn.outvars)
+    )
+    try:
+        return [*bodies, trace_backward(eqn, operands, results)]
+    except Exception:  # If the gradient is ever taken, JAX raises this again.
+        return bodies
 
 
 def agrees_on_one_row(jaxprs: Sequence[Any], sizes: Sequence[int]) -> bool:
@@ -152,25 +177,22 @@ def agrees_on_one_row(jaxprs: Sequence[Any], sizes: Sequence[int]) -> bool:
             return bool(arrays[-1].size and arrays[-1].flat[0] == arrays[0].flat[0])
         return fit_count(arrays, [*sizes, 1], arrays[0].dtype) is not None
 
-    def same_size(*own: int) -> bool:
-        return own[-1] == own[0] if own[0] == own[1] else own[-1] < own[0]
+    def same_shape(*shapes: tuple[int, ...]) -> bool:
+        if len(set(map(len, shapes))) > 1:
+            return False
+        lengths = zip(*shapes, strict=True)
+        return all(one == a if a == b else one < a for a, b, one in lengths)
 
-    def same_settings(first: _Line, other: _Line, single: _Line) -> bool:
-        """Axes are numbered otherwise where JAX has squeezed the row's away."""
-        fixed = first.settings.items() & other.settings.items()
-        return single.ranks != first.ranks or fixed <= single.settings.items()
-
-    def line_up(*programs: list[_Line]) -> bool:
-        return len({tuple(line.name for line in lines) for lines in programs}) == 1
-
-    def same_line(*own: _Line) -> bool:
-        inside = [line.inside for line in own]
+    def same_line(first: _Line, other: _Line, single: _Line) -> bool:
         return (
-            all(map(same_operand, *(line.operands for line in own)))
-            and all(map(same_size, *(line.sizes for line in own)))
-            and same_settings(*own)
-            and (all(map(same_line, *inside)) if line_up(*inside) else own[0].may_differ_inside)
+            all(map(same_operand, first.operands, other.operands, single.operands))
+            and all(map(same_shape, first.shapes, other.shapes, single.shapes))
+            and first.settings.items() & other.settings.items() <= single.settings.items()
+            and same_lines(first.inside, other.inside, single.inside)
         )
 
-    programs = list(map(_lines, jaxprs))
-    return line_up(*programs) and all(map(same_line, *programs))
+    def same_lines(*programs: list[_Line]) -> bool:
+        line_up = len({tuple(line.name for line in lines) for lines in programs}) == 1
+        return line_up and all(map(same_line, *programs))
+
+    return same_lines(*map(_lines, jaxprs))

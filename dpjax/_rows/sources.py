@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from jax.extend import core
@@ -22,6 +22,14 @@ def _folder(package: str) -> str:
 def is_jaxs_own(jaxpr: Any) -> bool:
     """Whether it was traced from one of JAX's functions, such as `jnp.var`."""
     return _folder("jax") in (open_jaxpr(jaxpr).debug_info.func_src_info or "")
+
+
+def is_from_jax_function(eqn: core.JaxprEqn, names: Collection[str]) -> bool:
+    """Whether it is a call of one of JAX's functions of those `names`, or was made by one."""
+    if "jaxpr" in eqn.params and eqn.params.get("name") in names:
+        return is_jaxs_own(eqn.params["jaxpr"])
+    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    return any(x.function_name in names and x.file_name.startswith(_folder("jax")) for x in frames)
 
 
 def is_installed(jaxpr: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,7 +118,8 @@ def remat_params(eqn: core.JaxprEqn) -> dict[str, Any] | None:
     """The jaxpr and options of a `jax.checkpoint`, which `JAX_REMAT3=1` traces to another form."""
     if eqn.primitive is core.primitives.remat_p:
         return eqn.params
-    return high_level_params(eqn, "RematTraced")
+    params = high_level_params(eqn, "RematTraced")
+    return params and {"prevent_cse": True} | params  # jax 0.10.2 has no such option.
 
 
 def custom_call(eqn: core.JaxprEqn) -> tuple[str, Any] | None:
@@ -204,7 +206,8 @@ def tracing_a_loss(axis: str) -> Iterator[None]:
     """Two changes to JAX for which it has no switch. They change nothing for other code.
 
     Where `axis` is mapped, `lax.with_sharding_constraint` returns its argument. JAX would refuse it
-    there before it reaches the trace, from which it could be removed.
+    there before it reaches the trace, from which it could be removed. Under plain `jit`, it does so
+    for a constraint that does not fit dpjax's mesh.
 
     `vmap` puts callbacks and FFI calls in a named scope. Nothing else in a trace tells such a call
     from one that was written for the whole batch, and may mix its rows.
@@ -213,10 +216,15 @@ def tracing_a_loss(axis: str) -> Iterator[None]:
     callbacks = UNEXPORTED_PRIMITIVES["callbacks"].split()
     rules = {x: rule for x, rule in batchers.items() if x.name in callbacks}
 
+    threads = {threading.get_ident()}
+
     def unless_mapped(x: Any, shardings: Any) -> Any:
-        try:
+        if threading.get_ident() not in threads:
+            return constrain(x, shardings)
+        with contextlib.suppress(NameError):
             jax.lax.axis_size(axis)
-        except NameError:
+            return x
+        with contextlib.suppress(ValueError):
             return constrain(x, shardings)
         return x
 
@@ -234,5 +242,6 @@ def tracing_a_loss(axis: str) -> Iterator[None]:
     try:
         yield
     finally:
+        threads.clear()  # Another thread may put the wrapper back, and it must then do nothing.
         jax.lax.with_sharding_constraint = constrain
         batchers.update(plain)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from dpjax._core.errors import CannotSplit
 from dpjax._core.per_row import PER_ROW, put_back, take_out, with_rows_apart, without_rows
@@ -28,6 +29,7 @@ from dpjax._loss.row_values import PaddedRows, in_batch_order, read_carried, wri
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output, call, checked_output
 from dpjax._reducers.types import Communicator, Grads, States
+from dpjax._runtime.compat import custom_call
 from dpjax._schedule.order import scheduled
 from dpjax._step.backward import local_sums
 from dpjax._step.plan import Order, StepPlan, Update, leaf_records, storage_notes, with_lookups
@@ -100,6 +102,13 @@ def _with_scalar_weight(output: Output) -> Output:
     )
 
 
+class _AlsoByBackwardRules(Dependence):
+    """A custom derivative's rule may read an operand that its value does not."""
+
+    def equation(self, eqn: core.JaxprEqn, args: list[int]) -> list[int]:
+        return self.operation(eqn, args) if custom_call(eqn) else super().equation(eqn, args)
+
+
 def _reads_key(jaxpr: Any, args: Args, *more: PyTree) -> bool:
     params, rows, ctx = jax.tree.map(lambda _: 0, args)
     labels = (
@@ -108,7 +117,7 @@ def _reads_key(jaxpr: Any, args: Args, *more: PyTree) -> bool:
         dataclasses.replace(ctx, key=1, row_keys=1),
         jax.tree.map(lambda _: 0, more),
     )  # type: ignore[arg-type]
-    return any(Dependence().run(jaxpr, jax.tree.leaves(labels)))
+    return any(_AlsoByBackwardRules().run(jaxpr, jax.tree.leaves(labels)))
 
 
 def split_gradients(
@@ -221,6 +230,7 @@ def whole_gradients(
     # Only an executable from `step.lower` can meet another count, and it must not pass.
     is_right = batch.mask.sum() == real.count
     grads = {path: jnp.where(is_right, x, jnp.nan) for path, x in by_path(grads).items()}
+    output = output._replace(loss=jnp.where(is_right | ~has_rows, output.loss, jnp.nan))
     note = f"The step runs under plain jit, because {why.reason}."
     records = tuple(
         x._replace(reduction="by XLA") if x.reduction != "none" else x for x in leaf_records(plan)

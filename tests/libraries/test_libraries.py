@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import traceback
 import warnings
 from pathlib import Path
@@ -54,7 +55,10 @@ REFUSED_WITH_ACCUMULATE = UNDER_PLAIN_JIT - {"rlax_vtrace"} | {
     "scipy_gaussian_process",
 }
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("diffrax"), reason="needs dpjax[libraries]"),
+]
 EVEN, SHORT = 16, 13
 SEED = 7
 TOLERANCE = 1e-4

@@ -1,6 +1,7 @@
 """What dpjax cannot split runs under plain `jit`, exactly, and says so once."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import flax.linen as nn
 import jax
@@ -295,10 +296,31 @@ def test_a_sharding_constraint_does_no_harm(name):
     assert_split(loss)
 
 
-def test_constraints_are_ignored_only_where_the_axis_is_mapped():
-    with tracing_a_loss("data"), pytest.raises(RuntimeError, match="mesh"):
-        lax.with_sharding_constraint(jnp.ones(8), jax.P("data"))
+def test_nor_does_it_under_plain_jit():
+    def loss(w, x, _=None):
+        return unrolled(w, CONSTRAINTS["other axes"](x))
+
+    grad = dpjax.value_and_grad(loss)(weights(), rows_of(5))[1]
+    assert_close(grad, jax.grad(unrolled)(weights(), rows_of(5)))
+
+
+def test_constraints_are_ignored_only_in_a_loss():
+    def misplace():
+        with jax.set_mesh(mesh_of(3)), pytest.raises(ValueError, match="model"):
+            lax.with_sharding_constraint(jnp.ones(3), jax.P("model"))
+
+    with tracing_a_loss("data"), ThreadPoolExecutor() as other_thread:
+        other_thread.submit(misplace).result()
     assert lax.with_sharding_constraint is with_sharding_constraint
+
+
+def test_a_metric_that_may_be_as_long_as_a_fixed_batch_by_chance_is_refused():
+    def loss_fn(w, x):
+        z = x.reshape(4, 4) @ w
+        return z.mean(), {"active": (z > 0).sum(0)}
+
+    with pytest.raises(ValueError, match=r"metrics\['active'\] has 4 entries.*cannot tell"):
+        dpjax.value_and_grad(loss_fn)(weights(), rows_of(4))
 
 
 PLACED = {
@@ -321,3 +343,10 @@ def test_other_ways_of_placing_arrays_work_under_plain_jit(name):
     with says_once(FALLBACK):
         grad = fn(weights(), mine(rows_of(12)))[1]
     assert_close(grad, jax.grad(lambda w: jnp.sin(-rows_of(12) @ w).mean())(weights()))
+    dpjax.testing.assert_matches_single_device(
+        lambda w, x: jnp.sin(PLACED[name](x @ w)).mean(),
+        SGD,
+        weights(),
+        rows_of(12),
+        mesh=mesh_of(3),
+    )

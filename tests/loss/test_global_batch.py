@@ -170,6 +170,19 @@ def test_a_statistic_that_is_no_sum_is_the_whole_datasets():
         assert_close(dpjax.evaluate(statistics, None, dpjax.batches(x, size)), expected, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda _, x: {"a": (x * jax.random.normal(jax.random.key(0), x.shape)).sum()},
+        lambda _, x: {"total": x.sum() / max(len(x), 10), "each": (x - x.mean()) ** 2},
+    ],
+    ids=["a fixed key", "coupling beside a sum"],
+)
+def test_what_differs_from_batch_to_batch_is_the_whole_datasets(fn):
+    x = normal(0, 13)
+    assert_close(dpjax.evaluate(fn, None, dpjax.batches(x, 8)), jax.tree.map(np.mean, fn(None, x)))
+
+
 def test_a_dataset_that_cannot_be_one_batch_is_refused():
     def median(_, x):
         return {"median": jnp.median(x)}
@@ -191,6 +204,8 @@ def test_evaluate_branches_on_the_whole_datasets_count():
     assert dpjax.evaluate(halved_if_few, None, dpjax.batches(np.ones(1), 16)) == {"total": 0.5}
     with pytest.raises(ValueError, match="something else on all 33 rows"):
         dpjax.evaluate(halved_if_many, None, dpjax.batches(np.ones(33), 16))
+    with pytest.raises(ValueError, match="something else on all 33 rows"):
+        dpjax.evaluate(lambda _, x: {"many": len(x) > 30}, None, dpjax.batches(np.ones(33), 16))
 
 
 @everywhere

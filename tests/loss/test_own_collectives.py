@@ -81,6 +81,38 @@ def test_a_mean_scaled_by_hand_is_refused_unless_it_is_asked_for():
         gradient(loss_fn, 1.0, x[:7], global_batch=False)
 
 
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda x: lax.psum(x.sum(), "data") / lax.psum(len(x), "data"),
+        lambda x: lax.pmean(x.sum(), "data") / len(x),
+    ],
+)
+@pytest.mark.parametrize("end", [lambda x, mean: ((x - mean) ** 2).mean(), lambda _, mean: mean])
+def test_a_count_beside_a_collective_is_one_devices(end, mean):
+    def loss_fn(w, x):
+        return end(w * x, mean(w * x))
+
+    x = np.arange(16.0)
+    expected = jax.value_and_grad(lambda w: end(w * x, (w * x).mean()))(1.0)
+    assert_close(gradient(loss_fn, 1.0, x), expected)
+    with pytest.raises(ValueError, match="this batch is padded"):
+        gradient(loss_fn, 1.0, x[:13])
+    with pytest.raises(ValueError, match="accumulate=2.*global_batch=False"):
+        gradient(loss_fn, 1.0, x, accumulate=2)
+
+
+def test_a_psum_of_the_count_alone_is_a_collective_too():
+    def loss_fn(w, x, ctx):
+        return dpjax.Output(w * x, model_state=ctx.model_state + lax.psum(len(x), ctx.axis))
+
+    assert dpjax.value_and_grad(loss_fn)(1.0, np.ones(16), model_state=0)[0].model_state == 16
+    with pytest.raises(ValueError, match="this batch is padded"):
+        dpjax.value_and_grad(loss_fn)(1.0, np.ones(13), model_state=0)
+    with pytest.raises(ValueError, match="own collectives"):
+        gradient(lambda w, x: (w * x).sum() / lax.psum(len(x), "data"), 1.0, np.ones(16))
+
+
 def through_a_ref(x, ctx):
     ref = jax.new_ref(jnp.zeros(()))
     ref[...] = x.sum()

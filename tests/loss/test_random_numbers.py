@@ -188,6 +188,10 @@ def test_nnx_dropout_without_a_key_draws_anew_at_each_call():
 def test_inside_jit_a_loss_that_draws_needs_a_key():
     with pytest.raises(ValueError, match="Pass a new key="):
         jax.jit(dpjax.value_and_grad(noisy))(weights(), rows_of(8))
+    shaken = jax.custom_vjp(lambda x, key: x)
+    shaken.defvjp(lambda x, key: (x, key), lambda key, g: (g + random.normal(key, g.shape), None))
+    with pytest.raises(ValueError, match="Pass a new key="):
+        jax.jit(dpjax.value_and_grad(lambda w, x, ctx: shaken(w * x, ctx.key)))(1.0, np.ones(8))
 
 
 def test_predict_draws_anew_at_each_step_and_alike_on_any_devices():

@@ -10,6 +10,7 @@ import dpjax
 from tests.failing import raises_when_run
 from tests.loss import catalogue
 from tests.loss.one_device import FALLBACK, WIDTH, assert_exact, lowered, rows_of, weights
+from tests.loss.test_backward_rules import identity_with
 from tests.oracle import Compilations, assert_close, mesh_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", f"ignore:this function {FALLBACK}")
@@ -36,6 +37,12 @@ BRANCHES = {
     "a factor for one row": lambda w, x, _: (values(w, x) * (3.0 if len(x) == 1 else 2.0)).mean(),
     "a function for one row": lambda w, x, _: (jnp.cos if len(x) == 1 else jnp.sin)(values(w, x)),
     "an operand for one row": lambda w, x, _: [values(w, x), values(w.T, x)][len(x) == 1],
+    "a transpose for one row": lambda w, x, _: values(w if len(x) > 1 else w.T, x),
+    "a norm for one row": lambda w, x, _: jnp.linalg.norm(x @ w, 2 if len(x) > 1 else 1, 1),
+    "a squeeze of one row": lambda w, x, _: ((x[:, None] * w).squeeze().sum(1) ** 2).mean(),
+    "a backward rule for one row": lambda w, x, _: identity_with(
+        lambda g: g * (1.0 if len(g) > 1 else 0.5)
+    )(values(w, x)),
     "an exponent": lambda w, x, _: values(w, x) ** (2 if len(x) > 3 else 3),
     "an axis": lambda w, x, _: jnp.cumsum(x[:, None] * w, 1 + len(x) % 2)[:, 0, 1],
     "a column": lambda w, x, _: jnp.tanh(x @ w)[:, len(x) % WIDTH],
@@ -99,6 +106,17 @@ def test_one_row_on_each_device_is_not_padded_to_two():
         init, step = dpjax.make_train_step(catalogue.EVERY[name], SGD, mesh=mesh_of(3))
         text = step.lower(jax.eval_shape(init, catalogue.make_params()), batch).as_text()
         assert "tensor<2x3x" not in text and "tensor<2x5xf32>" not in text, name
+
+
+def test_squeezed_results_where_each_device_has_a_single_row():
+    def squeezed(w, x):
+        return (x @ w[:, :1]).squeeze()
+
+    x = rows_of(6)
+    data, expected = dpjax.batches(x, 3, mesh=mesh_of(3)), squeezed(weights(), x)
+    state = dpjax.make_train_step(squeezed, SGD, mesh=mesh_of(3))[0](weights())
+    assert_close(dpjax.predict(squeezed, state, data), expected)
+    assert_close(dpjax.evaluate(squeezed, state, data), {"loss": expected.mean()})
 
 
 def test_a_count_that_the_host_was_not_told_is_read_from_the_mask():

@@ -18,10 +18,11 @@ _MARK = "dpjax_rowwise_"
 def rowwise(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """`fn`, with the promise that no row's result depends on another row.
 
-    Each device may then run it on its own rows. Use it where dpjax cannot see that for itself:
-    around a kernel or a callback, or where tokens are sorted and sorted back. dpjax takes your
-    word for it, and `dpjax.testing.assert_matches_single_device` checks it. Outside dpjax the
-    result gives what `fn` gives. Like `jax.vmap`, it needs a function that changes no variables.
+    Nor may it depend on the number of rows, or on the row's place among them. Each device may then
+    run it on its own rows. Use it where dpjax cannot see that for itself: around a kernel or a
+    callback, or where tokens are sorted and sorted back. dpjax takes your word for it, and
+    `dpjax.testing.assert_matches_single_device` checks it. Outside dpjax the result gives what `fn`
+    gives. Like `jax.vmap`, it needs a function that changes no variables.
 
     Args:
         fn: Any function of arrays. It may close over parameters.

@@ -1,0 +1,1 @@
+"""Whole programs. This file lets the tests import them, whatever else is installed."""
