@@ -155,18 +155,18 @@ def beside_own_collectives(what: str) -> Refusal:
 def _check_own_collectives(
     analysis: RowAnalysis, active: Sequence[Site], with_sums: Sequence[Fact], setting: Setting
 ) -> None:
-    for site in active:
-        is_manual = analysis.by_hand or Flag.MANUAL in site.flags
-        if site.bit & analysis.manual or (site.kind in NEEDS_ALL_ROWS and is_manual):
-            raise beside_own_collectives(_what(site))
-    if any(Flag.MANUAL in fact.flags for fact in with_sums):
-        raise beside_own_collectives("a result of theirs is combined with another sum over rows")
     if analysis.exchange and setting.accumulate > 1:
         raise Refusal(
             f"with accumulate={setting.accumulate}, the collective in "
             f"{code_at(source_line(analysis.exchange))} would see one micro-batch of each device "
             f"at a time, which is not the one-device result. Use accumulate=1, or pass {PER_PART}."
         )
+    for site in active:
+        is_manual = analysis.by_hand or Flag.MANUAL in site.flags
+        if site.bit & analysis.manual or (site.kind in NEEDS_ALL_ROWS and is_manual):
+            raise beside_own_collectives(_what(site))
+    if any(Flag.MANUAL in fact.flags for fact in with_sums):
+        raise beside_own_collectives("a result of theirs is combined with another sum over rows")
 
 
 def _check_split(active: Sequence[Site], plan: Plan, setting: Setting) -> None:

@@ -103,6 +103,7 @@ def test_damaged_checkpoints_are_moved_aside_unless_all_are(folder):
     assert sorted(os.listdir(folder)) == ["1", "2", "2.damaged", "3.damaged"]
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("options", [{"shard_params": True}, {"shard_params": 2}, {}], ids=str)
 def test_a_state_of_shapes_gets_the_layout_of_its_init(folder, options):
@@ -174,6 +175,7 @@ def tuned(step, sign=1, rows=256):
     return state_of(params, step, optimizer=optax.adam(1), trainable="*/kernel")
 
 
+@pytest.mark.slow
 @everywhere
 def test_frozen_leaves_are_written_once_and_stay_while_needed(folder):
     def files():
@@ -197,6 +199,7 @@ def test_frozen_leaves_are_written_once_and_stay_while_needed(folder):
     assert_close(dpjax.load_params(folder, tuned(0, sign=0).params), tuned(4, -1).params, 0)
 
 
+@pytest.mark.slow
 def test_the_stored_checkpoint_with_frozen_leaves_opens_also_with_plain_orbax():
     run = ROOT / "tests/fixtures/format2-frozen"
     assert_same(dpjax.Checkpoints(run).restore(tuned(0, 0, rows=4)), tuned(7, rows=4))
@@ -274,6 +277,7 @@ def test_a_copy_for_each_host_restores_and_cannot_be_saved_in(tmp_path):
         checkpoints.save(fresh(1.5, 8))
 
 
+@pytest.mark.slow
 @everywhere
 def test_every_dtype(folder):
     names = [x for x in vars(ml_dtypes) if re.match(r"(u?int|b?float)\d", x) and hasattr(jnp, x)]

@@ -83,6 +83,7 @@ def loader(kind):
     return grain.DataLoader(data_source=share(), sampler=sampler, operations=steps)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("kind", ["grain", "grain's DataLoader", "own", "torchdata"])
 def test_a_loader_resumes_after_every_batch(folder, kind):

@@ -79,6 +79,7 @@ def test_any_counts_without_recompiling(devices, most_sources, counts):
     assert_close(grads, expected)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("rows", [2, 11])
 def test_the_gradient_is_that_of_the_global_objective(rows):
@@ -116,6 +117,7 @@ def test_capacity_sets_the_length():
     assert_close(on_each(gather, mesh_of(4), x, counts)[0].values, packed(x, counts, 512), 0)
 
 
+@pytest.mark.slow
 def test_memory_follows_capacity():
     def temporary(rows):
         fn = jax.pmap(lambda x, n: dpjax.all_gather_ragged(x, n, "i", capacity=1000).values, "i")

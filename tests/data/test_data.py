@@ -105,6 +105,7 @@ def test_examples_that_mix_integers_and_floats():
         dpjax.batches([{"t": [1] * n} for n in (3, 3, 5, 5)], 4)
 
 
+@pytest.mark.slow
 def test_a_loop_left_unfinished_exits_quietly():
     code = "import dpjax, numpy; b = dpjax.batches(numpy.ones(99), 1); next(b); dpjax.kept = b"
     assert finish(start(sys.executable, "-c", code)) == (0, "")

@@ -127,7 +127,10 @@ def check(name, devices, counts, **options):
             assert_near(grads, gradient, f"on {rows} rows, the gradient")
 
 
-@pytest.mark.parametrize("devices", [pytest.param(3, marks=pytest.mark.everywhere), 4])
+@pytest.mark.parametrize(
+    "devices",
+    [pytest.param(3, marks=pytest.mark.everywhere), pytest.param(4, marks=pytest.mark.thorough)],
+)
 @pytest.mark.parametrize("name", CASES)
 def test_exact_by_default(name, devices):
     check(name, devices, [EVEN, SHORT])

@@ -152,23 +152,27 @@ def test_each_variant_is_exact_and_split_on_a_padded_batch(calls, variant):
     check(calls, variant, 3, 13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["scanned", "lengths"])
 @pytest.mark.parametrize(("devices", "rows"), [(4, 13), (4, 16), (3, 16)])
 def test_other_numbers_of_devices_and_rows(calls, variant, devices, rows):
     check(calls, variant, devices, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["scanned", "bias per row"])
 def test_micro_batches(calls, variant):
     check(calls, variant, 3, 13, accumulate=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["shared bias", "bias per row"])
 def test_one_row_on_each_device(calls, variant):
     """There a shared bias has the shape of a device's own."""
     check(calls, variant, 4, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "devices", "rows"), [("scanned", 4, 13), ("mask per row", 4, 16)]
 )
@@ -187,6 +191,7 @@ def test_sharded_parameters(calls, variant, devices, rows):
     assert_matches((metrics["loss"], grads), plainly(variant, batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", PUBLIC)
 def test_the_cpu_kernel_is_jaxs_plain_attention(calls, variant):
     batch = make_batch(5)
@@ -195,6 +200,7 @@ def test_the_cpu_kernel_is_jaxs_plain_attention(calls, variant):
     assert_matches(plainly(variant, batch), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["lengths", "shared bias", "bias per row"])
 def test_the_cpu_kernel_runs_under_a_sharded_jit(calls, variant):
     batch = make_batch(12)
@@ -203,6 +209,7 @@ def test_the_cpu_kernel_runs_under_a_sharded_jit(calls, variant):
     assert_matches(actual, plainly(variant, batch))
 
 
+@pytest.mark.slow
 def test_the_cpu_kernel_runs_under_shard_map(calls):
     batch, mesh = make_batch(12), mesh_of(4)
     q, k, v = jnp.asarray(normal(0, 3, 12, TOKENS, HEADS, HEAD), jnp.bfloat16)

@@ -111,6 +111,7 @@ def two_layers(params, x):
     return unrolled(params["w"], jnp.tanh(x @ params["wide"]) @ params["odd"][:, :WIDTH])
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize(
     "options",
@@ -138,6 +139,7 @@ def test_it_keeps_the_states_layout(options):
     )
 
 
+@pytest.mark.slow
 def test_a_line_search_and_frozen_parameters():
     params, x = {"w": weights(), "scale": np.int32(2)}, rows_of(5)
     optimizer = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(5))
@@ -171,6 +173,7 @@ def everything(w, x, ctx):
     return dpjax.Output(losses, x > 0, metrics, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5, 0])
 def test_weights_metrics_and_model_state(count):
     x, carry = rows_of(5), np.arange(5.0)
@@ -205,6 +208,7 @@ def test_a_mask_in_any_pattern_that_hides_anything():
     assert_close((output.loss, grad), jax.value_and_grad(unrolled)(weights(), x[mask]))
 
 
+@pytest.mark.slow
 @everywhere
 def test_evaluate_and_predict():
     def each(w, x):
@@ -337,6 +341,7 @@ PLACED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLACED)
 def test_other_ways_of_placing_arrays_work_under_plain_jit(name):
     fn = dpjax.value_and_grad(lambda w, x: jnp.sin(PLACED[name](x @ w)).mean(), mesh=mesh_of(3))

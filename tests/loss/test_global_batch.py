@@ -107,6 +107,7 @@ def scores(params, batch):
     }
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize(("rows", "accumulate"), [(20, 1), (13, 1), (13, 2), (3, 1)])
 def test_metrics_without_rows(rows, accumulate):
@@ -142,6 +143,7 @@ def test_evaluate_over_sequences_of_different_lengths():
             dpjax.evaluate(fn, None, batches)
 
 
+@pytest.mark.slow
 @everywhere
 def test_evaluate_and_predict_with_rows_that_see_their_batch():
     def ranks(_, x):
@@ -159,6 +161,7 @@ def test_positions_that_are_returned_are_positions_in_the_batch():
     assert dpjax.predict(*args).tolist() == [*range(16), *range(3)]
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_statistic_that_is_no_sum_is_the_whole_datasets():
     def statistics(_, x):
@@ -276,6 +279,7 @@ def test_flaxs_own_batch_norm_with_its_statistics(fast):
     check_training(loss_fn, state.pop("params"), state, batches)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("mode", ["ema", "batch"])
 def test_equinoxs_own_batch_norm(mode):
@@ -290,6 +294,7 @@ def test_equinoxs_own_batch_norm(mode):
     check_training(loss_fn, (params, normal(0, 3, 4)), state, images(13, 8))
 
 
+@pytest.mark.slow
 def test_nnxs_own_batch_norm():
     nnx = need_nnx()
     model = nnx.Sequential(nnx.Linear(3, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
@@ -500,6 +505,7 @@ def test_a_token_mean_in_half_precision(dtype):
     assert gradient(loss_fn, 1.0, x)[1] == pytest.approx(30000, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [16, 1])
 @pytest.mark.parametrize("end", [jnp.mean, lambda x: x], ids=["mean", "per row"])
 def test_float16_overflows_at_the_loss_scale_where_one_device_does(end, accumulate):

@@ -144,6 +144,7 @@ def test_rows_that_jax_records_as_independent_are_split(name):
     assert_split(loss_with(RECORDED[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPAQUE)
 def test_any_other_kernel_runs_on_all_rows_and_says_so(name):
     with says_once(r"test_kernels\.py:\d+.*every device runs it.*dpjax\.rowwise"):
@@ -271,6 +272,7 @@ def test_a_false_declaration_is_caught():
         assert_matches_single_device(loss_fn, optax.sgd(0.1), weights(), rows_of(16))
 
 
+@pytest.mark.slow
 def test_outside_dpjax_rowwise_changes_nothing():
     x, declared = normal(0, 5, 4), dpjax.rowwise(centred_rows, 1, 1)
     assert type(declared(x)) is np.ndarray

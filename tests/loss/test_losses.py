@@ -20,6 +20,19 @@ from tests.oracle import assert_close, mesh_of, mine
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 EVEN, SHORT = 24, 13
+# One of each kind.
+QUICK = {
+    "token_mean",
+    "token_mean_with_weight_decay",
+    "soft_dice",
+    "root_mean_square",
+    "worst_case",
+    "normalised_advantages",
+    "mixup_by_roll",
+    "dropout_from_a_fixed_key",
+    "flax_batch_norm",
+    "simclr",
+}
 
 
 @functools.cache
@@ -35,9 +48,10 @@ def check(name, devices, rows=(EVEN, SHORT), **options):
         assert_close((output.loss, grads), expected(name, n))
 
 
-@pytest.mark.quick
 @pytest.mark.everywhere
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.quick] * (x in QUICK)) for x in EVERY]
+)
 def test_padded(name):
     check(name, 3, [SHORT])
 

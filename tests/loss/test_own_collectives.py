@@ -40,6 +40,7 @@ def centred(loss):
     return lambda w, x, *ctx: loss(w, x - x.mean(0), *ctx)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("end", [lambda x: x, jnp.mean, lambda x: jnp.sqrt(x.sum())])
 @pytest.mark.parametrize(
@@ -200,6 +201,7 @@ def test_a_psum_of_sums_over_rows_covers_all_micro_batches():
     assert_close((output.loss, grad, output.model_state), (x.mean(), x.mean(), 31))
 
 
+@pytest.mark.slow
 def test_what_tracing_found_belongs_to_the_parameters_that_it_was_traced_with():
     def loss_fn(params, x):
         return params["rows"] * x if "rows" in params else (params["mean"] * x).mean()

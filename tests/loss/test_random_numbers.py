@@ -91,6 +91,7 @@ def loss_with(noise):
     return lambda w, x, key: jnp.sin(noise(jnp.tanh(x @ w), key) @ w).mean()
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("name", BY_INDEX)
 def test_each_device_draws_only_its_own_rows(name):
@@ -99,12 +100,14 @@ def test_each_device_draws_only_its_own_rows(name):
         assert_split(loss_with(BY_INDEX[name]))
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("name", WHOLE)
 def test_draws_that_need_the_whole_shape(name):
     assert_exact(loss_with(WHOLE[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FROM_THE_MODEL)
 def test_distributions_that_the_model_gives(name):
     assert_exact(loss_with(FROM_THE_MODEL[name]))
@@ -122,6 +125,7 @@ def test_without_partitionable_threefry():
         assert_exact(loss_with(dropout))
 
 
+@pytest.mark.slow
 def test_in_64_bits():
     with jax.enable_x64():
         assert_exact(loss_with(lambda x, key: x * random.normal(key, x.shape, jnp.float64)))
@@ -136,6 +140,7 @@ def noisy(w, x, ctx):
     return loss_with(dropout)(w, x, ctx.key)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("devices", [3, 1])
 def test_training_follows_the_seed_and_the_step_and_compiles_once(devices):
@@ -151,6 +156,7 @@ def test_training_follows_the_seed_and_the_step_and_compiles_once(devices):
     assert_close((state.params, compilations.count), (w, 0))
 
 
+@pytest.mark.slow
 def test_keys_in_the_model_state_and_in_extra():
     def loss_fn(w, x, ctx):
         key, own = random.split(ctx.model_state)
@@ -175,6 +181,7 @@ def test_only_global_batch_false_gives_each_device_its_own_key():
     assert (distinct(), distinct(global_batch=False)) == (1, 8)
 
 
+@pytest.mark.slow
 def test_nnx_dropout_without_a_key_draws_anew_at_each_call():
     nnx = need_nnx()
     rngs = nnx.Rngs(0)
@@ -194,6 +201,7 @@ def test_inside_jit_a_loss_that_draws_needs_a_key():
         jax.jit(dpjax.value_and_grad(lambda w, x, ctx: shaken(w * x, ctx.key)))(1.0, np.ones(8))
 
 
+@pytest.mark.slow
 def test_predict_draws_anew_at_each_step_and_alike_on_any_devices():
     def draw(_, x, ctx):
         return random.uniform(ctx.key, (len(x),)), jax.vmap(random.uniform)(ctx.row_keys)

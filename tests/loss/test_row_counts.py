@@ -51,6 +51,7 @@ BRANCHES = {
 }
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("name", BRANCHES)
 def test_a_branch_on_the_count_is_never_missed(name):
@@ -63,6 +64,7 @@ def test_nor_where_each_device_has_a_single_row(name):
     assert_exact(BRANCHES[name], (3, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

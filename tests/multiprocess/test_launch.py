@@ -75,7 +75,7 @@ def test_no_process_outlives_the_launcher(tmp_path, number):
     eventually(lambda: not any(map(alive, family)))
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_two_jobs_at_once_keep_to_themselves_on_loopback(tmp_path):
     source = """
         import dpjax, psutil, sys
@@ -93,7 +93,7 @@ def test_two_jobs_at_once_keep_to_themselves_on_loopback(tmp_path):
         assert sorted(output.splitlines()) == [f"[{r}] {[name, name]} 6" for r in (0, 1)]
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_call_sites_and_the_compilation_cache_do_not_matter(tmp_path):
     source = """
         import dpjax, numpy as np, optax
@@ -110,7 +110,7 @@ def test_call_sites_and_the_compilation_cache_do_not_matter(tmp_path):
         assert succeed("-n", 2, write(tmp_path, source), **cache).count("['a', 'b'] -0.5") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_processes_with_different_numbers_of_cores(tmp_path):
     source = """
         import dpjax, numpy as np, optax, os, sys
@@ -125,19 +125,20 @@ def test_processes_with_different_numbers_of_cores(tmp_path):
         assert succeed("-n", 2, write(tmp_path, source), *cores, **cache).count("moved -1.0") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_workers_children_are_not_ranks(tmp_path):
     child = "import dpjax; print('child', dpjax.init().size)"
     source = f"{JOINED}import subprocess\nsubprocess.run([sys.executable, '-c', {child!r}])"
     assert succeed("-n", 2, write(tmp_path, source)).count("child 1") == 2
 
 
+@pytest.mark.drill
 def test_computing_before_init_is_explained(tmp_path):
     status, output = run("-n", 2, write(tmp_path, "import jax\njax.random.key(0)\n" + JOINED))
     assert status == 1 and "Call dpjax.init() first" in output
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_users_own_jax_distributed_is_adopted(tmp_path):
     source = """
         import dpjax, jax, sys
@@ -193,6 +194,7 @@ def test_doctor():
     assert status == 1 and "nowhere7 is no interface" in output and output.count(": ok") == 12
 
 
+@pytest.mark.drill
 def test_a_job_ends_when_the_reader_of_its_output_has(tmp_path):
     script = write(tmp_path, "import time\nwhile True: print('line'); time.sleep(0.01)")
     pipeline = 'set -o pipefail; "$@" | head -n 1'
@@ -240,7 +242,7 @@ def test_breakpoint_gives_rank_0_a_debugger(tmp_path, processes):
     assert ("rank 1 skips the breakpoint()" in screen) == (processes == 2), screen
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_time_in_the_debugger_is_no_stall(tmp_path):
     script = write(tmp_path, f"{JOINED}breakpoint()\ndpjax.host.barrier()")
     command = [*DPJAX, "run", "-n", 2, "--timeout", 3, script]

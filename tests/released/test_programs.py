@@ -267,6 +267,7 @@ def test_linen_batch_norm():
     assert_close(state.model_state, stats)
 
 
+@pytest.mark.slow
 def test_nnx_split_update_and_evaluate():
     nnx = need_nnx()
 
@@ -580,6 +581,7 @@ def test_a_loop_with_checkpoints_and_progress_resumes(tmp_path, capsys):
     assert_close(resumed, after(parts))
 
 
+@pytest.mark.slow
 def test_the_check_of_a_loss():
     def summed_over_devices(params, batch, ctx):
         return lax.psum(errors(params, batch), ctx.axis)

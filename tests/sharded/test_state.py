@@ -71,6 +71,7 @@ def test_a_function_gives_the_values_that_one_device_would(group):
     assert_close((whole(state.params), state.model_state), (make_stack(), np.arange(3)), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [True, 2])
 def test_no_program_holds_a_whole_stack(group, programs, tmp_path):
     init, step = built(group=group, loss_fn=stack_loss, optimizer=optax.adam(0.1))
@@ -141,6 +142,7 @@ def test_parameters_that_the_user_sharded_stay_usable(spec):
     assert_close(given, w, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize("group", [True, 2])
 def test_evaluate_and_predict(group):
@@ -241,6 +243,7 @@ def test_equinox():
     check_model(lambda p, x: (jax.vmap(eqx.combine(p, rest))(x / 96) ** 2).mean(), params)
 
 
+@pytest.mark.slow
 def test_an_abstract_nnx_model():
     nnx = need_nnx()
 

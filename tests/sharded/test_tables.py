@@ -56,6 +56,7 @@ def test_lookups_with_repeated_skewed_and_wild_ids(name, rows):
     check(looking_up(LOOKUPS[name]), start(rows), batches, shard_params=2)
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize(
     "options",
@@ -78,6 +79,7 @@ def test_a_sparse_table_is_sharded_with_its_state(options):
     assert len(tables) == 2 and not any(x.is_fully_replicated for x in tables)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [ROWS, 24, ROWS + 1], ids=["long", "short", "uneven"])
 def test_momentum_moves_only_the_rows_with_a_gradient(rows):
     loss_fn, optimizer = looking_up(LOOKUPS["index"]), optax.sgd(0.5, 0.9)

@@ -303,6 +303,7 @@ def test_a_print_of_a_parameter_happens_once_on_each_device(capsys):
     assert capsys.readouterr().out.count("[1. 1.]") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [name for name in STACKS if name not in ("by row",)])
 def test_no_more_than_one_layer_is_ever_gathered(stack):
     def loss_fn(params, ids):

@@ -46,6 +46,7 @@ def test_only_gradients_are_rounded_and_they_are_sent_narrow(wire):
     assert_close(step(state, x)[1]["loss"], x.sum(1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["bf16", "fp16", dpjax.PowerSGD(1)])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_gradient_that_is_not_finite_is_skipped_and_forgotten(compression, bad):
@@ -120,6 +121,7 @@ def test_powersgd_sends_a_constant_of_any_shape_whole(shape):
     assert_close(mean_rows(rows, compression=dpjax.PowerSGD(1)), [np.full(shape, 3.0)])
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("devices", [4, 3, 8])
 def test_powersgd_resumes_from_a_checkpoint(tmp_path, devices):

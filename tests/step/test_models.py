@@ -82,6 +82,7 @@ def test_batch_statistics_count_rows_not_devices(accumulate):
         assert {shard.data.item() for shard in leaf.addressable_shards} == {3}
 
 
+@pytest.mark.slow
 def test_batch_norm_needs_no_mask():
     model = Net(dpjax.linen.BatchNorm)
     stats = model.init(jax.random.key(0), images(2)[0]["x"])
@@ -125,6 +126,7 @@ def test_outside_a_step_batch_norm_is_flaxs(frozen, dtype):
     assert results[0][0].dtype == results[1][0].dtype
 
 
+@pytest.mark.slow
 @everywhere
 def test_equinox():
     params, static = eqx.partition(eqx.nn.MLP(3, 4, 8, 2, key=jax.random.key(0)), eqx.is_array)

@@ -76,6 +76,7 @@ def test_evaluate_and_predict():
     assert_close(dpjax.predict(fn, params, dpjax.batches(x, 4)), {"y": model(x)})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_several_sparse_tables():
     batches = [{"ids": np.random.default_rng(0).integers(20, size=(11, 3))}]

@@ -26,6 +26,7 @@ def losses(params, ids):
     return (x + params["bias"]) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", TOLERANCES, ids=str)
 @pytest.mark.parametrize("option", [{"sparse": ["table"]}, {"shard_optimizer": True}], ids=str)
 def test_options_together_give_the_one_device_result(compression, option):

@@ -62,6 +62,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("devices", [3, 4])
 def test_clipping_and_decay_masks_see_whole_arrays(devices):
@@ -150,6 +151,7 @@ def test_a_nan_in_one_piece_makes_all_devices_skip():
     assert_close(state.params, np.zeros(8), 0)
 
 
+@pytest.mark.slow
 def test_it_works_inside_a_scan_of_the_user():
     init, step = dpjax.make_train_step(losses, CLIPPED, mesh=mesh_of(4), shard_optimizer=True)
     state, _ = jax.jit(lambda s, xs: jax.lax.scan(step, s, xs))(init(PARAMS), np.stack(BATCHES))

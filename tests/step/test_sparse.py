@@ -155,6 +155,7 @@ def test_equinox():
     check_dense(lambda m, b: jax.vmap(m)(b["ids"][:, 0]) ** 2, layer, batches, sparse="weight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lookup", "reason"),
     [
@@ -184,6 +185,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("num_rows", [LARGE, SMALL])
 @pytest.mark.parametrize(("name", "accumulate"), [*zip(OPTIMIZERS, (1, 2, 1, 1), strict=True)])
@@ -251,6 +253,7 @@ def test_chunks_copy_no_table_and_load_their_rows_first():
         assert len(re.findall(r"f32\[1024,1,1\]\S* gather", compiled.as_text())) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [2, 3])
 def test_64_bits_and_no_rank_promotion(devices):
     ids = np.random.default_rng(0).integers(9000, size=2000)
@@ -298,6 +301,7 @@ def test_a_read_that_the_gradient_does_not_need_copies_no_table(loss_fn):
     assert compiled.memory_analysis().temp_size_in_bytes < 10**7
 
 
+@pytest.mark.slow
 def test_padding_and_masked_tokens_touch_no_row():
     def loss_fn(table, ids, ctx):
         ids = jnp.where(ctx.mask[:, None], ids, 9)
@@ -329,6 +333,7 @@ def test_value_and_grad_returns_rows_and_the_users_check_passes(num_rows):
     check(losses, optax.adamw(0.1, weight_decay=1), params, mine(batch), sparse=["table"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_no_array_of_the_tables_shape_is_made(accumulate, dtype):

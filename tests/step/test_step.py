@@ -79,6 +79,7 @@ def test_a_device_without_tokens(scalar):
     assert (out.loss, grad) == (3, 3)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("rows", [0, 6])
 def test_zero_weight_changes_nothing(rows):
@@ -221,6 +222,7 @@ def test_replicas_start_from_process_zero():
     assert_close(params["w"], normal(rank, 300, 40), 0)  # Donation has left the caller's alone.
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_nan_in_masked_rows_reaches_nothing(accumulate):
@@ -282,6 +284,7 @@ def test_one_compilation_for_a_whole_run(source):
     assert compilations.count == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 4])
 def test_200_small_leaves_take_one_all_reduce(accumulate):
     def loss_fn(params, x):
@@ -318,6 +321,7 @@ def test_lower_takes_shapes():
     assert_close(metrics["loss"], mlp_objective(mlp_params(), mlp_batch(0, 13)))
 
 
+@pytest.mark.slow
 @everywhere
 def test_inside_jit_and_scan():
     data = mlp_batch(0, 29)

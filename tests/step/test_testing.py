@@ -34,6 +34,7 @@ def test_right_losses_pass():
     check_norm(dpjax.linen.BatchNorm, masked=True)
 
 
+@pytest.mark.slow
 def test_a_psum_in_the_loss_is_caught_even_under_adam():
     with pytest.raises(AssertionError, match=r"(?s)grads\['w1'\].*psum"):
         check(lambda p, b, ctx: jax.lax.psum(mlp_errors(p, b), ctx.axis))
@@ -52,6 +53,7 @@ def test_a_metric_that_is_no_mean_is_caught():
         )
 
 
+@pytest.mark.slow
 def test_unsynchronised_batch_norm_is_caught():
     with pytest.raises(AssertionError, match=r"(?s)\['BatchNorm_0'\].*unsynchronised BatchNorm"):
         check_norm(nn.BatchNorm, masked=False, global_batch=False)
@@ -88,6 +90,7 @@ def test_products_in_tf32_pass():
     assert precisions == {"highest"}
 
 
+@pytest.mark.slow
 def test_dropout_is_checked_too():
     def loss_fn(p, b, ctx):
         return mlp_errors(p, b) * jax.random.uniform(ctx.key, b["y"].shape)

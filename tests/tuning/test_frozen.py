@@ -67,6 +67,7 @@ def as_floats(tree):
     return jax.tree.map(lambda x: np.asarray(x).astype(np.float32), tree)
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize(
     ("layout", "dtype"),
@@ -88,6 +89,7 @@ def test_only_the_adapters_train(layout, dtype):
     assert sum(x.size for x in jax.tree.leaves(state.opt_state)) == 2 * 3 * 16 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trainable",
     [
@@ -155,6 +157,7 @@ def test_a_line_search_and_a_checkpoint(layout, tmp_path):
     assert_close(as_floats(whole(restored.params)), as_floats(lora(jnp.int4)), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"sparse": ["table"]}, {"compression": dpjax.PowerSGD(16)}], ids=str
 )
@@ -170,6 +173,7 @@ def test_a_trained_table_beside_frozen_layers(options):
     assert_close(as_floats(state.params), as_floats(params | {"table": expected}))
 
 
+@pytest.mark.slow
 def test_nnx_trains_only_what_wrt_names():
     nnx = need_nnx()
     model, x = nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)), normal(0, 13, 8)

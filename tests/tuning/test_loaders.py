@@ -68,6 +68,7 @@ def trimmed(batch):
     return batch | {name: batch[name][:, :longest] for name in ("frames", "labels")}
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize("how", ["shard_batches", "shard", "shard with a size"])
 def test_each_process_pads_to_its_own_longest(how):

@@ -53,6 +53,7 @@ def check(state, step, xs, batches):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize(("rows", "accumulate"), [(10, 2), (8, 1)])
 def test_rows_keep_their_values_through_a_short_batch(rows, accumulate):
@@ -61,6 +62,7 @@ def test_rows_keep_their_values_through_a_short_batch(rows, accumulate):
     check(state, step, np.split(data, [rows, 2 * rows]), dpjax.batches(data, rows, mesh=mesh))
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 @pytest.mark.parametrize("rows", [8, 7])
 def test_processes_with_uneven_shares(rows):
@@ -104,6 +106,7 @@ def test_a_carry_that_divides_evenly_is_never_sent():
     assert sum(c.nbytes for c in collectives_of(parse(program))) < 100
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_to_another_number_of_devices(tmp_path):
     state, step = built(8)
     state, _ = step(state, normal(2, 8, 3))
@@ -135,6 +138,7 @@ def test_rows_carry_random_keys():
     assert_close(*map(jax.random.key_data, (state.model_state.values, expected)), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.everywhere
 def test_evaluate_predict_and_value_and_grad():
     (state, _), x, mesh = built(8), normal(2, 13, 3), mesh_of(4)

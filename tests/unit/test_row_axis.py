@@ -120,6 +120,7 @@ def test_what_is_linear_in_a_cotangent(rule, form):
     assert Forms().run(jaxpr, [Form.CONSTANT, Form.LINEAR]) == [form]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formula", [lambda n: 6 * n, lambda n: 2 / (n - 1), lambda n: n**-0.5])
 def test_a_formula_for_the_count_holds_at_other_counts(formula):
     count = fit_count([np.float32(formula(n)) for n in SIZES], SIZES, np.dtype("float32"))
