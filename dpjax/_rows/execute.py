@@ -213,9 +213,13 @@ class Execution:
             eqn = eqn.replace(params=eqn.params | promises)
         rows: Any = step.layouts[i]
         operands[i] = parts.masked(operands[i], rows, self.part.mask, site.op)
-        (value,) = bind(eqn, operands)
-        ties = None
-        if site.op != "sum" and Flag.GRAD in site.flags:
+        finds_ties = site.op != "sum" and Flag.GRAD in site.flags
+        if finds_ties:
+            # The gradient goes where the operand equals the extreme. Were XLA to compute the
+            # operand again for that, the last bit might differ, and the gradient be lost.
+            operands[i] = lax.optimization_barrier(operands[i])
+        (value,), ties = bind(eqn, operands), None
+        if finds_ties:
             axes = eqn.params["axes"]
             ties = (operands[i] == jnp.expand_dims(value, axes)).sum(axes, dtype=jnp.float32)
         term = Term(value.astype(accumulation_dtype(value.dtype)), ties)

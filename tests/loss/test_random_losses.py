@@ -206,6 +206,13 @@ def test_never_wrong(record_property):
         record_property("summary", f"Random losses with RANDOM_SEED={SEED}: {dict(outcomes)}")
 
 
+def test_a_maximum_keeps_its_gradient_however_xla_fuses_its_operand():
+    assert (
+        check([(False, 10, 0), (False, 2, 0), (False, 2, 0)], [(False, 2, 0)], 0, 2, False, 1, 1)
+        == "exact"
+    )
+
+
 def check(layers, ends, join, rows, after_a_full_batch, devices, accumulate):
     def loss_fn(w, batch):
         x = batch["x"] * w[2]
@@ -222,6 +229,8 @@ def check(layers, ends, join, rows, after_a_full_batch, devices, accumulate):
 
     w, mesh = normal(0, WIDTH, WIDTH) / 2, mesh_of(devices)
     expected = jax.jit(jax.value_and_grad(loss_fn))(w, batch_of(rows))
+    if not all(np.isfinite(x).all() for x in expected):
+        return "not finite on one device"
     fn = dpjax.value_and_grad(loss_fn, mesh=mesh, accumulate=accumulate)
     couples = any(unusual for unusual, *_ in layers + ends)
     # As docs/losses.md says, row numbers count as coupling where they enter a cond or a scan.
