@@ -49,7 +49,8 @@ _NOTHING = nullcontext()
 _SAME_PROGRAM = (
     "Every process must run the same step. If only the program differs, the loss or the optimizer "
     "holds a constant that depends on the rank, such as a seed, a learning rate or an array made "
-    "from this process's data. Pass such values in the batch, or use ctx.key."
+    "from this process's data. Pass such values in the batch, or use ctx.key. Code that loops over "
+    "a set needs the same PYTHONHASHSEED in every process."
 )
 
 
@@ -366,6 +367,8 @@ def fingerprint(traced: jax.stages.Traced) -> str:
 
 
 def _is_whole_array(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer):  # Left in a library's parameters, and never run.
+        return False
     if isinstance(x, jax.Array):
         return x.is_fully_addressable or x.is_fully_replicated
     return isinstance(x, np.ndarray)

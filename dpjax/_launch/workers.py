@@ -124,6 +124,8 @@ def _start(
         return subprocess.Popen(
             [sys.executable, "-u", "-P", "-m", "dpjax._launch.worker", settings, *command],
             env={
+                # Code that loops over a set of names must trace the same program in every worker.
+                "PYTHONHASHSEED": "0",
                 **os.environ,
                 **share.environment,
                 **job.environment(),

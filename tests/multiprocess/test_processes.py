@@ -33,7 +33,9 @@ def test_on_real_processes(processes, devices, name):
         need_nnx()
     job = ["-n", processes, "--devices-per-process", devices, "tests/scripts/in_job.py"]
     (tests,) = (x for x in ROOT.glob(f"tests/*/test_{name}.py") if x.parent.name != "released")
-    job = start(*DPJAX, "run", *job, tests, cwd=ROOT, PYTHONHASHSEED="random")
+    # dpjax itself must not depend on the order of a set. NumPyro does, so it gets the default.
+    env = {} if name == "libraries" else {"PYTHONHASHSEED": "random"}
+    job = start(*DPJAX, "run", *job, tests, cwd=ROOT, **env)
     status, output = finish(job, timeout=900)
     assert status == 0 and len(re.findall(r"\d+ passed", output)) == processes, output
 
