@@ -82,12 +82,8 @@ def evaluate(
     for mask, (sums, per_row), report in run.over(placed, any_count=spans):
         summary, is_first = report.summary, totals is None
         reports[report] = None
-        if not is_first and (
-            name := next(filter(None, (x.summary.needs_one_batch for x in reports)), None)
-        ):
-            raise ValueError(
-                f"{name} needs all rows at once for some of these batches. {_IN_BATCHES}"
-            )
+        if not is_first:
+            _refuse_if_not_additive(reports)
         if per_row:
             listed.add(per_row, mask)
         own = jax.tree.map(_over_devices, summary.ops, sums)
@@ -137,6 +133,13 @@ def predict(
 
 _ONE_SHAPE = "Pad the rows of all batches to one shape, or return per-row values."
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _refuse_if_not_additive(reports: Iterable[Report]) -> None:
+    """A later batch may need another program than the first, whose results could be added up."""
+    for report in reports:
+        if name := report.summary.needs_one_batch:
+            raise ValueError(f"{name} needs all rows at once for some batches. {_IN_BATCHES}")
 
 
 def _over_devices(op: str, x: jax.Array) -> np.ndarray:
