@@ -281,6 +281,8 @@ def test_a_copy_for_each_host_restores_and_cannot_be_saved_in(tmp_path):
 @everywhere
 def test_every_dtype(folder):
     names = [x for x in vars(ml_dtypes) if re.match(r"(u?int|b?float)\d", x) and hasattr(jnp, x)]
+    if jax.__version__ == "0.12.1":  # It has the name, and cannot put such an array on a device.
+        names = [name for name in names if name != "float8_e5m3fnu"]
     params = {"w": 1.0}
     for name in [*names, "float16", "complex64", "int8", "uint16", "bool"]:
         # XLA's CPU has no 6-bit floats and no 1-bit integers.
