@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,17 @@ import numpy as np
 from jax import lax
 
 from dpjax import host
+from dpjax._core.dtypes import is_inexact
 
-Sums = dict[Any, tuple[int, ...] | None]
-"""For each array its checksum, and its fingerprint if that was asked for."""
+
+class Sums(NamedTuple):
+    """Of one array."""
+
+    checksum: int | None
+    """None if its replicas differ."""
+    fingerprint: tuple[int, ...]
+    """It means something only where it was asked for."""
+    is_finite: bool
 
 
 def _words(x: jax.Array, size: int | None) -> tuple[jax.Array, jax.Array]:
@@ -29,6 +37,12 @@ def _words(x: jax.Array, size: int | None) -> tuple[jax.Array, jax.Array]:
     for dim, length in enumerate(words.shape):
         places = places * length + lax.broadcasted_iota(jnp.uint32, words.shape, dim)
     return words.astype(jnp.uint32), places
+
+
+def _not_finite(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """1 for each word of an element that is NaN or infinite. `shape` is that of the words."""
+    flags = ~jnp.isfinite(x) if is_inexact(x) else jnp.zeros(x.shape, bool)
+    return lax.broadcast_in_dim(flags.astype(jnp.uint32), shape, range(x.ndim))
 
 
 def _mixed(x: jax.Array) -> jax.Array:
@@ -49,7 +63,7 @@ def _totals(*terms: jax.Array) -> jax.Array:
 def sums(
     arrays: Sequence[jax.Array], sizes: Sequence[int | None], fingerprinted: Sequence[bool]
 ) -> jax.Array:
-    """For each array, a checksum and two words that are its fingerprint if that is asked for.
+    """For each array a checksum, a count of what is not finite, and two words of fingerprint.
 
     The checksum finds damage. It is linear, so it cannot tell an array from its negative, and only
     the fingerprint may decide that an array has been saved before.
@@ -59,18 +73,19 @@ def sums(
         words, places = _words(x, size)
         # Odd weights, so that a change in any one word changes the sum.
         weighted = words * (2 * places + 1)
+        faults = _not_finite(x, words.shape)
         if has_fingerprint:
             first = _mixed(words ^ (places * np.uint32(0x9E3779B1)))
-            return _totals(weighted, first, _mixed(first + places))
-        return jnp.pad(_totals(weighted, words), (0, 1))
+            return _totals(weighted, faults, first, _mixed(first + places))
+        return jnp.pad(_totals(weighted, faults), (0, 2))
 
     return jnp.stack(list(map(one, arrays, sizes, fingerprinted)))
 
 
 def on_all_replicas(
     arrays: Mapping[Any, jax.Array], sizes: Mapping[Any, int], fingerprinted: Sequence[Any] = ()
-) -> Sums:
-    """None for an array whose replicas differ. `sizes` are those of padded arrays, without it."""
+) -> dict[Any, Sums]:
+    """`sizes` are those of padded arrays, without their padding."""
     groups: dict[Any, list[Any]] = {}  # One program cannot take arrays on different devices.
     for key, x in arrays.items():
         devices = getattr(getattr(x.sharding, "mesh", None), "device_ids", None)
@@ -86,4 +101,10 @@ def on_all_replicas(
             rows = np.frombuffer(version, np.uint32).reshape(result.shape).tolist()
             for key, row in zip(keys, rows, strict=True):
                 found[key].add(tuple(row))
-    return {key: min(rows) if len(rows) == 1 else None for key, rows in found.items()}
+    return {key: _agreed(rows) for key, rows in found.items()}
+
+
+def _agreed(rows: set[tuple[int, ...]]) -> Sums:
+    checksum, _, *fingerprint = min(rows)
+    is_finite = not any(faults for _, faults, *_ in rows)
+    return Sums(checksum if len(rows) == 1 else None, tuple(fingerprint), is_finite)

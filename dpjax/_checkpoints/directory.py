@@ -4,19 +4,22 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from dpjax._checkpoints import format as contents
-from dpjax._checkpoints.format import Manifest
+from dpjax._checkpoints import frozen, retention
+from dpjax._checkpoints.format import Manifest, run_of
 from dpjax._checkpoints.location import is_bucket, names_in
+from dpjax._checkpoints.retention import Manifests
+from dpjax._checkpoints.retries import ABSENT, patiently
 
 _STEP = re.compile("0|[1-9][0-9]*")
 _SET_ASIDE = re.compile(r"[0-9]+\.damaged(-[0-9]+)?")
-_FROZEN = re.compile("[0-9a-f]{32}")
 _MANIFEST = "manifest/metadata"
+_ITEMS, _ORBAX_FILE = {"manifest", "state"}, "_CHECKPOINT_METADATA"
 # Orbax finishes a checkpoint by dropping this suffix, or in a bucket by adding this file.
 _UNFINISHED, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
 
@@ -49,23 +52,35 @@ class Directory:
     def frozen_folder(self, name: str) -> epath.Path:
         return self.path / "frozen" / name
 
+    def _folders(self) -> dict[int, set[str]]:
+        """What each finished folder that is named like a checkpoint holds."""
+        numbers = sorted(int(name) for name in names_in(self.path) if _STEP.fullmatch(name))
+        found = {step: set(names_in(self.folder(step))) for step in numbers}
+        return {k: x for k, x in found.items() if _COMMITTED in x or not is_bucket(self.path)}
+
     def numbers(self) -> list[int]:
-        """Of the finished folders that are named like a checkpoint, whatever they hold."""
-        found = sorted(int(name) for name in names_in(self.path) if _STEP.fullmatch(name))
-        return [step for step in found if _is_finished(self.folder(step))]
+        """The checkpoints' steps, damaged ones too. A folder with other things is the user's."""
+        folders = self._folders()
+        found = [step for step, names in folders.items() if names & {*_ITEMS, _ORBAX_FILE}]
+        # A run of which only empty folders are left must not begin afresh without a word.
+        return found or [k for k, names in folders.items() if not names and self.folder(k).is_dir()]
 
     def steps(self) -> list[int]:
-        """A numbered folder without a manifest is somebody else's."""
-        return [step for step in self.numbers() if (self.folder(step) / _MANIFEST).exists()]
+        """Those of the checkpoints that dpjax has written."""
+        return [step for step, names in self._folders().items() if "manifest" in names]
+
+    def is_in_the_way(self, step: int) -> bool:
+        return step in self._folders()
 
     def damaged(self, step: int | str, why: str) -> Damaged:
         folder = self.path / str(step)
         return Damaged(f"the checkpoint {folder} is damaged or not dpjax's ({why})")
 
     def manifest(self, step: int | str) -> Manifest:
+        file = self.path / str(step) / _MANIFEST
         try:
-            found = json.loads((self.path / str(step) / _MANIFEST).read_text())
-        except (OSError, ValueError) as error:
+            found = json.loads(patiently(file, file.read_text))
+        except (*ABSENT, ValueError) as error:
             raise self.damaged(step, f"{type(error).__name__}: {error}") from error
         if not isinstance(found, dict) or not isinstance(found.get("format"), int):
             raise self.damaged(step, "its manifest has no format")
@@ -78,13 +93,20 @@ class Directory:
             raise self.damaged(step, "its manifest lists no leaves")
         return found
 
-    def manifests(self) -> dict[int, Manifest]:
+    def manifests(self) -> Manifests:
         """Those that can be read, oldest first."""
         found = {}
         for step in self.steps():
             with contextlib.suppress(ValueError):
                 found[step] = self.manifest(step)
         return found
+
+    def newest(self) -> tuple[int, Manifest] | None:
+        """The step and manifest of the newest checkpoint whose manifest can be read."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(Damaged):
+                return step, self.manifest(step)
+        return None
 
     def replace_manifest(self, step: int, manifest: Manifest) -> None:
         target = self.folder(step) / _MANIFEST
@@ -98,10 +120,11 @@ class Directory:
             return numbers[::-1]
         if step == "best":
             manifests = self.manifests()
-            since = manifests[max(manifests)].get("since", 0) if manifests else 0
+            own = _of_run(manifests, run_of(manifests[max(manifests)])) if manifests else {}
+            since = max(manifests.keys() - own.keys(), default=-1)
             # One whose score cannot be read may be the best, so it must not be passed in silence.
-            ranked = [x for x in self.steps() if x not in manifests and x >= since]
-            ranked += [x for x in _ranked(manifests, best) if x >= since]
+            ranked = [x for x in self.steps() if x not in manifests and x > since]
+            ranked += retention.ranked(own, best)
             if not ranked:
                 raise ValueError(
                     f"{self} has no best checkpoint. Open it with best='min' or best='max', and "
@@ -114,31 +137,34 @@ class Directory:
         return [number for number in numbers[::-1] if number <= step]
 
     def set_aside(self, step: int) -> str:
+        """Returns where the folder then is. Another program's stays where it is."""
+        if not _ITEMS.intersection(names_in(self.folder(step))):
+            return str(self.folder(step))
         suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
         targets = (self.path / f"{step}.damaged{suffix}" for suffix in suffixes)
         self.folder(step).rename(target := next(x for x in targets if not x.exists()))
         return str(target)
 
-    def expired(
-        self, keep: int | None, best: str | None, is_ours: Callable[[int, Manifest], bool]
-    ) -> list[int]:
-        if keep is None:
-            return []
-        ours = {step: x for step, x in self.manifests().items() if is_ours(step, x)}
-        return [step for step in list(ours)[:-keep] if step not in _ranked(ours, best)[:1]]
+    def expired(self, run: str, notes: dict[str, Any]) -> Manifests:
+        """The checkpoints of `run` that its policy has retired."""
+        if notes.get("keep", 0) is None:
+            return {}
+        own = _of_run(self.manifests(), run)
+        return {step: own[step] for step in retention.expired(own, notes)}
 
-    def tidy(self, expired: list[int]) -> None:
-        """Runs between saves, so what is unfinished is left from a crash."""
+    def tidy(self, expired: Manifests) -> None:
+        """Runs between saves, under the lease, so what is unfinished is left from a crash."""
         for step in expired:
             _remove(self.folder(step))
-        for folder in [*_unfinished(self.path, _STEP), *_unfinished(self.path / "frozen", _FROZEN)]:
+        left = _unfinished(self.path / "frozen", frozen.own_names(self.path))
+        for folder in [*_unfinished(self.path, _STEP), *left]:
             with contextlib.suppress(OSError):
                 folder.rmtree()
-        unused = set(filter(_FROZEN.fullmatch, names_in(self.path / "frozen")))
+        unused = frozen.removable(self.path, expired.values())
         holders: list[Any] = [*self.steps(), *filter(_SET_ASIDE.fullmatch, names_in(self.path))]
         with contextlib.suppress(ValueError):  # A manifest that cannot be read may need any.
             while unused and holders:
-                unused -= {_frozen_name(self.manifest(holders.pop()))}
+                unused -= {frozen.name_in(self.manifest(holders.pop()))}
             for name in unused:
                 _remove(self.frozen_folder(name))
 
@@ -146,23 +172,18 @@ class Directory:
         """A folder that no checkpoint uses is not trusted: it may be why those were moved away."""
         manifests = (self.manifest(step) for step in reversed(self.steps()))
         with contextlib.suppress(ValueError):
-            return self.frozen_folder(name).exists() and name in map(_frozen_name, manifests)
+            return frozen.is_whole(self.frozen_folder(name)) and name in map(
+                frozen.name_in, manifests
+            )
         return False
 
 
-def _frozen_name(manifest: Manifest) -> str | None:
-    return manifest.get("frozen", {}).get("folder")
-
-
-def _ranked(manifests: dict[int, Manifest], best: str | None) -> list[int]:
-    """The steps that have a score, best first. Without `best`, in the order that the run chose."""
-    best = best or next((x["best"] for x in reversed(manifests.values()) if "best" in x), None)
-    scores = {step: x["score"] for step, x in manifests.items() if "score" in x}
-    return sorted(scores, key=scores.__getitem__, reverse=best == "max") if best else []
+def _of_run(manifests: Manifests, run: str) -> Manifests:
+    return {step: x for step, x in manifests.items() if run_of(x) == run}
 
 
 def _is_finished(folder: epath.Path) -> bool:
-    return not is_bucket(folder) or (folder / _COMMITTED).exists()
+    return not is_bucket(folder) or _COMMITTED in names_in(folder)
 
 
 def _unfinished(path: epath.Path, pattern: re.Pattern[str]) -> Iterator[epath.Path]:

@@ -1,6 +1,6 @@
 """What a checkpoint holds.
 
-Format 2: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
+Format 3: the Orbax item `state` is nested dicts of arrays, keyed by the text of each pytree key.
 Random keys are stored as their data, and empty arrays not at all. Sharded arrays are stored in
 their whole shapes. A reducer's state is under its parameter's keys, as in
 "compression/dense/kernel/error", with one error for each device that saved.
@@ -10,15 +10,24 @@ a leaf's keys, as in "params/dense/kernel".
 
 | Key | Value |
 | --- | --- |
-| `format` | 2 |
+| `format` | 3 |
 | `leaves` | `{name: [type, checksum]}`. The checksum is null if the replicas differed. |
 | `flattened` | The names of the optimizer's leaves that are stored flattened, with padding |
 | `as_bytes` | The names of the leaves whose bits are stored as uint8, one number in each |
 | `frozen` | `{"folder": f, "leaves": names}`: these are in `frozen/<f>/state`, beside the steps |
-| `score`, `best` | The arguments of those names |
+| `wide` | `{name: dtype}` for 64-bit host values, whose bits are stored in a last axis of uint32 |
+| `not_finite` | The names of the leaves that hold a NaN or an infinity |
+| `is_train_state` | False for any other pytree |
+| `score`, `keep`, `best` | The arguments of those names, where the user has named them |
 | `extra` | `Checkpoints.extra` |
-| `since` | The directory's checkpoints before this step are another run's |
-| `data`, `feeding` | The data's position, and how batches were padded. See `_data/positions.py`. |
+| `run`, `lineage` | Whose checkpoint it is. See `ownership.py`. |
+| `position` | `TrainState.position`, as a list |
+| `data` | The stream's `kind`, its `position`, and whether its `loop_has_ended` |
+| `data.processes` | For `shard_batches`, each loader's state and its shapes on `data.devices` |
+| `feeding` | The `sizes` that plain arrays were padded to, on that many `devices` |
+
+Format 2 has `since` in place of `run`: the checkpoints before that step are another run's. It lacks
+`keep` and `position`, and its `data` holds pickles, which `data_position.py` reads.
 
 Format 1 has only the first two, and other names for PowerSGD's state: "compression/errors/3" and
 "compression/bases/3", by the parameter's position.
@@ -34,15 +43,27 @@ import numpy as np
 from jax import lax
 
 from dpjax._collectives.shards import is_shard
+from dpjax._core.agreement import checksum
 from dpjax._core.dtypes import is_key
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, by_path
 from dpjax._loss.traces import overwritten
 
-FORMAT = 2
+FORMAT = 3
 Keys = tuple[str, ...]
 Manifest = dict[str, Any]
 _IN_TENSORSTORE = re.compile("bool|u?int8|int4|float8_e(4m3fn|4m3fnuz|4m3b11fnuz|5m2|5m2fnuz)")
+
+
+def run_of(manifest: Manifest) -> str:
+    """The identity of the run that wrote it."""
+    if "run" in manifest:
+        return manifest["run"]
+    return checksum(f"{manifest.get('since', 0)} {saved_types(manifest, 'params')}")
+
+
+def is_train_state(manifest: Manifest) -> bool:
+    return manifest.get("is_train_state", True)
 
 
 def name_of(keys: Keys) -> str:
@@ -50,13 +71,13 @@ def name_of(keys: Keys) -> str:
 
 
 def flatten(state: PyTree) -> dict[Keys, Any]:
-    """A padded `Shard` counts as one leaf."""
+    """A padded `Shard` counts as one leaf, and a lone array is named "value"."""
 
     def text(key: Any) -> str:
         return jax.tree_util.keystr((key,), simple=True)
 
     found = jax.tree.leaves_with_path(state, is_shard)
-    leaves = {tuple(map(text, path)): x for path, x in found}
+    leaves = {tuple(map(text, path)) or ("value",): x for path, x in found}
     if any(len({separator.join(keys) for keys in leaves}) < len(found) for separator in "./"):
         raise ValueError(
             "two leaves of the state would be stored under one name, as {'a.b': x} and "

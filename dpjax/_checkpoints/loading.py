@@ -12,14 +12,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.sharding import Mesh, NamedSharding
 
-from dpjax import host
-from dpjax._checkpoints import checksums, error_feedback, location
+from dpjax._checkpoints import error_feedback, location
 from dpjax._checkpoints import format as contents
 from dpjax._checkpoints.directory import Directory
 from dpjax._checkpoints.format import Keys, Manifest, name_of
+from dpjax._checkpoints.reading import read_arrays
 from dpjax._collectives.shards import flat_padded, in_shape, is_shard
 from dpjax._core.agreement import checksum
 from dpjax._core.checks import check_count, check_flag
@@ -28,10 +27,7 @@ from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, by_path, differences, from_paths, listing, map_named
 from dpjax._execute.replicate import as_array, mesh_of
 from dpjax._host.exchange import agree
-from dpjax._launch.faults import name_ranks
-from dpjax._runtime import activity
 from dpjax._runtime.mesh import by_rows, data_mesh, replicated, using
-from dpjax._step.layout import latest_layout
 
 Step = int | Literal["best"] | None
 Shape = jax.ShapeDtypeStruct
@@ -55,71 +51,28 @@ def _has_devices(x: Any) -> bool:
     return sharding is not None and isinstance(getattr(sharding, "mesh", None), Mesh | None)
 
 
-def with_shardings(state: TrainState) -> TrainState:
-    """Gives the shapes that `jax.eval_shape` made the shardings that `init` would have."""
-    if not is_abstract(state):
-        return state
-    shardings, leaves = latest_layout(state).shardings, by_path(state)
+def with_shardings(tree: PyTree) -> PyTree:
+    """Gives the shapes that `jax.eval_shape` made of a state the shardings that its `init` had."""
+    if not is_abstract(tree):
+        return tree
+    if not isinstance(tree, TrainState):
+        states = jax.tree.structure(tree, _is_state)
+        nodes = jax.tree.leaves(tree, _is_state)
+        return states.unflatten(with_shardings(x) if _is_state(x) else x for x in nodes)
+    shardings, leaves = tree.origin.layout.shardings, by_path(tree)
     whole = shardings.get(".step") or replicated(data_mesh(None))
     for path, x in leaves.items():
         if isinstance(x, Shape) and not (_has_devices(x) and isinstance(x.sharding, NamedSharding)):
             leaves[path] = Shape(x.shape, x.dtype, sharding=shardings.get(path, whole))
-    return from_paths(state, leaves)
+    return from_paths(tree, leaves)
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, TrainState)
 
 
 def outline(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=x.sharding), tree)
-
-
-def _read(
-    directory: Directory, step: int, manifest: Manifest, wanted: Mapping[Keys, Shape]
-) -> dict[Keys, jax.Array]:
-    """Checked arrays. Each process reads its own shards, and all raise if any finds damage."""
-    frozen = manifest.get("frozen", {"leaves": [], "folder": ""})
-    as_bytes = {keys for keys in wanted if name_of(keys) in manifest.get("as_bytes", ())}
-    names, parts = set(frozen["leaves"]), dict[Any, dict[Keys, Shape]]()
-    for keys, x in wanted.items():
-        is_frozen = name_of(keys) in names
-        folder = directory.frozen_folder(frozen["folder"]) if is_frozen else directory.folder(step)
-        parts.setdefault(folder, {})[keys] = x.update(dtype=np.uint8) if keys in as_bytes else x
-    arrays, failure = dict[Keys, jax.Array](), None
-    try:
-        for folder, shapes in parts.items():
-            arrays |= _read_item(folder / "state", shapes)
-    except Exception as error:  # Orbax and TensorStore raise many kinds, plain ones too.
-        failure = error
-    failures = host.all_gather_object(failure and f"{type(failure).__name__}: {str(failure)[:300]}")
-    if ranks := [rank for rank, text in enumerate(failures) if text]:
-        where = f"on {name_ranks(ranks)}: " if len(failures) > 1 else ""
-        if "RESOURCE_EXHAUSTED" in (why := f"{where}{failures[ranks[0]]}") or "MemoryError" in why:
-            raise MemoryError(f"{directory.folder(step)} does not fit ({why})") from failure
-        raise directory.damaged(step, why) from failure
-    entries = {keys: manifest["leaves"][name_of(keys)] for keys in wanted}
-    flat = [keys for keys in wanted if name_of(keys) in manifest.get("flattened", ())]
-    sizes = {keys: math.prod(contents.parsed(entries[keys][0])[1]) for keys in flat}
-    sums = checksums.on_all_replicas(arrays, sizes)
-    changed = [k for k, own in sums.items() if entries[k][1] not in (None, own[0] if own else None)]
-    if changed:
-        raise directory.damaged(step, f"wrong checksum of {', '.join(map(name_of, changed[:8]))}")
-    return arrays | {k: contents.from_bytes(arrays[k], wanted[k].dtype) for k in as_bytes}
-
-
-def _read_item(path: Any, shapes: Mapping[Keys, Shape]) -> dict[Keys, jax.Array]:
-    """By the handler: a Checkpointer ends in a barrier, which a process that failed would miss."""
-
-    def how(x: Shape) -> ocp.ArrayRestoreArgs:
-        # Not strict, so that Orbax adds or drops padding. Types and checksums are compared anyway.
-        layout: Any = {"sharding": x.sharding, "global_shape": x.shape, "dtype": x.dtype}
-        return ocp.ArrayRestoreArgs(**layout, strict=False)
-
-    item = contents.nest(shapes)
-    args = ocp.args.PyTreeRestore(item, jax.tree.map(how, item), partial_restore=True)
-    with activity.working():
-        found = contents.flatten(ocp.PyTreeCheckpointHandler().restore(path, args=args))
-    for keys in shapes:
-        if not isinstance(found.get(keys), jax.Array):
-            raise KeyError(name_of(keys))
-    return {keys: found[keys] for keys in shapes}
 
 
 def _as_stored(x: Shape) -> Shape:
@@ -146,11 +99,30 @@ def load_state(
     directory: Directory, step: int, manifest: Manifest, like: TrainState, reducers: PyTree
 ) -> TrainState:
     """`like` holds shapes. `reducers` is their state, for a checkpoint that has none."""
-    mesh, saved = mesh_of(like), contents.without_retired(like.params, manifest)
+    saved = contents.without_retired(like.params, manifest)
     wide, like = like, _as_narrow_as_saved(like, saved)
     if is_fresh := not (contents.saved_types(manifest, "compression") or is_abstract(reducers)):
         like = dataclasses.replace(like, compression=None)
     on_disk = contents.keys_on_disk(like, manifest["format"])
+    state = load_tree(directory, step, manifest, like, saved, on_disk)
+    state = dataclasses.replace(
+        state, **{name: _widened(vars(state)[name], vars(wide)[name]) for name in _MAY_WIDEN}
+    )
+    return dataclasses.replace(state, compression=reducers) if is_fresh else state
+
+
+def load_tree(
+    directory: Directory,
+    step: int,
+    manifest: Manifest,
+    like: PyTree,
+    saved: Mapping[str, str] | None = None,
+    on_disk: Mapping[Keys, Keys] | None = None,
+) -> PyTree:
+    """`like` holds shapes. An older format may have other `saved` types, and other keys."""
+    saved = contents.saved_types(manifest) if saved is None else saved
+    on_disk = on_disk or {keys: keys for keys in contents.flatten(like)}
+    mesh = mesh_of(like) if _is_state(like) else data_mesh(None)
     leaves = {on_disk[keys]: x for keys, x in contents.flatten(like).items()}
     errors = {own: name_of(own) for keys, own in on_disk.items() if error_feedback.is_error(keys)}
     sides = saved, contents.types(leaves)
@@ -182,12 +154,8 @@ def load_state(
             return _reshaper(target.shape, is_shard(x), target.sharding)(array)
 
     wanted = {keys: to_read(keys, x) for keys, x in leaves.items() if math.prod(x.shape)}
-    arrays = _read(directory, step, manifest, wanted)
-    state = jax.tree.structure(like).unflatten(to_use(*item) for item in leaves.items())
-    state = dataclasses.replace(
-        state, **{name: _widened(vars(state)[name], vars(wide)[name]) for name in _MAY_WIDEN}
-    )
-    return dataclasses.replace(state, compression=reducers) if is_fresh else state
+    arrays = read_arrays(directory, step, manifest, wanted)
+    return jax.tree.structure(like).unflatten(to_use(*item) for item in leaves.items())
 
 
 def _as_narrow_as_saved(like: TrainState, saved: Mapping[str, str]) -> TrainState:
@@ -276,16 +244,28 @@ def load_params(
         if is_abstract([x for keys, x in leaves.items() if keys not in fitting]):
             raise ValueError(f"{start}These need values in like, and not only shapes.")
         warnings.warn(f"{start}The others are loaded, and these keep their values.", stacklevel=2)
-    arrays = _read(run, number, manifest, {k: _as_stored(x) for k, x in fitting.items() if x.size})
+    arrays = read_arrays(
+        run, number, manifest, {k: _as_stored(x) for k, x in fitting.items() if x.size}
+    )
 
     def one(keys: Keys, given: Any) -> Any:
         if keys not in fitting:
             return given
         x, dtype = _as_used(fitting[keys], arrays.pop(keys, None)), leaves[keys].dtype
-        x = x if x.dtype == dtype else x.astype(dtype)
+        x = x if x.dtype == dtype else _cast(name_of(keys), x, dtype)
         return np.array(x) if isinstance(leaves[keys], np.ndarray) else x
 
     return jax.tree.structure(like).unflatten(map(one, leaves, jax.tree.leaves(like)))
+
+
+def _cast(name: str, x: jax.Array, dtype: Any) -> jax.Array:
+    cast = x.astype(dtype)
+    if (jnp.isfinite(x) & ~jnp.isfinite(cast)).any():
+        raise ValueError(
+            f"{name} holds {jnp.abs(jnp.where(jnp.isfinite(x), x, 0)).max()} in the checkpoint, "
+            f"which {dtype} cannot hold. Give that leaf of like a wider dtype, such as bfloat16."
+        )
+    return cast
 
 
 def _sharding_for(x: Any) -> Any:

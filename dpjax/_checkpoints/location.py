@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from etils import epath
 
 from dpjax import host
+from dpjax._checkpoints.retries import patiently
 from dpjax._core.trees import listing
 from dpjax._host.exchange import agree, exchange
 from dpjax._host.objects import decode, encode
@@ -37,7 +38,18 @@ def parsed(directory: str | os.PathLike[str]) -> epath.Path:
             f"directory={directory!r} is not valid. Pass a path on a file system, or gs://bucket/"
             "folder. Orbax writes to no other store, so mount S3 as a file system that can rename."
         )
-    return epath.Path(pathlib.Path(text).expanduser().resolve())
+    path = str(pathlib.Path(text).expanduser().resolve())
+    if "\\" in path:
+        raise ValueError(
+            f"{path} has a backslash, which Orbax would take for a slash. Use slashes between "
+            "folders, and no backslash in a name."
+        )
+    if (misread := os.fspath(epath.Path(path))) != path:
+        raise ValueError(
+            f"Orbax would take the path {path} for the URL {misread}. Mount that file system under "
+            "another name, such as /mnt/checkpoints."
+        )
+    return epath.Path(path)
 
 
 def is_bucket(path: epath.Path) -> bool:
@@ -54,10 +66,14 @@ def _forget_listings(path: epath.Path) -> None:
 
 
 def names_in(path: epath.Path) -> list[str]:
+    """Empty if there is no such folder. Not by `is_dir`, for which a read error means False."""
     _forget_listings(path)
-    names = [x.name for x in path.iterdir()] if path.is_dir() else []
-    _forget_listings(path)
-    return names
+    try:
+        return patiently(path, lambda: [x.name for x in path.iterdir()])
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    finally:
+        _forget_listings(path)
 
 
 def on_main(call: str, fn: Callable[[], _T]) -> _T:

@@ -1,30 +1,45 @@
 """Saving and restoring the training state."""
 
+import dataclasses
 import functools
 import os
 import sys
+import uuid
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from dpjax import host
+from dpjax._checkpoints import (
+    data_position,
+    loading,
+    location,
+    ownership,
+    retention,
+    saving,
+    states,
+    stopping,
+)
 from dpjax._checkpoints import format as contents
-from dpjax._checkpoints import loading, location, saving, trails
 from dpjax._checkpoints.directory import Damaged, Directory
-from dpjax._checkpoints.ownership import Ownership
+from dpjax._checkpoints.retention import Policy, Unnamed
+from dpjax._checkpoints.run import Run
 from dpjax._core.checks import check_count, check_flag
+from dpjax._core.origin import Origin
 from dpjax._core.state import TrainState
-from dpjax._core.trees import listing
+from dpjax._core.trees import PyTree, listing
 from dpjax._data import positions
+from dpjax._data.batch import ticket_of
 from dpjax._data.shard_batches import ShardBatches
-from dpjax._execute.replicate import mesh_of, on_mesh, refuse_donated
+from dpjax._data.stream import Stream
+from dpjax._execute.replicate import refuse_donated
 from dpjax._host.exchange import agree
 from dpjax._launch.faults import PREEMPTED, spawn
 from dpjax._launch.job import is_elastic
-from dpjax._runtime import activity
 from dpjax._runtime.preemption import preemption
 from dpjax._runtime.world import init
 
+_State = TypeVar("_State")
 _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save to finish.
 _TIED_TO_PROCESSES = (
     "this job is elastic, and will fail when its size changes: the position of shard_batches is "
@@ -40,10 +55,12 @@ class Checkpoints:
 
     Args:
         directory: A path, or `gs://bucket/folder`. With None, nothing is saved, restored or caught.
-        keep: How many of the newest checkpoints remain. None keeps all.
+        keep: How many of the run's newest checkpoints remain. None keeps all. By default it is what
+            the directory was last saved with, or 3. The newest finite checkpoint remains too.
         data: What `batches` or `shard_batches` returned. Its position is saved with the state, and
             `restore` moves it there.
-        best: "min" or "max", to keep the checkpoint with the best score as well.
+        best: "min" or "max", to keep the checkpoint with the best score as well. The directory
+            remembers it.
 
     Attributes:
         extra: A dict of JSON values. Every save stores process 0's, and `restore` fills it.
@@ -64,16 +81,16 @@ class Checkpoints:
         self,
         directory: str | os.PathLike[str] | None,
         *,
-        keep: int | None = 3,
+        keep: int | Unnamed | None = Unnamed.KEEP,
         data: Any = None,
         best: Literal["min", "max"] | None = None,
     ) -> None:
         init()
         self.extra: dict[str, Any] = {}
-        self._keep = None if keep is None else check_count("keep", keep)
+        keep = keep if keep is None or keep is Unnamed.KEEP else check_count("keep", keep)
         if best not in (None, "min", "max"):
             raise ValueError(f"best={best!r} is not valid. Pass 'min' or 'max'.")
-        if not isinstance(data, positions.Stream | None):
+        if not isinstance(data, Stream | None):
             raise TypeError(
                 f"data is a {type(data).__name__}. Pass what dpjax.batches or dpjax.shard_batches "
                 "returned, and loop over that same object."
@@ -101,14 +118,18 @@ class Checkpoints:
             warnings.warn(uneven, stacklevel=2)  # Now, and not hours later at the first save.
             self._why_read_only = uneven
         agree(prepare, location.SHARED)
-        self._writer, self._owner = saving.Writer(path), Ownership(self._directory)
-        self._trail = trails.Trail()
+        self._run = Run(self._directory, Policy(keep, best))
+        self._claim = stopping.Claim()
+        self._resumed_at: int | None = None
+        """The step that `restore` returned last."""
+        self._is_resume_checked = False
+        self._handed_out_at_stop: int | None = None
 
     def __enter__(self) -> Self:
         if self._off:
             return self
         if not _open:
-            preemption.catch(_save_and_stop, _follow)
+            preemption.catch(_save_and_stop)
         _open.append(self)
         return self
 
@@ -117,9 +138,9 @@ class Checkpoints:
             return
         try:
             if isinstance(error, Exception) and init().size > 1:
-                spawn(self._close).join(_LAST_SAVE_SECONDS)  # A peer that it needs may be gone.
+                spawn(self._run.close).join(_LAST_SAVE_SECONDS)  # A peer that it needs may be gone.
             else:
-                self._close()
+                self._run.close()
         finally:
             _open.remove(self)
             if not _open:
@@ -129,33 +150,33 @@ class Checkpoints:
         if error is None and any(host.all_gather_object(must_stop)) and not _open:
             raise SystemExit(PREEMPTED)
 
-    def save(self, state: TrainState, *, score: Any = None) -> None:
-        """Starts to save `state` under its step. It appears whole or not at all.
+    def save(self, state: PyTree, *, step: int | None = None, score: Any = None) -> None:
+        """Starts to save `state`. The checkpoint appears whole or not at all.
 
         The state may be donated to the next step at once. If a save fails, the next call raises.
-        `score` is the number that `best` compares.
+
+        Args:
+            state: A `TrainState`, or any other pytree of arrays, such as Flax's `TrainState`.
+            step: The checkpoint's number. By default `state.step`, or `state["step"]`.
+            score: The number that `best` compares.
         """
         if not self._off:
-            self._save(state, score)
-            self._trail.key, self._trail.saved = state.key, True
-        preemption.point(state, before_step=False)
+            self._save(state, step, score)
+        preemption.point(state)
 
     def steps(self) -> list[int]:
         """Those that have a checkpoint, oldest first. It waits for a save that is under way."""
-        if self._off:
-            return []
-        self._writer.wait()
-        expired = self._expired() if self._writer.is_open else []
-        return [step for step in self._directory.steps() if step not in expired]
+        return [] if self._off else self._run.steps()
 
     def restore(
-        self, state: TrainState, *, step: loading.Step = None, skip_damaged: bool = False
-    ) -> TrainState:
+        self, state: _State, *, step: loading.Step = None, skip_damaged: bool = False
+    ) -> _State:
         """A checkpoint, laid out like `state`, or `state` itself if there is none.
 
         Args:
-            state: It may hold `ShapeDtypeStruct`s, as from `jax.eval_shape`. If nothing else refers
-                to it, as in `restore(init(params))`, it is freed before the checkpoint is read.
+            state: A `TrainState` or any other pytree. It may hold `ShapeDtypeStruct`s, as from
+                `jax.eval_shape`. If nothing else refers to it, as in `restore(init(params))`, it
+                is freed before the checkpoint is read.
             step: A number or "best". One that is missing is an error. By default the newest.
             skip_damaged: Whether to take the one before a damaged checkpoint, or the next best. The
                 damaged one is then moved aside with a warning.
@@ -164,8 +185,10 @@ class Checkpoints:
             raise ValueError(f"step={step!r} cannot be restored, since the directory is None.")
         if self._off:
             return state
-        old_key = getattr(state, "key", None)
-        state, choices = self._checked(state), list[int]()
+        refuse_donated(state)
+        self._run.wait()
+        origin, choices = _origin_of(state), list[int]()
+        state = loading.with_shardings(state)
 
         def choose() -> dict[str, str]:
             choices.extend(self._directory.choices(loading.checked_step(step), self._best))
@@ -173,31 +196,36 @@ class Checkpoints:
                 del choices[1:]
             return {"checkpoints to try": str(choices)}
 
-        self._agree("restore", choose)
-        if choices:
-            like, reducers = loading.outline(state), state.compression
-            del state  # So that there are never two.
-            state = self._load(choices, like, reducers, skip_damaged)
-        elif loading.is_abstract(state):
-            raise ValueError(
-                f"{self._directory} holds no checkpoint, and the state holds only shapes. Call "
-                "init for a first run: checkpoints.steps() is then empty."
-            )
-        if self._data is not None:
-            self._data._cursor.note(state.key)
-        _follow(old_key, state.key)
-        self._trail.key, self._trail.restored = state.key, True
-        return state
+        self._agree("restore", state, choose)
+        self._claim.lineage, self._claim.has_restored = origin.lineage, True
+        if not choices:
+            if loading.is_abstract(state):
+                raise ValueError(
+                    f"{self._directory} holds no checkpoint, and the state holds only shapes. Call "
+                    "init for a first run: checkpoints.steps() is then empty."
+                )
+            return state
+        target = states.target_of(state)
+        del state  # So that there are never two.
+        number, manifest, state = self._load(choices, target, skip_damaged)
+        self._resumed_at, self._is_resume_checked = number, False
+        self._run.own_steps.add(number)
+        if not isinstance(state, TrainState):
+            return state
+        self._claim.lineage = lineage = origin.lineage or host.broadcast_object(uuid.uuid4().hex)
+        source, row_counts = (str(self._directory), number), states.row_counts(manifest, state)
+        origin = Origin(origin.layout, lineage, source, row_counts=row_counts)
+        return dataclasses.replace(state, origin=origin)  # type: ignore[return-value]
 
     def _load(
-        self, choices: list[int], like: TrainState, reducers: Any, skip_damaged: bool
-    ) -> TrainState:
+        self, choices: list[int], target: states.Target, skip_damaged: bool
+    ) -> tuple[int, contents.Manifest, Any]:
         """The first of `choices` that is whole. If none is, all stay where they are."""
         damage: dict[int, str] = {}
         for step in choices:
             try:
                 manifest = self._manifest(step)
-                state = loading.load_state(self._directory, step, manifest, like, reducers)
+                state = states.load(self._directory, step, manifest, target)
                 break
             except Damaged as error:
                 if not skip_damaged:
@@ -208,15 +236,28 @@ class Checkpoints:
                 f"no checkpoint in {self._directory} can be read:{listing(damage.values())}"
                 "To start afresh, move them away."
             )
+        extra = self.extra | manifest.get("extra", {})
         if self._data is not None:
-            self._data._resume(manifest.get("data"), step)
+            self._data._resume(data_position.to_resume(manifest), step, extra)
         for bad, why in damage.items():
             aside = location.on_main("restore", functools.partial(self._directory.set_aside, bad))
             warnings.warn(f"{why}. It is now {aside}, and step {step} is restored.", stacklevel=3)
-        positions.note_restore(state.key, step, mesh_of(state).size, manifest.get("feeding"))
-        self.extra.update(manifest.get("extra", {}))
-        self._owner.add(step, manifest)
-        return state
+        if "not_finite" in manifest:
+            self._warn_of_a_better_one(step)
+        self.extra.update(extra)
+        return step, manifest, state
+
+    def _warn_of_a_better_one(self, step: int) -> None:
+        def newest_finite() -> int:
+            manifests = self._directory.manifests()
+            return retention.newest_finite({k: x for k, x in manifests.items() if k <= step})
+
+        if (finite := location.on_main("restore", newest_finite)) != step:
+            warnings.warn(
+                f"step {step} holds a NaN or an infinity that step {finite} does not. To go back, "
+                f"restore with step={finite}, and save in a new directory.",
+                stacklevel=4,
+            )
 
     def _manifest(self, step: int) -> contents.Manifest:
         def read() -> contents.Manifest | str:
@@ -229,11 +270,15 @@ class Checkpoints:
             raise Damaged(found)
         return found
 
-    def _save(self, state: TrainState, score: Any = None, before_step: bool = False) -> None:
+    def _save(
+        self, state: PyTree, step: Any = None, score: Any = None, upcoming: Any = None
+    ) -> None:
+        """`upcoming` is the batch that a step was about to use when SIGTERM stopped it."""
         if self._why_read_only:
             raise ValueError(self._why_read_only)
-        key, state = getattr(state, "key", None), self._checked(state)
-        notes: contents.Manifest = {"best": self._best} if self._best else {}
+        refuse_donated(state)
+        self._run.wait()
+        notes: contents.Manifest = {}
 
         def prepare() -> dict[str, str]:
             if loading.is_abstract(state):
@@ -241,112 +286,91 @@ class Checkpoints:
             if not isinstance(self.extra, dict):
                 raise TypeError(f"extra is a {type(self.extra).__name__}. It must stay a dict.")
             notes.update(saving.checked_score(score))
-            if self.extra or self._trail.restored:
+            if self.extra or self._claim.has_restored:
                 notes["extra"] = saving.as_json(self.extra, "extra")
-            return {"step": str(state.step)}
+            return {"step": str(states.step_to_save(state, step))}
 
-        self._agree("save", prepare)
+        self._agree("save", state, prepare)
+        number, origin = states.step_to_save(state, step), _origin_of(state)
+        record = self._checked_record(state)
         if self._data is not None:
-            notes["data"] = self._data._stored(self._data._cursor.position_of(key, before_step))
-        step, (manifest, arrays, frozen) = int(state.step), saving.snapshot(state)
-        manifest |= notes | {"feeding": positions.stored_feeding(key, mesh_of(state).size)}
-
-        def make_room() -> tuple[bool, bool, int | None]:
-            """Whether the state and its frozen leaves are there, and the run's first step."""
-            if self._owner.repeats(step, manifest):
-                old: contents.Manifest = {"extra": {}} | self._directory.manifest(step)
-                if old | notes != old:
-                    self._directory.replace_manifest(step, old | notes)
-                return True, True, old.get("since", 0)
-            self._tidy()
-            has_frozen = not frozen or self._directory.has_frozen(manifest["frozen"]["folder"])
-            return False, has_frozen, self._owner.since()
-
-        has_state, has_frozen, since = location.on_main("Checkpoints.save", make_room)
-        manifest["since"] = step if since is None else since
-        if since is None:
-            warnings.warn(
-                f"{self._directory} holds earlier checkpoints that this run did not resume from, "
-                "so it will never remove them. To resume, call restore first.",
-                stacklevel=3,
-            )
-        if not has_frozen:
-            folder = self._directory.frozen_folder(manifest["frozen"]["folder"])
-            self._writer.write_frozen(folder, frozen)
-        if not has_state:
-            self._writer.start(self._directory.folder(step), arrays, manifest)
-        self._owner.add(step, manifest)
+            steps = number - (self._resumed_at or 0) if step is None else None
+            position = data_position.to_save(self._data, record, number, steps, upcoming)
+            notes["data"] = self._data._stored(position)
+        self._run.start(number, states.snapshot(state), notes, origin)
+        self._claim.lineage, self._claim.has_saved = origin.lineage, True
         if self not in _open:
-            self._close()
+            self._run.close()
             host.barrier()
 
-    def _checked(self, state: TrainState) -> TrainState:
-        if not isinstance(state, TrainState):
-            raise TypeError(f"state is a {type(state).__name__}. Pass a dpjax.TrainState.")
-        refuse_donated(state)
-        self._writer.wait()
-        state = loading.with_shardings(state)
-        state = on_mesh(mesh_of(state), keep_split=True, state=state)["state"]
-        self._trail.types = contents.types(contents.flatten(state))
-        return state
+    def _checked_record(self, state: PyTree) -> positions.Record | None:
+        """A step inside the user's `jit` cannot check its batch's position, so the save does."""
+        if not isinstance(state, TrainState) or state.position is None:
+            return None
+        record = positions.read_record(state.position)
+        is_resumed = record.jump_step == self._resumed_at and not self._is_resume_checked
+        positions.check_jump(record.jump, is_resumed)
+        self._is_resume_checked |= is_resumed
+        return record
 
-    def _agree(self, call: str, terms: Callable[[], dict[str, str]]) -> None:
-        name, types = {"call": f"Checkpoints.{call}"}, self._trail.types or {}
-        agree(lambda: name | terms() | types, location.SHARED)
+    def _agree(self, call: str, state: PyTree, terms: Callable[[], dict[str, str]]) -> None:
+        def with_types() -> dict[str, str]:
+            self._claim.types = states.types(state)
+            return {"call": f"Checkpoints.{call}"} | terms() | self._claim.types
 
-    def _close(self) -> None:
-        if self._writer.is_open:
-            self._writer.close()
-            with activity.working():
-                self._tidy()
+        agree(with_types, location.SHARED)
 
-    def _expired(self) -> list[int]:
-        keep = None if self._trail.stopped else self._keep
-        return self._directory.expired(keep, self._best, self._owner.is_ours)
+    def _is_between_batches(self) -> bool:
+        """After SIGTERM, whether no step has used the batch that `data` handed out last."""
+        assert self._data is not None
+        loop, handed_out = self._data._loop, self._data._handed_out
+        if self._handed_out_at_stop is None:
+            self._handed_out_at_stop = handed_out
+        if loop.trained:
+            return loop.trained != loop.after
+        # A step that gets rebuilt batches does not say so. Then only a new batch is sure.
+        return handed_out != self._handed_out_at_stop
 
-    def _tidy(self) -> None:
-        if init().is_main:
-            self._directory.tidy(self._expired())
+
+def _origin_of(state: PyTree) -> Origin:
+    return state.origin if isinstance(state, TrainState) else Origin()
 
 
 _open: list[Checkpoints] = []
 """The instances whose `with` block is open."""
 
 
-def _follow(old_key: Any, new_key: Any) -> None:
-    """Moves the trails that ended at a state on to the state that was made from it."""
-    for checkpoints in _open:
-        if checkpoints._trail.key is old_key:
-            checkpoints._trail.key, checkpoints._trail.stepped_at = new_key, preemption.points
-
-
-def _save_and_stop(state: TrainState, before_step: bool) -> None:
+def _save_and_stop(state: PyTree, upcoming: Any) -> None:
     """After SIGTERM, saves `state` in the directory that it would be resumed from, and exits.
 
     A script may take several steps on one batch, or train several states in turn, as a GAN does.
     Until the next batch, and while another open directory still awaits its state, this returns
-    instead, and is called again at the next step.
+    instead, and is called again at the next step. `upcoming` is None at the end of a save.
     """
-    cursors = [x._data._cursor for x in _open if x._data is not None]
-    in_a_batch = cursors and not any(cursor.is_between_batches for cursor in cursors)
-    has_begun = any(x._trail.stopped for x in _open)
-    may_wait = preemption.overdue() < trails.MAX_GAP
-    if before_step and in_a_batch and may_wait and not has_begun:
+    owners = {checkpoints._claim: checkpoints for checkpoints in _open}
+    between = [x._is_between_batches() for x in _open if x._data is not None]
+    ticket = ticket_of(upcoming)
+    is_in_a_batch = ticket.loop.trained == ticket.after if ticket else not any(between)
+    may_wait = preemption.overdue() < stopping.MOST_STEPS
+    has_begun = any(claim.has_stopped for claim in owners)
+    if upcoming is not None and between and is_in_a_batch and may_wait and not has_begun:
         return
-    owners = {checkpoints._trail: checkpoints for checkpoints in _open}
-    types = contents.types(contents.flatten(state))
-    found = trails.candidates(list(owners), types, state.key, preemption.points)
-    if (trail := trails.chosen(found, state.key)) and not trail.stopped:
-        trail.stopped = True
-        owners[trail]._save(state, before_step=before_step)
-        owners[trail]._close()
-        _say(f"saved step {state.step} in {owners[trail]._directory}")
-    done = [t for t in owners if t.stopped or t in found or t.types is None]
-    if len(done) < len(owners) and preemption.overdue() < (2 if cursors else 1) * trails.MAX_GAP:
+    origin, step = _origin_of(state), states.own_step(state)
+    is_from_scratch = step is not None and ownership.is_from_scratch(origin, step)
+    found = stopping.candidates(list(owners), origin.lineage, states.types(state), is_from_scratch)
+    if len(found) == 1 and not found[0].has_stopped:
+        found[0].has_stopped, checkpoints = True, owners[found[0]]
+        checkpoints._run.stop_removing()
+        if step is not None:  # Otherwise the user has just saved it, under a number of theirs.
+            checkpoints._save(state, upcoming=upcoming)
+        checkpoints._run.close()
+        _say(f"saved step {max(checkpoints._run.own_steps)} in {checkpoints._directory}")
+    is_awaited = any(not (x.has_stopped or x in found or x.types is None) for x in owners)
+    if is_awaited and preemption.overdue() < (2 if between else 1) * stopping.MOST_STEPS:
         return
-    if found and not trail:
-        places = " or ".join(str(owners[t]._directory) for t in found)
-        _say(f"step {state.step} is not saved, as it could belong in {places}. Open one at a time")
+    if len(found) > 1:
+        places = " or ".join(str(owners[claim]._directory) for claim in found)
+        _say(f"step {step} is not saved, as it could belong in {places}. Open one at a time")
     raise SystemExit(PREEMPTED)
 
 

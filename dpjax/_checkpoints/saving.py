@@ -19,9 +19,9 @@ from dpjax._checkpoints import format as contents
 from dpjax._checkpoints.format import Keys, Manifest, name_of
 from dpjax._collectives.shards import is_shard
 from dpjax._core.state import TrainState
-from dpjax._core.trees import by_path, listing
+from dpjax._core.trees import PyTree, by_path, listing
 from dpjax._runtime import activity
-from dpjax._step.layout import latest_layout
+from dpjax._step import replicas
 
 _WRITE_SECONDS = 24 * 3600
 
@@ -32,36 +32,48 @@ class Snapshot(NamedTuple):
     frozen: dict[Keys, jax.Array]
 
 
-def snapshot(state: TrainState) -> Snapshot:
+def snapshot(state: PyTree) -> Snapshot:
+    """The name of the frozen leaves' folder is only their fingerprint yet."""
     leaves = contents.flatten(state)
     arrays, kinds = contents.stored(leaves), contents.types(leaves)
     as_bytes = [keys for keys, x in arrays.items() if contents.needs_bytes(x.dtype)]
     arrays |= {keys: contents.to_bytes(arrays[keys]) for keys in as_bytes}
     sizes = {keys: math.prod(x.shape) for keys, x in leaves.items() if is_shard(x)}
-    paths = latest_layout(state).frozen
-    params = zip(contents.flatten({"params": state.params}), by_path(state.params), strict=True)
-    frozen = [keys for keys, path in params if path in paths and keys in arrays]
+    frozen = [keys for keys in _frozen_keys(state) if keys in arrays]
     sums = checksums.on_all_replicas(arrays, sizes, frozen)
-    if unequal := [name_of(keys) for keys, own in sums.items() if own is None]:
+    if unequal := [keys for keys, own in sums.items() if own.checksum is None]:
+        for keys in unequal:  # One at a time, since they may lie on different devices.
+            replicas.require_equal(leaves[keys], name_of(keys))
         warnings.warn(
-            f"these leaves differ between devices that should hold equal copies:{listing(unequal)}"
-            "They are saved, in parts from each copy, with no checksum. Unless you wrote different "
-            "values into them, a device may be faulty.",
+            "these leaves differ between devices, by no more than rounding:"
+            f"{listing(map(name_of, unequal))}They are saved, in parts from each copy, with no "
+            "checksum. If the program is deterministic, a device may be faulty.",
             stacklevel=4,
         )
-    totals = {name_of(keys): own[0] for keys, own in sums.items() if own}
+    totals = {name_of(keys): own.checksum for keys, own in sums.items()}
     entries = {name: [kind, totals.get(name)] for name, kind in kinds.items()}
     manifest: Manifest = {"format": contents.FORMAT, "leaves": entries}
+    if not_finite := [name_of(keys) for keys, own in sums.items() if not own.is_finite]:
+        manifest["not_finite"] = not_finite
+    if not isinstance(state, TrainState):
+        manifest["is_train_state"] = False
     if as_bytes:
         manifest["as_bytes"] = list(map(name_of, as_bytes))
     if sizes:
         manifest["flattened"] = list(map(name_of, sizes))
-    if frozen := [keys for keys in frozen if sums[keys]]:
+    if frozen := [keys for keys in frozen if keys not in unequal]:
         text = json.dumps([[keys, kinds[name_of(keys)], sums[keys]] for keys in frozen])
         folder = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
         manifest["frozen"] = {"folder": folder, "leaves": list(map(name_of, frozen))}
     apart = {keys: arrays.pop(keys) for keys in frozen}
     return Snapshot(manifest, arrays, apart)
+
+
+def _frozen_keys(state: PyTree) -> list[Keys]:
+    if not isinstance(state, TrainState):
+        return []
+    params = zip(contents.flatten({"params": state.params}), by_path(state.params), strict=True)
+    return [keys for keys, path in params if path in state.origin.layout.frozen]
 
 
 def checked_score(score: Any) -> dict[str, float]:
@@ -117,7 +129,7 @@ class Writer:
         self.wait()
 
     def start(self, folder: epath.Path, arrays: dict[Keys, jax.Array], manifest: Manifest) -> None:
-        if next(iter(arrays["step",].devices())).platform == "cpu":
+        if any(next(iter(x.devices())).platform == "cpu" for x in arrays.values()):
             arrays = jax.tree.map(jnp.copy, arrays)  # Orbax would read memory that a step reuses.
         state = ocp.args.StandardSave(contents.nest(arrays))
         self._start(folder, force=False, state=state, manifest=ocp.args.JsonSave(manifest))

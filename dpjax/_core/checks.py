@@ -1,5 +1,6 @@
 """Checks of arguments that many public functions share."""
 
+import mmap
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from dpjax._core.dtypes import is_inexact, is_numeric
 
 MOST_ROWS = 10**8
+MOST_EPOCHS = 2**63  # `sys.maxsize` stands for no end.
 MOST_MICRO_BATCHES = 10**5
 
 
@@ -27,6 +29,13 @@ def check_flag(name: str, value: Any) -> bool:
 
 def check_global_batch(value: Any) -> bool:
     return value is None or check_flag("global_batch", value)
+
+
+def is_mapped(x: Any) -> bool:
+    """Whether `x` is an array in a memory-mapped file, which may be too large to read whole."""
+    while isinstance(x, np.ndarray):
+        x = x.base
+    return isinstance(x.obj if isinstance(x, memoryview) else x, mmap.mmap)
 
 
 def narrow(name: str, x: np.ndarray) -> np.ndarray:

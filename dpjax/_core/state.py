@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from dpjax._core.origin import Origin
 from dpjax._core.trees import PyTree
 
 
@@ -20,6 +21,9 @@ class TrainState:
         step: The number of batches used, skipped ones too.
         key: The data of the random key from which every `ctx.key` derives.
         compression: `PowerSGD`'s error feedback and factors, or None. Its layout is not public.
+        position: Where in its data the state stands, as an array whose layout is not public. With
+            None, the steps keep no position, and a resume is not checked against one.
+        origin: Which run the state belongs to. It has no arrays, and nothing public.
 
     Example:
         >>> init, _ = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1))
@@ -33,6 +37,8 @@ class TrainState:
     step: jax.Array
     key: jax.Array
     compression: Any = None
+    position: jax.Array | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    origin: Origin = dataclasses.field(default=Origin(), kw_only=True, repr=False)
 
 
 class ReducerState(NamedTuple):

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.all_reduce import all_reduce, gather_by_sum
 from dpjax._core.dtypes import is_key
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
-from dpjax._data.rows import repeat_to
+from dpjax._data.lengths import Padder
+from dpjax._data.positions import TICKET_WORDS, Ticket, ticket_words
+from dpjax._data.rows import as_arrays, count_rows, repeat_to
 from dpjax._runtime.mesh import by_rows
 
 
@@ -24,7 +27,10 @@ class Batch:
 
     Attributes:
         data: The user's pytree, padded so that every device has the same number of rows.
-        mask: True for real rows.
+        mask: True for real rows. Without one, every row is real. Inside your own `jit`,
+            `Batch(data)` is how arrays that hold the rows of all processes go into a step.
+        position: Where the batch lies in its data, as an array whose layout is not public.
+            `dataclasses.replace(batch, data=...)` keeps it.
 
     Example:
         >>> batch = dpjax.shard({"x": np.arange(3.0)})
@@ -33,30 +39,70 @@ class Batch:
     """
 
     data: PyTree
-    mask: jax.Array
+    mask: jax.Array = None  # type: ignore[assignment]
+    position: jax.Array | None = dataclasses.field(default=None, kw_only=True, repr=False)
     # True if every padding row is known to be a copy of a real row, so `fill_padding` can skip it.
     _filled: bool = dataclasses.field(default=False, init=False, repr=False)
-    # Each device's number of real rows, where the host knows them all. It is no part of the
-    # pytree, or a short batch would compile anew.
+    # The rest is known only to the host. It is no part of the pytree, or each batch would compile.
+    # Each device's number of real rows, where the host knows them all.
     _real: tuple[int, ...] | None = dataclasses.field(default=None, init=False, repr=False)
-    # The cursor of the stream that it came from, and the position after it. See `positions.py`.
-    _origin: Any = dataclasses.field(default=None, init=False, repr=False)
+    # What `position` holds.
+    _ticket: Ticket | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # What has padded its sequences.
+    _padder: Padder | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.mask is None:
+            rows = count_rows(as_arrays(self.data, "batch"), "batch")
+            vars(self).update(mask=np.ones(rows, bool), _filled=True)
 
 
-def known_batch(data: PyTree, mask: Any, filled: bool, real: Sequence[int] | None = None) -> Batch:
+def known_batch(
+    data: PyTree, mask: Any, position: Any, filled: bool, real: Sequence[int] | None = None
+) -> Batch:
     """A `Batch` with its private fields set, which the public constructor cannot do."""
-    batch = Batch(data, mask)
+    batch = object.__new__(Batch)
+    vars(batch).update(data=data, mask=mask, position=position)
     vars(batch).update(_filled=filled, _real=real and tuple(real))
     return batch
 
 
-_KEYS = jax.tree_util.GetAttrKey("data"), jax.tree_util.GetAttrKey("mask")
+def _children(batch: Batch) -> tuple[Any, ...]:
+    return batch.data, batch.mask, batch.position
+
+
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("data", "mask", "position")))
 jax.tree_util.register_pytree_with_keys(
     Batch,
-    lambda batch: (tuple(zip(_KEYS, (batch.data, batch.mask), strict=True)), batch._filled),
+    lambda batch: (tuple(zip(_KEYS, _children(batch), strict=True)), batch._filled),
     lambda filled, children: known_batch(*children, filled=filled),  # type: ignore[misc]
-    lambda batch: ((batch.data, batch.mask), batch._filled),
+    lambda batch: (_children(batch), batch._filled),
 )
+
+
+def ticket_copies(ticket: Ticket | None, mesh: Mesh) -> np.ndarray:
+    """A batch's `position`: one copy for each device, so that it splits as the rows do."""
+    return np.tile(ticket_words(ticket), mesh.size)
+
+
+def ticket_on_devices(batch: Batch, mesh: Mesh) -> jax.Array | None:
+    """Inside `jit`, the words of the batch's ticket. None if it has none, or not a whole one."""
+    copies = batch.position
+    if copies is None or copies.dtype != np.uint32 or copies.shape != (TICKET_WORDS * mesh.size,):
+        return None
+    specs: Any = {"in_specs": P(AXIS), "out_specs": P()}
+    return jax.shard_map(lambda own: own, mesh=mesh, check_vma=False, **specs)(copies)
+
+
+def ticket_of(batch: Any) -> Ticket | None:
+    """None for plain arrays, and for a batch that is not as its stream made it."""
+    return batch._ticket if isinstance(batch, Batch) else None
+
+
+def note_trained(batch: Any) -> None:
+    """Tells the batch's loop that it was used, and not only looked at."""
+    if ticket := ticket_of(batch):
+        ticket.loop.trained = ticket.after
 
 
 def prefix_mask(real: Sequence[int], per_device: int) -> np.ndarray:
@@ -69,15 +115,27 @@ def split_count(count: int, per_device: int, devices: int) -> list[int]:
     return [min(per_device, max(0, count - i * per_device)) for i in range(devices)]
 
 
-def place(rows: PyTree, mesh: Mesh, per_device: int, real: Sequence[int], known: bool) -> Batch:
+def place(
+    rows: PyTree,
+    mesh: Mesh,
+    per_device: int,
+    real: Sequence[int],
+    known: bool,
+    ticket: Ticket | None = None,
+    padder: Padder | None = None,
+) -> Batch:
     """Pads this process's `rows` and puts them on its devices.
 
     `real` is each device's number of real rows. Unless `known`, only this process's are right.
     """
     data = jax.tree.map(lambda x: _place_leaf(x, mesh, per_device), rows)
-    flags = prefix_mask(real, per_device)
-    mask = jax.make_array_from_callback(flags.shape, by_rows(mesh), flags.__getitem__)
-    return known_batch(data, mask, known and any(real), real if known else None)
+    mask, position = (
+        jax.make_array_from_callback(x.shape, by_rows(mesh), x.__getitem__)
+        for x in (prefix_mask(real, per_device), ticket_copies(ticket, mesh))
+    )
+    batch = known_batch(data, mask, position, known and any(real), real if known else None)
+    vars(batch).update(_ticket=ticket, _padder=padder)
+    return batch
 
 
 def _place_leaf(x: Any, mesh: Mesh, per_device: int) -> jax.Array:

@@ -12,27 +12,23 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from dpjax._core.checks import MOST_ROWS, check_count, narrow
+from dpjax._core.checks import MOST_EPOCHS, MOST_ROWS, check_count, check_flag, narrow
 from dpjax._core.trees import PyTree, differences, listing, map_named, named_leaves
-from dpjax._data import datasets, positions
+from dpjax._data import datasets, same_dataset
 from dpjax._data.batch import Batch, place, split_count
+from dpjax._data.positions import Kind, Loop, Position, Ticket
 from dpjax._data.prefetch import ReadAhead
+from dpjax._data.stream import Stored, Stream, empty_loop_warning, skips_finished_loop
 from dpjax._host.exchange import Segments, agree, exchange
 from dpjax._host.objects import decode, encode
 from dpjax._runtime.mesh import data_mesh, owners
 from dpjax._runtime.world import init
-
-
-class _Position(NamedTuple):
-    epoch: int
-    examples: int
-    """How many of that epoch's have been used."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,124 +37,108 @@ class _Epochs:
 
     rows: int
     batch_size: int
-    count: int
     drop_remainder: bool
     seed: int | None
     """None unless they are shuffled."""
 
     def starts(self, used: int = 0) -> range:
-        """Of an epoch's batches, after `used` examples."""
+        """Where an epoch's batches begin, after `used` examples."""
         shortest = self.batch_size if self.drop_remainder else 1
         return range(used, self.rows - shortest + 1, self.batch_size)
 
-    def after(self, batches: int) -> _Position:
+    def after(self, batches: int, epochs: int) -> Position:
         epoch, index = divmod(batches, len(self.starts()))
-        return _Position(epoch, index * self.batch_size)
+        used = index * self.batch_size
+        return Position(Kind.INDEXED, self.rows, order_of(self.seed), epoch, used, epochs=epochs)
 
-    def following(self, position: _Position) -> Iterator[_Position]:
-        for epoch in range(position.epoch, self.count):
-            for start in self.starts(position.examples if epoch == position.epoch else 0):
-                yield _Position(epoch, start)
+    def following(self, position: Position) -> Iterator[Position]:
+        """Where the batches of its loop begin, from `position` on."""
+        for epoch in range(position.epoch, position.end_epoch):
+            for start in self.starts(position.used if epoch == position.epoch else 0):
+                yield position._replace(epoch=epoch, used=start, follows_next=False)
 
-    def left(self, position: _Position) -> int:
-        later = self.count - position.epoch - 1
-        return len(self.starts(position.examples)) + later * len(self.starts()) if later >= 0 else 0
+    def left(self, position: Position) -> int:
+        later = position.end_epoch - position.epoch - 1
+        return len(self.starts(position.used)) + later * len(self.starts()) if later >= 0 else 0
 
-    def end_of(self, start: _Position) -> _Position:
-        end = start.examples + self.batch_size
-        return _Position(start.epoch, end) if end < self.rows else _Position(start.epoch + 1, 0)
+    def end_of(self, start: Position) -> Position:
+        if self.starts(end := start.used + self.batch_size):
+            return start._replace(used=end)
+        return start._replace(epoch=start.epoch + 1, used=0)
 
 
-class Batches(positions.Stream):
-    """A known number of batches. Each loop starts afresh, or where `next` has just left off."""
+def order_of(seed: int | None) -> int:
+    return 0 if seed is None else seed % (2**64 - 1) + 1
 
-    def __init__(self, read: datasets.Read, epochs: _Epochs, start: _Position, mesh: Mesh) -> None:
+
+class Batches(Stream):
+    """A known number of batches. Each loop over it is whole, and has an order of its own."""
+
+    _name = "batches"
+
+    def __init__(self, read: datasets.Read, epochs: _Epochs, start: Position, mesh: Mesh) -> None:
         self._epochs, self._start, self._mesh = epochs, start, mesh
         self._per_device = -(-epochs.batch_size // mesh.size)
         self._rows_at = _row_reader(read, epochs, np.repeat(owners(mesh), self._per_device))
-        self._cursor = positions.Cursor(start, {"rows": epochs.rows, "size": epochs.batch_size})
-        self._like: PyTree = None
-        self._begun: Iterator[Batch] | None = None
-        self._has_resumed_at_end = False
-        self._begin_at(start)
+        first = next(epochs.following(start), start._replace(epoch=0, used=0))
+        self._like = _agree_on_rows(lambda: self._rows_at(first.epoch, first.used))
+        self._move_to(start)
 
     def __len__(self) -> int:
-        return self._epochs.left(self._next_start)
+        return self._epochs.left(self._next_start())
 
-    def __iter__(self) -> Iterator[Batch]:
-        begun, self._begun = self._begun, None
-        return begun or self._loop(self._next_start)
+    def _batches(self, loop: Loop, last: Loop) -> Iterator[Batch]:
+        loaded = (self._load(loop, start) for start in self._epochs.following(loop.start))
+        ahead = ReadAhead()
+        for _ in range(self._epochs.left(loop.start)):
+            yield ahead.next(lambda: next(loaded, None))
 
-    def __next__(self) -> Batch:
-        self._begun = iter(self)
-        return next(self._begun)
-
-    def _begin_at(self, position: _Position) -> None:
-        """For the next loop."""
-        self._next_start = position
-        self._begun = None
-        self._cursor.move_to(position)
-        if self._like is None and (first := next(self._epochs.following(position), None)):
-            self._like = _agree_on_rows(lambda: self._rows_at(first))
-
-    def _loop(self, start: _Position) -> Iterator[Batch]:
-        if self._has_resumed_at_end and start == self._start:
-            self._has_resumed_at_end = False
-            warnings.warn(
-                "the checkpoint is from the end of a loop over these batches, so the first loop "
-                "after restore was empty. If your own count of epochs had moved on, one has been "
-                "skipped. Give batches epochs=, which the position counts, and loop once.",
-                stacklevel=2,
-            )
-        self._cursor.begin_loop(start)
-        loaded, ahead = map(self._load, self._epochs.following(start)), ReadAhead()
-        for position in self._epochs.following(start):
-            batch = ahead.next(lambda: next(loaded, None))
-            yield self._cursor.hand_out(batch, self._epochs.end_of(position))
-            # Not earlier, or a look at the first batch would lose a restored position.
-            self._next_start = self._start
-        self._next_start = self._start
+    def _after_break(self, loop: Loop) -> Position:
+        return loop.start.in_next_loop()
 
     def _for_evaluation(self) -> "Batches":
-        if not self._is_tracked:
-            return self
         other = copy.copy(self)
-        other._cursor, other._has_resumed_at_end = positions.Cursor(self._start), False
-        other._begin_at(self._start)
+        other._move_to(self._start)
         return other
 
-    def _load(self, start: _Position) -> Batch:
-        rows = map_named(_conform, self._rows_at(start), "data", self._like)
-        count = min(self._epochs.batch_size, self._epochs.rows - start.examples)
+    def _load(self, loop: Loop, start: Position) -> Batch:
+        rows = map_named(_conform, self._rows_at(start.epoch, start.used), "data", self._like)
+        count = min(self._epochs.batch_size, self._epochs.rows - start.used)
         real = split_count(count, self._per_device, self._mesh.size)
-        return place(rows, self._mesh, self._per_device, real, known=True)
+        ticket = Ticket(loop, start, self._epochs.end_of(start))
+        return place(rows, self._mesh, self._per_device, real, known=True, ticket=ticket)
 
-    def _stored(self, position: _Position) -> dict[str, Any]:
-        order = {"rows": self._epochs.rows, "seed": self._epochs.seed}
-        return {"kind": "batches", **order, **position._asdict()}
+    def _track(self) -> None:
+        """A position alone is enough."""
 
-    def _resume(self, stored: dict[str, Any] | None, step: int) -> None:
+    def _resume(self, stored: Stored | None, step: int, extra: Any) -> None:
         if stored is None:
             if step:
                 warnings.warn(
-                    f"the checkpoint was saved without data=, so the data goes on after {step} "
-                    f"batches of {self._epochs.batch_size}, one for each step.",
+                    f"the checkpoint has no position, so the data goes on after {step} batches of "
+                    f"{self._epochs.batch_size}, one for each step.",
                     stacklevel=4,
                 )
-            return self._begin_at(self._epochs.after(step))
-        positions.require_kind(stored, "batches")
-        names = ["rows", "seed"] if stored["examples"] else ["rows"]
-        own = self._stored(self._start)
-        if wrong := differences(*({k: str(x[k]) for k in names} for x in (stored, own))):
+            return self._move_to(self._epochs.after(step, self._start.epochs))
+        position = self._saved_position(stored)
+        if wrong := differences(*(_terms(x, position.used > 0) for x in (position, self._start))):
             lines = [f"{name}: {was} in the checkpoint, {now} here" for name, was, now in wrong]
             raise ValueError(
                 f"the checkpoint's position is in other data:{listing(lines)}Use the same dataset, "
                 "shuffle and seed. To go on with other data, restore through a Checkpoints without "
                 "data=."
             )
-        self._begin_at(_Position(stored["epoch"], stored["examples"]))
-        self._has_resumed_at_end = len(self) == 0 < self._epochs.left(self._start)
+        position = position._replace(order=self._start.order)
+        if not self._epochs.left(position) and skips_finished_loop(stored, extra):
+            return self._move_to(position.in_next_loop())
+        self._move_to(position)
+        self._on_empty_loop = empty_loop_warning(stored, extra)
         return None
+
+
+def _terms(position: Position, is_within_epoch: bool) -> dict[str, str]:
+    seed = {"seed": str(position.order - 1 if position.order else None)}
+    return {"rows": str(position.length)} | (seed if is_within_epoch else {})
 
 
 def batches(
@@ -175,18 +155,19 @@ def batches(
     """Batches of `batch_size` rows over all devices, read ahead in a thread.
 
     The order is the same for every number of devices, and each process reads only its own rows.
-    An epoch's short last batch is padded to the shape of the others.
+    An epoch's short last batch is padded to the shape of the others. Each loop over the result is
+    whole, and with `shuffle` newly shuffled.
 
     Args:
         data: The whole dataset, the same on every process: a pytree of arrays, or a source with
             `len(data)` and `data[i]`, such as a list of dicts or a Grain or PyTorch dataset.
         batch_size: The global number of rows in a batch.
-        epochs: The number of passes over the data.
+        epochs: The number of passes over the data in each loop.
         shuffle: Whether each epoch has a random order, drawn from `seed`.
         seed: The same on every process.
         drop_remainder: Whether to leave out each epoch's short last batch.
-        start: The number of batches already used. They are skipped without being read. To resume a
-            run, pass the result to `Checkpoints` as `data` instead.
+        start: The number of batches already used, which the first loop skips without reading them.
+            To resume a run, pass the result to `Checkpoints` as `data` instead.
         mesh: The devices to use, if not all of the job's.
 
     Example:
@@ -200,8 +181,11 @@ def batches(
     def prepare() -> dict[str, str]:
         nonlocal length, read
         check_count("batch_size", batch_size, most=MOST_ROWS)
+        flags = {"shuffle": shuffle, "drop_remainder": drop_remainder}
+        flags = {name: check_flag(name, value) for name, value in flags.items()}
         counts = {"epochs": epochs, "start": start, "seed": seed if shuffle else 0}
         counts = {name: check_count(name, value, 0) for name, value in counts.items()}
+        check_count("epochs", epochs, 0, most=MOST_EPOCHS)
         length, read = datasets.opened(data)
         if length == 0:
             raise ValueError("the dataset is empty. Pass data with at least one row.")
@@ -210,30 +194,21 @@ def batches(
                 f"the dataset's {length} rows do not fill one batch of {batch_size}. "
                 "Lower batch_size, or set drop_remainder=False."
             )
-        terms = {"call": "batches", "rows": length, "batch_size": batch_size, **counts}
-        terms |= {"shuffle": shuffle, "drop_remainder": drop_remainder}
+        terms = {"call": "batches", "rows": length, "batch_size": batch_size, **counts, **flags}
         return {name: str(value) for name, value in terms.items()}
 
-    agree(prepare, datasets.SAME_DATA)
+    agree(prepare, same_dataset.SAME_DATA)
     if init().size > 1:
-        datasets.require_same_rows(data, length, read)
-    saved = positions.restored_batching.get(int(start))
-    if start and saved and saved["rows"] == length and saved["size"] != batch_size:
-        warnings.warn(
-            f"the run was saved with batches of {saved['size']}, and start={start} counts batches "
-            f"of {batch_size}, so examples are skipped or repeated. Checkpoints(data=...) keeps "
-            "the position when the batch size changes.",
-            stacklevel=2,
-        )
+        same_dataset.require_same_rows(data, length, read)
     order = int(seed) if shuffle else None
-    plan = _Epochs(length, int(batch_size), int(epochs), drop_remainder, order)
-    return Batches(read, plan, plan.after(int(start)), mesh)
+    plan = _Epochs(length, int(batch_size), bool(drop_remainder), order)
+    return Batches(read, plan, plan.after(int(start), int(epochs)), mesh)
 
 
 def _row_reader(
     read: datasets.Read, epochs: _Epochs, row_owners: np.ndarray
-) -> Callable[[_Position], PyTree]:
-    """A function that reads this process's rows of the batch that begins at a position."""
+) -> Callable[[int, int], PyTree]:
+    """A function that reads this process's rows of a batch, from its epoch and first example."""
     mine = np.flatnonzero(row_owners == init().rank)
 
     @functools.lru_cache(maxsize=1)
@@ -242,9 +217,9 @@ def _row_reader(
         return np.random.RandomState([*divmod(seed % 2**64, 2**32), epoch]).permutation(epochs.rows)
 
     @functools.lru_cache(maxsize=1)
-    def rows_at(start: _Position) -> PyTree:
-        ids = np.arange(start.examples, min(epochs.rows, start.examples + epochs.batch_size))
-        ids = ids if epochs.seed is None else order(epochs.seed, start.epoch)[ids]
+    def rows_at(epoch: int, start: int) -> PyTree:
+        ids = np.arange(start, min(epochs.rows, start + epochs.batch_size))
+        ids = ids if epochs.seed is None else order(epochs.seed, epoch)[ids]
         own = ids[mine[mine < len(ids)]]
         return read(own if len(own) else ids[:1])  # Padding needs a real row to copy.
 

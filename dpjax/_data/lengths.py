@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from dpjax._core.dtypes import is_inexact
-from dpjax._core.trees import PyTree, listing, map_named
+from dpjax._core.trees import PyTree, listing, map_named, named_leaves
 
 Shapes = dict[str, tuple[int, ...]]
 """Of one row, for each leaf that is padded."""
@@ -32,8 +32,8 @@ def flat_lengths(shapes: Shapes) -> list[int]:
 class Padder:
     """For one stream of batches. All processes see the same shapes, and so decide alike."""
 
-    def __init__(self, pad: PyTree, single_batch: bool) -> None:
-        """In a `single_batch` nothing can be seen to vary, so the second axis is taken to."""
+    def __init__(self, pad: PyTree, side: str, single_batch: bool) -> None:
+        """A `single_batch` shows no variation, so `_sequences` says which of its axes to round."""
         found = jax.tree.leaves_with_path(pad)
         self._fills = {"batch" + jax.tree_util.keystr(keys): fill for keys, fill in found}
         for name, fill in self._fills.items():
@@ -42,11 +42,19 @@ class Padder:
                     f"pad has {fill!r} for {name}. Pass a number, or one for each key, as in "
                     "{'tokens': 0, 'labels': -100}."
                 )
-        self._single_batch = single_batch
+        self.side, self._single_batch = side, single_batch
         self.seen: dict[tuple[str, int], set[int]] = {}
 
     def __repr__(self) -> str:
-        return repr({name: np.asarray(fill).item() for name, fill in self._fills.items()})
+        fills = {name: np.asarray(fill).item() for name, fill in self._fills.items()}
+        return f"{fills} on the {self.side}"
+
+    def fill_of_result(self, path: str, dtype: Any) -> Any:
+        """The fill for a result at `path`: that of the batch's leaf there, or else the only one."""
+        fills = set(self._fills.values())
+        fill = self._fill("batch" + path)
+        fill = fills.pop() if fill is None and len(fills) == 1 else fill
+        return fill if fill is not None and _fits(fill, dtype) else 0
 
     def _fill(self, name: str) -> Any:
         return next((x for prefix, x in self._fills.items() if _is_under(name, prefix)), None)
@@ -61,9 +69,7 @@ class Padder:
         shapes = {}
         for name, x in named.items():
             if x is not None and x.ndim > 1 and (fill := self._fill(name)) is not None:
-                with np.errstate(invalid="ignore"):
-                    fits = is_inexact(x) or np.asarray(fill).astype(x.dtype) == fill
-                if not fits:
+                if not _fits(fill, x.dtype):
                     raise ValueError(
                         f"{name} is {x.dtype}, which cannot hold pad={fill}. Give each key its own "
                         "fill, as in {'tokens': 50256, 'mask': 0}."
@@ -76,27 +82,60 @@ class Padder:
         shapes = self.shapes(rows)
         axes = [(name, axis) for name in sorted(shapes) for axis in range(len(shapes[name]))]
         found = dict(zip(axes, everyone.T.tolist(), strict=True))
+        longest = {name: max(found[name, 0]) for name in shapes}
+        sequences = self._sequences(rows, longest) if self._single_batch else set()
 
         def width(name: str, axis: int) -> int:
             lengths = found[name, axis]
             (seen := self.seen.setdefault((name, axis), set())).update(lengths)
-            varies = len(seen) > 1 or (self._single_batch and axis == 0 and max(lengths) > 1)
+            varies = len(seen) > 1 or (axis == 0 and name in sequences and max(lengths) > 1)
             return rounded_up(max(lengths)) if varies else max(lengths)
 
         def one(name: str, x: Any) -> Any:
             if name not in shapes:
                 return x
-            more = [(0, width(name, axis) - length) for axis, length in enumerate(x.shape[1:])]
-            return np.pad(np.asarray(x), [(0, 0), *more], constant_values=self._fill(name))
+            more = [width(name, axis) - length for axis, length in enumerate(x.shape[1:])]
+            return np.pad(np.asarray(x), on_side(self.side, more), constant_values=self._fill(name))
 
-        own = {name: max(found[name, 0]) for name in shapes}
-        if self._single_batch and "batch" in self._fills and len(set(own.values()) - {1}) > 1:
-            warnings.warn(
-                f"pad rounds up the second axis of each of these:{listing(own)}Their lengths "
-                "differ, so some may not be sequences. Name those that are: pad={'tokens': 0}.",
-                stacklevel=5,
-            )
         return map_named(one, rows, "batch")
+
+    def _sequences(self, rows: PyTree, longest: dict[str, int]) -> set[str]:
+        """The leaves whose second axis is taken to vary: all that `pad` names.
+
+        One fill for the whole batch names none. Then they are the tokens, which are matrices of
+        signed integers, and whatever is as long as those.
+        """
+        if "batch" not in self._fills:
+            return set(longest)
+        named = named_leaves(rows, "batch")
+        tokens = (name for name in longest if named[name].ndim == 2)
+        lengths = {longest[name] for name in tokens if named[name].dtype.kind == "i"}
+        if len(lengths - {1}) > 1:
+            warnings.warn(
+                f"pad rounds up the second axis of each of these:{listing(longest)}Their lengths "
+                "differ, so some may not be sequences. Name those that are: pad={'tokens': 0}.",
+                stacklevel=6,
+            )
+        return {name for name, length in longest.items() if length in lengths}
+
+
+def padder_for(pad: PyTree, side: Any, single_batch: bool) -> Padder | None:
+    if not (isinstance(side, str) and side in ("left", "right")):
+        raise ValueError(f"pad_side={side!r} is not valid. Pass 'left' or 'right'.")
+    if pad is None and side == "left":
+        raise ValueError("pad_side='left' needs a value to fill with. Pass pad= too.")
+    return None if pad is None else Padder(pad, side, single_batch)
+
+
+def on_side(side: str, more: list[int]) -> list[tuple[int, int]]:
+    """The widths for `np.pad` that add `more` to each axis but the first."""
+    return [(0, 0), *((n, 0) if side == "left" else (0, n) for n in more)]
+
+
+def _fits(fill: Any, dtype: Any) -> bool:
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = np.asarray(fill).astype(dtype)
+    return bool(np.isfinite(cast) == np.isfinite(fill) if is_inexact(cast) else cast == fill)
 
 
 def _is_under(name: str, prefix: str) -> bool:

@@ -12,15 +12,17 @@
 import contextlib
 import functools
 import inspect
-import pickle
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from concurrent import futures
 from typing import Any
 
+import jax
+
 from dpjax._core.trees import PyTree
+from dpjax._data import torch_samplers
 from dpjax._data.prefetch import ReadAhead, Reads
-from dpjax._data.rows import own_rows
+from dpjax._data.rows import own_rows, row_count
 
 _METHODS = {"state_dict": "load_state_dict", "get_state": "set_state"}  # PyTorch's, and Grain's.
 _generators = weakref.WeakKeyDictionary[Any, ReadAhead]()
@@ -45,14 +47,34 @@ class Loader:
 
     def __init__(self, iterable: Iterable[PyTree]) -> None:
         self._iterable = iterable
+        self._repeat = torch_samplers.batch_with_a_repeat(iterable)
         self.rewind()
 
-    def rewind(self, epoch: int | None = None) -> None:
+    @property
+    def is_iterator(self) -> bool:
+        """Whether it can be read only once."""
+        return isinstance(self._iterable, Iterator)
+
+    @property
+    def may_begin_at_its_end(self) -> bool:
+        """Whether an empty first pass is no sign of an iterator that was used up by mistake."""
+        return not self.is_iterator or _getter(self._iterable) is not None
+
+    def length(self) -> int | None:
+        """The number of batches in a pass, if it is known and each pass is sure to begin afresh."""
+        if self.is_iterator or _getter(self._iterable):
+            return None
+        with contextlib.suppress(TypeError):  # As from a DataLoader over a stream.
+            return len(self._iterable)  # type: ignore[arg-type]
+        return None
+
+    def rewind(self, epoch: int | None = None, batches_read: int = 0) -> None:
         self._iterator: Iterator[PyTree] | None = None
         self._ahead: ReadAhead | None = None
-        self._has_ended = False
-        if epoch is not None and hasattr(self._iterable, "set_epoch"):
-            self._iterable.set_epoch(epoch)
+        self._has_ended, self._batches_read = False, batches_read
+        for holder in (self._iterable, torch_samplers.sampler_of(self._iterable)):
+            if epoch is not None and (set_epoch := getattr(holder, "set_epoch", None)):
+                set_epoch(epoch)
 
     def read(self) -> PyTree | None:
         """The next batch's rows, or None from the end of the pass on."""
@@ -60,16 +82,18 @@ class Loader:
             return None
         read = functools.partial(_next_rows, self._started())
         rows = self._ahead.next(read) if self._ahead else read()
-        self._has_ended = rows is None
+        self._has_ended, self._batches_read = rows is None, self._batches_read + 1
+        if rows is not None and self._repeat == (self._batches_read, row_count(rows)):
+            return jax.tree.map(lambda x: x[:-1], rows)
         return rows
 
-    def state(self) -> bytes:
+    def state(self) -> tuple[Any, Any]:
         holder, getter = self._holder()
         state, generator = getattr(holder, getter)(), self._torch_generator()
-        return pickle.dumps((state, generator and generator.get_state()))
+        return state, generator and generator.get_state()
 
-    def set_state(self, stored: bytes) -> None:
-        (holder, getter), (state, random_state) = self._holder(), pickle.loads(stored)
+    def set_state(self, stored: tuple[Any, Any]) -> None:
+        (holder, getter), (state, random_state) = self._holder(), stored
         getattr(holder, _METHODS[getter])(state)
         if random_state is not None and (generator := self._torch_generator()):
             self._started()  # Which draws from it.

@@ -1,171 +1,218 @@
-"""Which data a training state has seen, for its checkpoint.
+"""Where in its data a training state stands.
 
-A loop may have fetched a batch that no step has used yet. So each batch carries its *origin*, the
-stream that it came from and the *position* after it, and each step notes that position for the
-state that it returns. A state is recognised by the identity of its `key` array, which needs no read
-from a device. One that came out of the user's own `jit` has no note, and is taken to have seen
-every batch that was handed out.
+A loop may have fetched a batch that no step has used yet, and a step may run inside the user's own
+`jit`. So positions travel as arrays. Each batch carries a *ticket* with the positions before and
+after it, and the step copies the one after it into the state's *record*.
+
+The record also keeps the latest *jump*: a batch that did not begin where the state stood. Most
+jumps are the user's choice, such as a skipped batch or a second dataset. `check_jump` refuses those
+that are accidents. A record depends only on the batches that were used, so that a resumed run's
+state is bit-identical to an undisturbed one's.
 """
 
-import abc
+import dataclasses
+import enum
 import warnings
-import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dpjax._data.batch import Batch
-
-RowCounts = dict[Any, set[int]]
-"""The rows per device that have been used so far, for each type of row."""
-_STATES = 32  # How many of the latest states are remembered.
-_REBUILT = (
-    "the loop has read batches that no step was given as they came, so the saved position counts "
-    "all of them as used. If the loop reads ahead, pass each batch to the step unchanged."
-)
-_OTHER_DATA = (
-    "this state was trained, and no batch was taken from what Checkpoints has as data=, so a "
-    "resumed run would repeat examples. Loop over that same object."
-)
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 
-def _noted(notes: Iterable[tuple[Any, Any]], key: Any, default: Any) -> Any:
-    return next((note for own, note in notes if own is key), default)
+class Kind(enum.IntEnum):
+    NONE = 0
+    INDEXED = 1
+    """From `batches`. Its positions count examples."""
+    SIZED_LOADER = 2
+    """From a loader of known length that begins afresh. Its positions count batches."""
+    OTHER_LOADER = 3
+    """From a loader that the user may have moved on, unknown to dpjax."""
 
 
-class Cursor:
-    """The positions of one stream. It does not refer to the stream, so batches keep none alive."""
+class Position(NamedTuple):
+    """A place between two batches. The first five fields say which place, and the rest the loop."""
 
-    def __init__(self, position: Any, batching: dict[str, int] | None = None) -> None:
-        self.batching = batching
-        """For `batches`, the dataset's length and the batch size."""
-        self._notes = deque[tuple[Any, Any]](maxlen=_STATES)
-        self.move_to(position)
+    kind: int = Kind.NONE
+    length: int = 0
+    """The number of examples or batches in an epoch, where that is known."""
+    order: int = 0
+    """One more than the seed of the shuffle, or 0 without one."""
+    epoch: int = 0
+    """Counted over all loops."""
+    used: int = 0
+    """How many of that epoch's examples or batches lie before it."""
+    first_epoch: int = 0
+    """The epoch with which its loop begins."""
+    epochs: int = 1
+    """The number of epochs in one loop."""
+    follows_next: int = False
+    """For the start of a loop, whether calls of `next` took the batches before it."""
 
-    def move_to(self, position: Any) -> None:
-        self._before = self._handed_out = self._used = position
-        self._unused = 0
-        """How many batches of this loop were handed out since a step last used one."""
-        self._has_begun = self._is_first = self._is_ahead = False
-        self._doubt: str | None = None
-        self.is_between_batches = True
-        """Whether no step has used the batch that was handed out last."""
+    @property
+    def place(self) -> tuple[int, ...]:
+        return self[:_PLACE_FIELDS]
 
-    def begin_loop(self, position: Any) -> None:
-        self._handed_out, self._unused, self._is_first = position, 0, True
+    @property
+    def end_epoch(self) -> int:
+        return self.first_epoch + self.epochs
 
-    def hand_out(self, batch: Batch, position: Any) -> Batch:
-        self._before, self._handed_out, self.is_between_batches = self._handed_out, position, True
-        self._is_first &= not self._unused
-        self._unused, self._has_begun = self._unused + 1, True
-        vars(batch)["_origin"] = self, position
-        return batch
-
-    def note_step(self, origin: tuple["Cursor", Any] | None, key: Any) -> None:
-        # A batch that the user has rebuilt has no origin.
-        if origin is None or origin[0] is self:
-            self._is_ahead |= self._unused > 1
-            self._used = origin[1] if origin else self._handed_out
-            self._doubt = _REBUILT if origin is None and self._is_ahead else None
-            self._unused, self._is_first, self.is_between_batches = 0, False, False
-        if not self._has_begun:
-            self._doubt = _OTHER_DATA
-        self.note(key)
-
-    def note(self, key: Any) -> None:
-        self._notes.appendleft((key, (self._used, self._doubt)))
-
-    def position_of(self, key: Any, before_step: bool) -> Any:
-        """With `before_step`, a step is about to use the batch that was handed out last."""
-        is_unused = before_step and self.is_between_batches
-        if is_unused and self._is_first:
-            return self._before  # The new loop's start, and not the last loop's end.
-        default = self._before if is_unused else self._handed_out
-        position, doubt = _noted(self._notes, key, (default, None))
-        if doubt:
-            warnings.warn(doubt, stacklevel=4)
-        return position
+    def in_next_loop(self) -> "Position":
+        """Where the loop after this one begins. `start=` may have skipped into that one already."""
+        epoch, used = max((self.end_epoch, 0), (self.epoch, self.used))
+        return self._replace(first_epoch=self.end_epoch, epoch=epoch, used=used, follows_next=False)
 
 
-class Stream(abc.ABC):
-    """What `batches` and `shard_batches` return, and `Checkpoints` takes as `data`."""
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """How far one loop over a stream has come."""
 
-    _cursor: Cursor
-    _is_tracked = False
+    start: Position
+    before: Position
+    after: Position
+    """Like `before`, of the batch that was handed out last."""
+    is_by_next: bool = False
+    """Whether calls of `next` on the stream drive it."""
+    handed_out: int = 0
+    trained: Position | None = None
+    """After the last batch that a step was given, unchanged and outside `jit`."""
+    has_ended: bool = False
 
-    def _track(self) -> None:
-        """From now on, keeps the positions that a save needs."""
-        _tracked.add(self._cursor)
-        self._is_tracked = True
-
-    def _for_evaluation(self) -> Iterable[Batch]:
-        """A pass that leaves the position alone, if there can be one."""
-        return self
-
-    @abc.abstractmethod
-    def __iter__(self) -> Iterator[Batch]: ...
-
-    @abc.abstractmethod
-    def _stored(self, position: Any) -> dict[str, Any]:
-        """As JSON, on process 0. Every process calls it."""
-
-    @abc.abstractmethod
-    def _resume(self, stored: dict[str, Any] | None, step: int) -> None:
-        """Moves to the position of a checkpoint, which may have none. Every process calls it."""
+    @property
+    def is_a_peek(self) -> bool:
+        """Whether it has at most looked at its first batch."""
+        return self.handed_out <= 1 and not (self.trained or self.has_ended or self.is_by_next)
 
 
-def require_kind(stored: dict[str, Any], kind: str) -> None:
-    if stored["kind"] != kind:
-        raise ValueError(
-            f"the checkpoint has a position in dpjax.{stored['kind']}, and data is from {kind}. "
-            "To go on with other data, restore through a Checkpoints without data=."
-        )
+class Ticket(NamedTuple):
+    """The place of one batch in its stream."""
+
+    loop: Loop
+    before: Position
+    after: Position
 
 
-class Feeding(NamedTuple):
-    """How a state was fed, which is known without `data=` too."""
+class Jump(NamedTuple):
+    """A batch that began at `before`, given to a state that stood at `stood`."""
 
-    sizes: RowCounts | None = None
-    """What its step pads plain arrays to. Other padding would draw other random numbers."""
-    batching: dict[str, int] | None = None
-
-
-_tracked = weakref.WeakSet[Cursor]()
-_feedings = deque[tuple[Any, Feeding]](maxlen=_STATES)
-_restored: dict[int, tuple[Any, RowCounts]] = {}
-"""By the id of its key, each restored state that no step has had yet."""
-restored_batching: dict[int, dict[str, int]] = {}
-"""By its step, that of the state that was restored last."""
+    stood: Position
+    loop_start: Position
+    before: Position
 
 
-def note_step(batch: Any, key: Any, sizes: RowCounts | None) -> None:
-    """`key` is that of the state that a step has made from `batch`."""
-    origin = batch._origin if isinstance(batch, Batch) else None
-    _feedings.appendleft((key, Feeding(sizes, origin[0].batching if origin else None)))
-    for cursor in _tracked or ():
-        cursor.note_step(origin, key)
+class Record(NamedTuple):
+    """What `TrainState.position` holds."""
+
+    latest: Position
+    jump: Jump
+    latest_step: int
+    """The state's step when it reached `latest`. Batches without a ticket leave both behind."""
+    jump_step: int
+    """The state's step before the jump."""
 
 
-def stored_feeding(key: Any, devices: int) -> dict[str, Any]:
-    sizes, batching = _noted(_feedings, key, Feeding())
-    sizes = [[types, sorted(used)] for types, used in (sizes or {}).items()]
-    return {"devices": devices, "sizes": sizes, "batching": batching}
+_PLACE_FIELDS = 5
+_WORDS = 2 * len(Position._fields)  # Devices may hold no 64-bit integers.
+_USED = 2 * Position._fields.index("used")
+TICKET_WORDS = 3 * _WORDS
+RECORD_WORDS = 4 * _WORDS + 2
 
 
-def note_restore(key: Any, step: int, devices: int, stored: dict[str, Any] | None) -> None:
-    restored_batching.clear()
-    if not stored:
+def _words(*positions: Position) -> np.ndarray:
+    return np.array(positions, "<u8").view("<u4").ravel()
+
+
+def ticket_words(ticket: Ticket | None) -> np.ndarray:
+    if ticket is None:
+        return np.zeros(TICKET_WORDS, np.uint32)
+    return _words(ticket.loop.start, ticket.before, ticket.after)
+
+
+def record_at(position: Position, step: int) -> np.ndarray:
+    """The words of a record without a jump."""
+    words = np.zeros(RECORD_WORDS, np.uint32)
+    words[:_WORDS], words[-2] = _words(position), step
+    return words
+
+
+def read_record(words: Any) -> Record:
+    words = np.array(words, "<u4")
+    latest, *jump = map(Position._make, words[:-2].view("<u8").reshape(4, -1).tolist())
+    return Record(latest, Jump(*jump), *words[-2:].tolist())
+
+
+def advanced(record: jax.Array, ticket: jax.Array, step: jax.Array) -> jax.Array:
+    """The record after a step on a batch with these ticket words. `step` is the one before."""
+    loop_start, before, after = ticket.reshape(3, _WORDS)
+    latest, step = record[:_WORDS], step.astype(jnp.uint32)[None]
+
+    def is_at(position: jax.Array) -> jax.Array:
+        return (position == latest)[: 2 * _PLACE_FIELDS].all()
+
+    as_before = jnp.concatenate([after, record[_WORDS:-2], step + 1, record[-1:]])
+    with_jump = jnp.concatenate([after, latest, loop_start, before, step + 1, step])
+    # Several steps on one batch must not hide an earlier jump. But a run that is saved after its
+    # very first batch, and begins again, shows no other.
+    is_first_batch = (record[_WORDS] == Kind.NONE.value) & (before[_USED] == 0)
+    new = jnp.where(is_at(before) | (is_at(after) & ~is_first_batch), as_before, with_jump)
+    return jnp.where(after[0] == Kind.NONE.value, record, new)
+
+
+_FORGET = "dataclasses.replace(state, position=None)"
+
+
+def check_jump(jump: Jump, is_resumed: bool) -> None:
+    """Refuses a jump that a resume or a look at the data has made by accident."""
+    stood, loop_start, before = jump
+    is_same_data = (stood.kind, stood.length) == (before.kind, before.length)
+    if is_same_data and any(_goes_on(stood, position) for position in (loop_start, before)):
         return
-    pairs = stored["sizes"] if stored["devices"] == devices else []
-    if sizes := {tuple(map(tuple, types)): set(used) for types, used in pairs}:
-        _restored[id(key)] = key, sizes
-    if stored["batching"]:
-        restored_batching[step] = stored["batching"]
-    _feedings.appendleft((key, Feeding(sizes, stored["batching"])))
+    is_after_next = loop_start.follows_next and loop_start.place == before.place
+    if is_after_next and (is_same_data or stood.kind == Kind.NONE):
+        raise ValueError(
+            "next(batches) took a batch that this state was not trained on, and the loop went on "
+            "after it. To look at a batch and keep it, call next(iter(batches)). To leave it out "
+            f"on purpose, train {_FORGET}."
+        )
+    if not (is_resumed and is_same_data):
+        return
+    if stood.kind == Kind.OTHER_LOADER:
+        warnings.warn(
+            f"the checkpoint was saved after {stood.used} batches of a loader's epoch, and dpjax "
+            "has not moved this loader there. Unless you have, examples are repeated. Pass the "
+            "batches to Checkpoints as data=.",
+            stacklevel=4,
+        )
+        return
+    fix = (
+        "Pass the batches to Checkpoints as data=, and make the training loop the first loop over "
+        "them after restore."
+        if stood.kind == Kind.INDEXED
+        else "Pass the batches to Checkpoints as data=, from a loader with a state, such as "
+        "Grain's or torchdata's StatefulDataLoader."
+    )
+    raise ValueError(
+        f"the checkpoint was saved {_described(stood)}, and the data goes on {_described(before)}, "
+        f"so examples would be repeated or skipped. {fix} If this is other data, or meant to begin "
+        f"again, train {_FORGET}."
+    )
 
 
-def adopt_sizes(key: Any, sizes: RowCounts | None) -> None:
-    """If the state was just restored, adds to `sizes` those that its run had used."""
-    if _restored and (found := _restored.pop(id(key), None)) and sizes is not None:
-        for types, used in found[1].items():
-            sizes.setdefault(types, set()).update(used)
+def _goes_on(stood: Position, position: Position) -> bool:
+    """Whether data that begins at `position` uses each example of the epoch of `stood` once."""
+    if stood.place == position.place:
+        return True
+    if stood.kind == Kind.SIZED_LOADER and stood.used >= stood.length:
+        stood = stood._replace(epoch=stood.epoch + 1, used=0)
+    if stood.used:
+        return stood.used == position.used and not (stood.order or position.order)
+    # Between two epochs any order will do, but the same loop must not do its epochs again.
+    is_within_loop = stood.epoch < stood.end_epoch and stood.epochs == position.epochs
+    done, done_here = (x.epoch - x.first_epoch for x in (stood, position))
+    return not position.used and (done == done_here or not is_within_loop)
+
+
+def _described(position: Position) -> str:
+    unit = "examples" if position.kind == Kind.INDEXED else "batches"
+    order = f", shuffled with seed {position.order - 1}" if position.order else ""
+    return f"after {position.used} of the {position.length} {unit} of epoch {position.epoch}{order}"

@@ -6,13 +6,15 @@ then pad to the same *rows per device*, and a mask marks the *real* rows. Paddin
 since zeros can be NaN in a model. A process with no rows borrows one from another.
 
 Every process reads every offer for each batch, so an offer is only a few integers: the row count, a
-checksum of the rows' dtypes and shapes, and the lengths of the axes that are to be padded.
+checksum of the rows' dtypes and shapes, one of their values, and the lengths of the axes that
+are to be padded.
 
 A loader that has ended says so, and its process takes part with padding until all have ended.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -22,20 +24,37 @@ from dpjax import host
 from dpjax._core.agreement import checksum, require_same
 from dpjax._core.checks import MOST_ROWS, check_count
 from dpjax._core.trees import PyTree
-from dpjax._data.batch import Batch, known_batch, local_blocks, place, prefix_mask, split_count
-from dpjax._data.lengths import Padder, flat_lengths
-from dpjax._data.positions import RowCounts
+from dpjax._data.batch import (
+    Batch,
+    known_batch,
+    local_blocks,
+    place,
+    prefix_mask,
+    split_count,
+    ticket_copies,
+    ticket_of,
+)
+from dpjax._data.lengths import Padder, flat_lengths, padder_for
+from dpjax._data.positions import Ticket
 from dpjax._data.rows import as_arrays, count_rows, own_rows, repeat_to, row_count, row_types
+from dpjax._data.same_rows import SameRows
 from dpjax._host.exchange import exchange
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import by_rows, data_mesh, owners
 from dpjax._runtime.world import init
 
+RowCounts = dict[Any, set[int]]
+"""The rows per device that have been used so far, for each type of row."""
 _ENDED = -1  # In place of a row count.
 
 
 def shard(
-    batch: PyTree, *, size: int | None = None, pad: PyTree = None, mesh: Mesh | None = None
+    batch: PyTree,
+    *,
+    size: int | None = None,
+    pad: PyTree = None,
+    pad_side: Literal["right", "left"] = "right",
+    mesh: Mesh | None = None,
 ) -> Batch:
     """Pads this process's rows and places them on its devices. Every process calls it.
 
@@ -45,7 +64,10 @@ def shard(
             counts between processes, unless there is a `pad`.
         pad: A fill value for sequences of any length, or a pytree prefix of them, in which None
             or a missing key leaves a leaf alone. Further axes are padded to the longest on any
-            process. The second axis is rounded up, so that few shapes compile.
+            process. So that few shapes compile, the second axis is rounded up in each leaf that
+            `pad` names. One value for all leaves rounds only matrices of signed integers, which
+            are taken for tokens, and the leaves that are as long as those.
+        pad_side: "left" puts the fill before the values.
         mesh: The devices to use, if not all of the job's.
 
     Example:
@@ -53,7 +75,7 @@ def shard(
         5
     """
     size = None if size is None else check_count("size", size, most=MOST_ROWS)
-    padder = None if pad is None else Padder(pad, single_batch=True)
+    padder = padder_for(pad, pad_side, single_batch=True)
     return to_batch(batch, data_mesh(mesh), size=size, padder=padder)
 
 
@@ -64,16 +86,21 @@ def to_batch(
     size: int | None = None,
     sizes: RowCounts | None = None,
     padder: Padder | None = None,
+    same_rows: SameRows | None = None,
 ) -> Batch:
     """Whatever a step accepts, as a `Batch` on `mesh`."""
-    if isinstance(batch, Batch):
+    is_whole, ticket = isinstance(batch, Batch) and _is_without_mask(batch), ticket_of(batch)
+    if is_whole:
+        batch = batch.data
+    elif isinstance(batch, Batch):
         if _lies_on(batch.mask, mesh):
             return batch
         batch = _real_rows(batch)
     if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
-        return _from_global(batch, mesh)
+        return _from_global(batch, mesh, is_whole and is_tracing())
     if size is None or padder or init().size == 1:
-        return shard_together(lambda: own_rows(batch), mesh, size, sizes, padder)  # type: ignore[return-value]
+        fetch = functools.partial(own_rows, batch)
+        return shard_together(fetch, mesh, size, sizes, padder, same_rows, ticket)  # type: ignore[return-value]
     # `size` fixes the shape, so no counts are exchanged, and the other processes' stay unknown.
     rows = _at_most(own_rows(batch), size)
     counts = [size] * init().size
@@ -88,6 +115,8 @@ def shard_together(
     size: int | None,
     sizes: RowCounts | None,
     padder: Padder | None,
+    same_rows: SameRows | None,
+    ticket: Ticket | None = None,
 ) -> Batch | None:
     """Exchanges counts, then places the rows that `fetch` returns. None if no process has any.
 
@@ -95,20 +124,22 @@ def shard_together(
     """
     rows = None
     types: dict[str, str] = {}
+    same_rows = same_rows if init().size > 1 else None
 
     def offer() -> np.ndarray:
         nonlocal rows, types
         if (rows := fetch()) is None:
-            return np.array([_ENDED, 0], "<i8")
+            return np.array([_ENDED, 0, 0], "<i8")
         shapes = padder.shapes(rows) if padder else {}
         count, types = row_count(_at_most(rows, size)), row_types(rows, shapes)
         digest = int(checksum(repr(sorted(types.items()))), 16)
-        return np.array([count, digest, *flat_lengths(shapes)], "<i8")
+        values = same_rows.checksum(rows) if same_rows else 0
+        return np.array([count, digest, values, *flat_lengths(shapes)], "<i8")
 
     call = "shard (for loaders of different lengths, use shard_batches)"
     terms = {"call": call, "size": str(size), "pad": repr(padder)}
     offers = exchange(lambda: (terms, [offer().view(np.uint8)]))
-    offered, digests = np.stack([own[:16] for own in offers]).view("<i8").T
+    offered, digests, values = np.stack([own[:24] for own in offers]).view("<i8").T
     if (offered == _ENDED).all():
         return None
     counts = np.maximum(offered, 0).tolist()
@@ -118,17 +149,20 @@ def shard_together(
         everyone = host.all_gather_object(types)
         advice = "Give rows the same dtypes and shapes everywhere. For sequences, pass pad=."
         require_same({rank: everyone[rank] for rank in ranks}, advice)
+    if same_rows:
+        same_rows.compare(values, rows)
     if len(ranks) < len(offers):
         borrowed = host.broadcast_object(jax.tree.map(lambda x: x[:1], rows), root=ranks[0])
         rows = rows if init().rank in ranks else borrowed
     if padder:
-        rows = padder.padded(rows, np.stack([offers[rank] for rank in ranks]).view("<i8")[:, 2:])
+        rows = padder.padded(rows, np.stack([offers[rank] for rank in ranks]).view("<i8")[:, 3:])
     per_device = _rows_per_device(counts if size is None else [size] * len(counts), mesh)
     if sizes is not None:
         used = sizes.setdefault(tuple(row_types(rows).items()), set())
         per_device = min((n for n in used if n >= per_device), default=per_device)
         used.add(per_device)
-    return place(rows, mesh, per_device, _real_counts(counts, per_device, mesh), known=True)
+    real = _real_counts(counts, per_device, mesh)
+    return place(rows, mesh, per_device, real, known=True, ticket=ticket, padder=padder)
 
 
 def _at_most(rows: PyTree, size: int | None) -> PyTree:
@@ -149,6 +183,12 @@ def _real_counts(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
     devices = np.bincount(owners(mesh)).tolist()
     shares = [iter(split_count(c, per_device, d)) for c, d in zip(counts, devices, strict=True)]
     return [next(shares[rank]) for rank in owners(mesh)]
+
+
+def _is_without_mask(batch: Batch) -> bool:
+    """Whether it was built as `Batch(data)`."""
+    is_on_host = isinstance(batch.mask, np.ndarray)
+    return is_on_host and batch._filled and batch._real is None and bool(batch.mask.all())
 
 
 def _lies_on(mask: Any, mesh: Mesh) -> bool:
@@ -173,25 +213,30 @@ def _real_rows(batch: Batch) -> PyTree:
     return jax.tree.map(lambda x: np.asarray(x)[np.asarray(parts["mask"], bool)], parts["data"])
 
 
-def _from_global(batch: PyTree, mesh: Mesh) -> Batch:
-    """A batch from arrays that already hold every process's rows, traced or abstract ones too."""
+def _from_global(batch: PyTree, mesh: Mesh, is_promised: bool) -> Batch:
+    """A batch from arrays that already hold every process's rows, traced or abstract ones too.
+
+    A traced array does not show that it does, so with several processes it must be promised.
+    """
     rows = as_arrays(batch, "batch")
     count = count_rows(rows, "batch")
     local = is_tracing() or not all(map(_is_global, jax.tree.leaves(rows)))
-    if init().size > 1 and local:
+    if init().size > 1 and local and not is_promised:
         raise ValueError(
             "dpjax cannot tell whether these arrays hold one process's rows or those of all. "
-            "Call dpjax.shard on this process's own rows, outside jit, and pass the Batch in."
+            "Call dpjax.shard on this process's own rows, outside jit, and pass the Batch in. "
+            "For all processes' rows, made inside your jit, pass dpjax.Batch(rows)."
         )
     per_device = max(1, -(-count // mesh.size))
     real = split_count(count, per_device, mesh.size)
 
-    def pad(rows: PyTree) -> tuple[PyTree, Any]:
+    def pad(rows: PyTree) -> tuple[PyTree, Any, Any]:
         padded = jax.tree.map(lambda x: repeat_to(x, per_device * mesh.size), rows)
-        return padded, prefix_mask(real, per_device)
+        return padded, prefix_mask(real, per_device), ticket_copies(None, mesh)
 
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(rows)):
-        data, mask = jax.eval_shape(pad, rows)
+        data, mask, position = jax.eval_shape(pad, rows)
     else:
-        data, mask = pad(rows) if is_tracing() else jax.device_put(pad(rows), by_rows(mesh))
-    return known_batch(data, mask, filled=count > 0, real=real)
+        parts = pad(rows)
+        data, mask, position = parts if is_tracing() else jax.device_put(parts, by_rows(mesh))
+    return known_batch(data, mask, position, filled=count > 0, real=real)

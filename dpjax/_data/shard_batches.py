@@ -1,104 +1,173 @@
 """Global batches from each process's own loader."""
 
-import base64
 import copy
-import pickle
+import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal
 
 from jax.sharding import Mesh
 
 from dpjax import host
-from dpjax._core.checks import MOST_ROWS, check_count
+from dpjax._core.checks import MOST_EPOCHS, MOST_ROWS, check_count
 from dpjax._core.trees import PyTree
-from dpjax._data import positions
+from dpjax._data import torch_samplers
 from dpjax._data.batch import Batch
-from dpjax._data.lengths import Padder
+from dpjax._data.lengths import Padder, padder_for
 from dpjax._data.loader import Loader
-from dpjax._data.shard import shard_together
-from dpjax._host.exchange import agree
+from dpjax._data.loader_states import from_json, to_json
+from dpjax._data.positions import Kind, Loop, Position, Ticket
+from dpjax._data.same_rows import SAME_ROWS, SameRows
+from dpjax._data.shard import RowCounts, shard_together
+from dpjax._data.stream import Stored, Stream, empty_loop_warning, skips_finished_loop
+from dpjax._host.exchange import agree, exchange
+from dpjax._host.objects import decode, encode
 from dpjax._runtime.mesh import data_mesh
 from dpjax._runtime.world import init
 
+_MOST_READ_AHEAD = 128
+"""How many batches a loop may be ahead of the state that it saves."""
+_MOST_PEEKS = 8
+_USED_UP = (
+    "these batches are used up, since their iterator or generator can be read only once. Pass "
+    "shard_batches the loader that it came from, or a new generator for each pass."
+)
 
-class _Position(NamedTuple):
-    """Of one process. Padding depends on earlier batches, so what those were is a part of it."""
 
-    epoch: int
-    loader: bytes
-    sizes: positions.RowCounts
-    lengths: Any
+class ShardBatches(Stream):
+    """What `shard_batches` returns. A loop goes on where an unfinished one has left off."""
 
-
-class ShardBatches(positions.Stream):
-    """What `shard_batches` returns."""
+    _name = "shard_batches"
 
     def __init__(
-        self, loader: Loader, epochs: int, size: int | None, padder: Padder | None, mesh: Mesh
+        self, loader: Loader, start: Position, size: int | None, padder: Padder | None, mesh: Mesh
     ) -> None:
-        self._loader, self._epochs, self._size = loader, epochs, size
-        self._padder, self._mesh = padder, mesh
-        self._sizes: positions.RowCounts = {}
-        self._state: bytes | None = None
-        """The loader's, after its latest batch. It is None unless checkpoints need it."""
-        self._cursor = positions.Cursor(None)
-        self._begin(0)
+        self._loader, self._size, self._padder, self._mesh = loader, size, padder, mesh
+        self._sizes: RowCounts = {}
+        self._same_rows = SameRows(by_row=True)
+        self._loader_state: Any = None
+        """As JSON, after the loader's latest batch. It is None unless checkpoints need it."""
+        self._snapshots: dict[tuple[int, int], Any] = {}
+        """By epoch and batch, what this process needs to go on from each recent position."""
+        self._epoch = start.epoch
+        """The epoch that the loader is in."""
+        self._move_to(start)
+        self._rewind(start)
 
-    def __iter__(self) -> Self:
-        if self._has_ended and self._state is not None:
-            warnings.warn(
-                "these batches are used up. For several passes, give shard_batches epochs=.",
-                stacklevel=2,
+    def _move_to(self, position: Position) -> None:
+        super()._move_to(position)
+        self._last_batch: Batch | None = None
+        self._reached = position
+        """After the latest batch that was read."""
+        self._peeks = 0
+        self._skips_finished_loop = False
+
+    def _rewind(self, position: Position) -> None:
+        # With one epoch for each stream, the user's loop may have called `set_epoch` itself.
+        self._epoch, is_counted = position.epoch, position.epoch > 0 or position.epochs > 1
+        self._loader.rewind(position.epoch if is_counted else None, position.used)
+
+    def _batches(self, loop: Loop, last: Loop) -> Iterator[Batch]:
+        if last.is_a_peek and self._last_batch is not None:
+            yield self._again(loop)
+        elif last.handed_out and not (last.has_ended or last.is_by_next):
+            # If the `break` came after the last batch, this loop must not be empty.
+            self._skips_finished_loop = not self._loader.is_iterator
+        self._peeks = 0
+        while batch := self._read_batch(loop):
+            self._last_batch, self._skips_finished_loop = batch, False
+            yield batch
+        self._last_batch = None
+
+    def _again(self, loop: Loop) -> Batch:
+        """The batch that the last loop has only looked at."""
+        self._peeks += 1
+        if self._peeks > _MOST_PEEKS:
+            raise ValueError(
+                f"{_MOST_PEEKS} loops in a row have each taken only their first batch, so all got "
+                "the same one. To take one batch after another, call next(batches)."
             )
-        return self
+        assert self._last_batch is not None and self._last_batch._ticket is not None
+        batch = copy.copy(self._last_batch)
+        vars(batch)["_ticket"] = self._last_batch._ticket._replace(loop=loop)
+        return batch
 
-    def __next__(self) -> Batch:
-        while self._epoch < self._epochs:
-            batch = shard_together(self._read, self._mesh, self._size, self._sizes, self._padder)
-            if batch is not None:
-                self._may_be_empty = True
-                return self._cursor.hand_out(batch, self._position())
-            # If a whole pass had no batch, no later one is tried.
-            self._begin(self._epoch + 1 if self._may_be_empty else self._epochs)
-        self._has_ended = True
-        raise StopIteration
-
-    def _begin(self, epoch: int) -> None:
-        self._epoch, self._has_ended, self._may_be_empty = epoch, False, False
-        self._loader.rewind(epoch if self._epochs > max(1, epoch) else None)
+    def _read_batch(self, loop: Loop) -> Batch | None:
+        """The batch after `loop.after`, from the next epoch if need be. None at the loop's end."""
+        self._last_batch = None
+        position = loop.after._replace(follows_next=False)
+        while position.epoch < position.end_epoch or self._skips_finished_loop:
+            if position.epoch >= position.end_epoch:
+                loop.start = position = position.in_next_loop()
+                self._skips_finished_loop = False
+            if position.epoch != self._epoch:
+                self._rewind(position)
+            ticket = Ticket(loop, self._reached, position._replace(used=position.used + 1))
+            padding = self._size, self._sizes, self._padder
+            if batch := shard_together(self._read, self._mesh, *padding, self._same_rows, ticket):
+                self._reached = ticket.after
+                self._take_snapshot(ticket.after)
+                return batch
+            if not position.used:  # A whole pass had no batch, so no later one is tried.
+                had_batches = bool(self._sizes)
+                if had_batches or not self._loader.may_begin_at_its_end:
+                    raise ValueError(_USED_UP)
+                break
+            position = position._replace(epoch=position.epoch + 1, used=0)
+        return None
 
     def _read(self) -> PyTree | None:
         # Not the state after its end, from which some loaders start again.
-        if (rows := self._loader.read()) is not None and self._state is not None:
-            self._state = self._loader.state()
+        if (rows := self._loader.read()) is not None and self._loader_state is not None:
+            self._loader_state = to_json(self._loader.state())
         return rows
 
-    def _position(self) -> _Position | None:
-        if self._state is None:
-            return None
-        padding = copy.deepcopy((self._sizes, self._padder.seen if self._padder else {}))
-        return _Position(self._epoch, self._state, *padding)
+    def _after_break(self, loop: Loop) -> Position:
+        return loop.after
+
+    def _for_evaluation(self) -> Iterable[Batch]:
+        loop = self._loop
+        if loop.is_by_next and loop.handed_out == 1 and not loop.trained:
+            self._loop = loop = dataclasses.replace(loop, is_by_next=False)
+        if used := self._next_start().used:
+            raise ValueError(
+                f"{used} of these batches have been taken already, so the result would leave their "
+                "rows out. Pass a new dpjax.shard_batches(loader)."
+            )
+        return self
 
     def _track(self) -> None:
-        if self._state is None:
-            self._state = self._loader.state()
-            self._cursor.move_to(self._position())
-        super()._track()
+        if self._loader_state is None:
+            self._loader_state = to_json(self._loader.state())
+            self._take_snapshot(self._loop.after)
 
-    def _stored(self, position: _Position | None) -> dict[str, Any]:
-        # A batch from before `_track` has none, and the loader has not been read since.
-        own = base64.b64encode(pickle.dumps(tuple(position or self._position() or ()))).decode()
-        everyone = host.gather_object(own)
-        return {"kind": "shard_batches", "devices": self._mesh.size, "processes": everyone}
+    def _take_snapshot(self, position: Position) -> None:
+        if self._loader_state is None:
+            return
+        # Padding depends on earlier batches, so their shapes are a part of the position.
+        shapes = to_json([self._sizes, self._padder.seen if self._padder else {}])
+        self._snapshots[position.epoch, position.used] = [self._loader_state, *shapes]
+        if len(self._snapshots) > _MOST_READ_AHEAD + 1:
+            del self._snapshots[next(iter(self._snapshots))]
 
-    def _resume(self, stored: dict[str, Any] | None, step: int) -> None:
+    def _stored(self, position: Position) -> Stored:
+        if (key := (position.epoch, position.used)) not in self._snapshots:
+            raise ValueError(
+                "the loader's state at this state's position is not known. Open Checkpoints before "
+                "the loop, loop over the object that it has as data=, and read at most "
+                f"{_MOST_READ_AHEAD} batches ahead of the step."
+            )
+        everyone = host.gather_object(self._snapshots[key])
+        return super()._stored(position) | {"devices": self._mesh.size, "processes": everyone}
+
+    def _resume(self, stored: Stored | None, step: int, extra: Any) -> None:
         if stored is None:
             if step:
                 message = "the checkpoint was saved without data=, so the loader starts afresh."
                 warnings.warn(message, stacklevel=4)
             return
-        positions.require_kind(stored, "shard_batches")
+        own = self._loop.start
+        position = self._saved_position(stored)._replace(kind=own.kind, length=own.length)
         if (saved := len(stored["processes"])) != init().size:
             raise ValueError(
                 f"the checkpoint has the positions of {saved} processes' loaders, and this job has "
@@ -107,17 +176,22 @@ class ShardBatches(positions.Stream):
             )
 
         def move() -> dict[str, str]:
-            own = _Position(*pickle.loads(base64.b64decode(stored["processes"][init().rank])))
-            self._begin(own.epoch)
-            self._loader.set_state(own.loader)
-            self._state, self._may_be_empty = own.loader, True
-            self._sizes = own.sizes if stored["devices"] == self._mesh.size else {}
+            snapshot = stored["processes"][init().rank]
+            state, sizes, lengths = from_json(snapshot)
+            self._move_to(position)
+            self._rewind(position)
+            self._loader.set_state(state)
+            self._loader_state, self._snapshots = snapshot[0], {}
+            self._sizes = sizes if stored["devices"] == self._mesh.size else {}
             if self._padder:
-                self._padder.seen = own.lengths
-            self._cursor.move_to(self._position())
+                self._padder.seen = lengths
+            self._take_snapshot(position)
             return {"call": "Checkpoints.restore"}
 
         agree(move, "")
+        # Only reading shows whether the loop has a batch left.
+        self._skips_finished_loop = skips_finished_loop(stored, extra)
+        self._on_empty_loop = empty_loop_warning(stored, extra)
 
 
 def shard_batches(
@@ -126,22 +200,24 @@ def shard_batches(
     epochs: int = 1,
     size: int | None = None,
     pad: PyTree = None,
+    pad_side: Literal["right", "left"] = "right",
     mesh: Mesh | None = None,
 ) -> Iterator[Batch]:
-    """`Batch`es from this process's own loader.
+    """`Batch`es from this process's own loader. Every process calls it.
 
     A process whose loader ends early contributes no rows until all have ended, so nothing is
-    dropped and nobody waits for ever. The result is an iterator: a loop over it goes on where the
-    last one left off.
+    dropped and nobody waits for ever. Each loop over the result reads the loader anew, except
+    that it goes on where an unfinished loop has left off.
 
     Args:
         iterable: Pytrees of arrays or tensors: a Grain or PyTorch loader, or a generator.
-        epochs: The number of passes over it. Each begins when all processes have ended the last.
+        epochs: The number of passes in each loop. One begins when all have ended the last.
         size: The most rows in any batch of any process. By default short batches are padded to an
             earlier size, and a larger one compiles anew.
         pad: A fill value for sequences of any length, or a pytree prefix of them, in which None
             or a missing key leaves a leaf alone. Further axes are padded to the longest on any
             process. Those that vary are rounded up, so that few shapes compile.
+        pad_side: "left" puts the fill before the values.
         mesh: The devices to use, if not all of the job's.
 
     Example:
@@ -152,10 +228,21 @@ def shard_batches(
     size = None if size is None else check_count("size", size, most=MOST_ROWS)
     if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise TypeError(f"iterable is a {type(iterable).__name__}. Pass a loader or a generator.")
-    if check_count("epochs", epochs, 0) > 1 and isinstance(iterable, Iterator):
+    if check_count("epochs", epochs, 0, MOST_EPOCHS) > 1 and isinstance(iterable, Iterator):
         raise ValueError(
             f"a {type(iterable).__name__} can be read only once, and epochs={epochs}. Pass the "
             "loader or dataset that it came from."
         )
-    padder = None if pad is None else Padder(pad, single_batch=False)
-    return ShardBatches(Loader(iterable), epochs, size, padder, data_mesh(mesh))
+    padder, loader = padder_for(pad, pad_side, single_batch=False), Loader(iterable)
+
+    def describe() -> tuple[dict[str, str], Any]:
+        dataset = torch_samplers.whole_dataset_checksum(iterable) if init().size > 1 else None
+        return {"call": "shard_batches", "epochs": str(epochs)}, encode((loader.length(), dataset))
+
+    lengths, datasets = zip(*map(decode, exchange(describe)), strict=True)
+    if datasets[0] and len(set(datasets)) == 1:
+        raise ValueError(SAME_ROWS)
+    is_sized = None not in lengths
+    kind, length = (Kind.SIZED_LOADER, max(lengths)) if is_sized else (Kind.OTHER_LOADER, 0)
+    start = Position(kind, length, epochs=int(epochs))
+    return ShardBatches(loader, start, size, padder, data_mesh(mesh))

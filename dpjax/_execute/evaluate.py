@@ -16,8 +16,8 @@ from dpjax._core.per_row import put_back, without_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, named_leaves
 from dpjax._data.batch import Batch, local_blocks
-from dpjax._data.positions import Stream
 from dpjax._data.rows import row_types
+from dpjax._data.stream import Stream
 from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
 from dpjax._execute.row_results import RowResults
@@ -119,16 +119,23 @@ def predict(
 
     The arguments are those of `evaluate`, but `fn` returns any pytree of per-row arrays. The order
     from `shard_batches` is batch by batch, and by rank within a batch. Further axes that differ
-    between batches are padded with zeros to the longest.
+    between batches are padded to the longest, with the batches' `pad` and `pad_side`, or zeros.
 
     Example:
         >>> dpjax.predict(lambda w, x: w * x, 2.0, dpjax.batches(np.arange(5), 4))
         array([0., 2., 4., 6., 8.], dtype=float32)
     """
     run, results = _Run(PREDICTING, fn, state, global_batch, extra), RowResults()
-    for mask, (_, outputs), _ in run.over(run.place(batches)):
+    padders: list[Any] = []
+
+    def placed() -> Iterator[Batch]:
+        for batch in run.place(batches):
+            padders[:] = [batch._padder]
+            yield batch
+
+    for mask, (_, outputs), _ in run.over(placed()):
         results.add(outputs, mask)
-    return results.joined(RESULT)
+    return results.joined(RESULT, *padders)
 
 
 _ONE_SHAPE = "Pad the rows of all batches to one shape, or return per-row values."

@@ -6,6 +6,7 @@ import numpy as np
 from dpjax import host
 from dpjax._core.trees import PyTree, map_named
 from dpjax._data.batch import local_blocks
+from dpjax._data.lengths import Padder, on_side
 
 
 class RowResults:
@@ -22,8 +23,11 @@ class RowResults:
             self._own[self._batches, start] = [block[start][real] for block in blocks]
         self._batches += 1
 
-    def joined(self, root: str) -> PyTree:
-        """Further axes that differ between batches are padded with zeros to the longest."""
+    def joined(self, root: str, padder: Padder | None = None) -> PyTree:
+        """Further axes that differ between batches are padded to the longest.
+
+        They get the fill and the side of `padder`, or else zeros on the right.
+        """
         parts = {at: x for own in host.all_gather_object(self._own) for at, x in own.items()}
 
         def join(name: str, i: int) -> np.ndarray:
@@ -33,9 +37,13 @@ class RowResults:
                 raise ValueError(f"{name} has rows of shapes {shapes}. Keep its number of axes.")
             longest = [max(lengths) for lengths in zip(*shapes, strict=True)]
             dtype = np.result_type(*{x.dtype for x in blocks})
-            whole, start = np.zeros((sum(map(len, blocks)), *longest), dtype), 0
+            fill = padder.fill_of_result(name.removeprefix(root), dtype) if padder else 0
+            whole, start = np.full((sum(map(len, blocks)), *longest), fill, dtype), 0
             for x in blocks:
-                whole[start : start + len(x), *map(slice, x.shape[1:])] = x
+                more = np.subtract(longest, x.shape[1:]).tolist()
+                _, *widths = on_side(padder.side if padder else "right", more)
+                within = (slice(a, n - b) for (a, b), n in zip(widths, longest, strict=True))
+                whole[start : start + len(x), *within] = x
                 start += len(x)
             return whole
 

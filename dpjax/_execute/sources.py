@@ -9,7 +9,6 @@
 """
 
 import functools
-import mmap
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import Mesh, NamedSharding
 
-from dpjax._core.checks import narrow
+from dpjax._core.checks import is_mapped, narrow
 from dpjax._core.dtypes import strongly_typed
 from dpjax._core.trees import PyTree, describe, listing, map_named, named_leaves
 from dpjax._execute.replicate import as_array, digest, from_main
@@ -82,13 +81,7 @@ def _checked(name: str, x: Any) -> Any:
             "NNX, init(lambda: nnx.state(make_model(), nnx.Param)), and with batch statistics also "
             "model_state=lambda: nnx.state(make_model(), nnx.BatchStat)."
         )
-    return x if _is_mapped(x) else as_array(name, x)
-
-
-def _is_mapped(x: Any) -> bool:
-    while isinstance(x, np.ndarray):
-        x = x.base
-    return isinstance(x.obj if isinstance(x, memoryview) else x, mmap.mmap)
+    return x if is_mapped(x) else as_array(name, x)
 
 
 def _outline(x: Any) -> jax.ShapeDtypeStruct:
@@ -106,7 +99,7 @@ def _place(tree: PyTree, root: str, shardings: PyTree, mesh: Mesh) -> PyTree:
 
     def read() -> dict[str, str]:
         for name in sharded:
-            if _is_mapped(x := leaves[name]):
+            if is_mapped(x := leaves[name]):
                 placed[name] = _cut(name, x, wanted[name])
                 sample = x.flat[np.linspace(0, x.size - 1, _SAMPLES, dtype=int)]
                 samples[name] = f"a file with checksum {digest(sample)}"

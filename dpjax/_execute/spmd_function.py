@@ -28,9 +28,9 @@ from dpjax._core.errors import CannotSplit
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, describe, map_named
 from dpjax._data.batch import Batch, fill_padding, local_blocks
-from dpjax._data.positions import RowCounts
 from dpjax._data.rows import count_rows
-from dpjax._data.shard import to_batch
+from dpjax._data.same_rows import SameRows
+from dpjax._data.shard import RowCounts, to_batch
 from dpjax._execute import in_flight
 from dpjax._execute.per_device import per_device, while_mapped
 from dpjax._execute.replicate import digest, refuse_donated
@@ -114,7 +114,7 @@ class _Variant:
         def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
             if signature(state) != self.state:
                 raise _OtherState
-            count_rows(batch, "batch")
+            count_rows(dataclasses.replace(batch, position=None), "batch")
             whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
 
             @tracing_a_loss(AXIS)
@@ -133,7 +133,8 @@ class _Variant:
                     call = Call(state, batch, extra, count, whole)
                     out, self.report = function.fallback(call, reason)
             function.warn_once(self.report)
-            return out
+            with using(mesh):
+                return function.finish(out, state, batch)
 
         def jits(options: dict[str, Any], *shardings: Any) -> tuple[Any, Any]:
             outermost = jax.jit(
@@ -171,13 +172,17 @@ class SpmdFunction:
         loss: Callable[[PyTree], jax.Array] | None = None,
         specs: Callable[[PyTree], Specs] = lambda _: (P(), P()),
         xla_options: dict[str, Any] | None = None,
+        finish: Callable[[PyTree, PyTree, Batch], PyTree] = lambda results, *_: results,
     ) -> None:
-        """`options` must be the same on all processes. `loss` picks a small result to watch."""
-        self.body, self.fallback = body, fallback
+        """`options` must be the same on all processes. `loss` picks a small result to watch.
+
+        `finish(results, state, batch)` runs on global arrays, after either `body` or `fallback`.
+        """
+        self.body, self.fallback, self.finish = body, fallback, finish
         self.mesh, self.options, self._loss = mesh, options, loss
         default = compiler_options(mesh.devices.flat[0].platform)
         self.compiler_options = default if xla_options is None else xla_options
-        self._specs = specs
+        self.specs = specs
         self._variants: dict[Any, dict[int | None, _Variant]] = {}
         """By the arguments' shapes, and by the number of real rows."""
         self._latest: dict[Any, _Variant] = {}
@@ -185,6 +190,7 @@ class SpmdFunction:
         self._rows = by_rows(mesh)
         self._is_limited = in_flight.needs_limit(mesh)
         self.sizes: RowCounts | None = {}
+        self._same_rows = SameRows(by_row=False)
 
     def __call__(
         self, state: PyTree, batch: PyTree, extra: PyTree = None, count: int | None = None
@@ -258,7 +264,7 @@ class SpmdFunction:
         return results, report
 
     def place(self, batch: PyTree) -> Batch:
-        return to_batch(batch, self.mesh, sizes=self.sizes)
+        return to_batch(batch, self.mesh, sizes=self.sizes, same_rows=self._same_rows)
 
     def trace(
         self, state: PyTree, batch: PyTree, extra: PyTree = None
@@ -284,7 +290,7 @@ class SpmdFunction:
         return known[count]
 
     def _new_variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
-        make = functools.partial(_Variant, self, self._specs(args[0]), signature(args[0]), count)
+        make = functools.partial(_Variant, self, self.specs(args[0]), signature(args[0]), count)
         variant = make()
         traced = variant.jit(args).trace(*args)
         if (

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dpjax._launch.launchers import find_task
@@ -14,6 +14,7 @@ COLUMNS = "DPJAX_COLUMNS"
 """The width that a worker may draw in, since its stderr is a pipe. 0 if there is no terminal."""
 _JOB = "DPJAX_JOB"
 _OWNER = "DPJAX_JOB_OWNER"
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +34,24 @@ class Job:
         rank = self.rank if rank is None else rank
         return Path(self.notes, f"{rank}.{kind}") if self.notes else Path(os.devnull)
 
-    def environment(self) -> dict[str, str]:
-        return {_JOB: json.dumps(dataclasses.asdict(self)), _OWNER: ""}
+    def environment(self, local_ranks: Sequence[int]) -> dict[str, str]:
+        own = {_JOB: json.dumps(dataclasses.asdict(self)), _OWNER: ""}
+        return own | self.rank_variables(local_ranks)
+
+    def rank_variables(self, local_ranks: Sequence[int]) -> dict[str, str]:
+        """What torchrun sets, and what libraries such as WebDataset split their data by.
+
+        `local_ranks` are the ranks on this process's host.
+        """
+        values = self.rank, self.size, local_ranks.index(self.rank), len(local_ranks)
+        return dict(zip(_RANK_VARIABLES, map(str, values), strict=True))
+
+    def export(self, local_ranks: Sequence[int]) -> None:
+        """Sets the `rank_variables`, unless the launcher has set them for this job."""
+        own = self.rank_variables(local_ranks)
+        is_right = all(os.environ.get(name) == own[name] for name in ("RANK", "WORLD_SIZE"))
+        if not (is_right and all(name in os.environ for name in own)):
+            os.environ.update(own)
 
 
 def claim_job() -> Job | None:

@@ -98,8 +98,11 @@ def started(
         on_exit(_wait_for_exit(job, process, terminal))
 
     with subprocess.Popen(reaper, stdin=subprocess.PIPE, process_group=0) as leader:
+        local_ranks = [job.rank for job in shares]
         for job, share in shares.items():
-            processes[job] = process = _start(command, job, share, terminal, leader.pid)
+            processes[job] = process = _start(
+                command, job, local_ranks, share, terminal, leader.pid
+            )
             threads += [
                 spawn(terminal.relay, process.stdout, 1, job.rank),
                 spawn(terminal.relay, process.stderr, 2, job.rank),
@@ -112,7 +115,12 @@ def started(
 
 
 def _start(
-    command: Sequence[str], job: Job, share: Share, terminal: Terminal, group: int
+    command: Sequence[str],
+    job: Job,
+    local_ranks: Sequence[int],
+    share: Share,
+    terminal: Terminal,
+    group: int,
 ) -> subprocess.Popen[bytes]:
     with contextlib.ExitStack() as stack:
         keyboard = None
@@ -128,7 +136,7 @@ def _start(
                 "PYTHONHASHSEED": "0",
                 **os.environ,
                 **share.environment,
-                **job.environment(),
+                **job.environment(local_ranks),
                 COLUMNS: terminal.columns(),
             },
             stdin=subprocess.DEVNULL,

@@ -28,18 +28,14 @@ class Preemption:
         self.is_only_to_grow = False
         """Whether only an elastic job's launcher has asked. A script may then run to its end."""
         self.held_at: int | None = None
-        self.on_stop: Callable[[Any, bool], None] | None = None
+        self.on_stop: Callable[[Any, Any], None] | None = None
         """Called with the arguments of the agreed point, and of each after it."""
-        self.on_step: Callable[[Any, Any], None] | None = None
-        """Called with the keys of the states before and after each step."""
         self.points = 0
         self._stop_at: int | None = None
         self._changed = threading.Condition()  # Reentrant, as the signal handler needs.
         self._previous_handlers: list[Any] = []
 
-    def catch(
-        self, on_stop: Callable[[Any, bool], None], on_step: Callable[[Any, Any], None]
-    ) -> None:
+    def catch(self, on_stop: Callable[[Any, Any], None]) -> None:
         """Turns SIGTERM into a request to stop, until `release`."""
         owner, alone = os.getpid(), jax.process_count() == 1
 
@@ -55,13 +51,13 @@ class Preemption:
             if alone:  # There is no watchdog, and nobody to agree with.
                 self.stop_at(self.points + 1)
 
-        self.on_stop, self.on_step = on_stop, on_step
+        self.on_stop = on_stop
         if threading.current_thread() is threading.main_thread():
             self._previous_handlers.append(signal.signal(signal.SIGTERM, handle))
             own_note("catching").write_text("yes")
 
     def release(self) -> None:
-        self.on_stop = self.on_step = None
+        self.on_stop = None
         if self._previous_handlers:
             own_note("catching").write_text("")
             signal.signal(signal.SIGTERM, self._previous_handlers.pop() or signal.SIG_DFL)
@@ -71,14 +67,17 @@ class Preemption:
                 # have run this, since the watchdog's own exit handler comes later and waits.
                 atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
-    def point(self, state: Any, before_step: bool = True) -> None:
-        """Marks a place where the job could stop, and `state` be saved."""
+    def point(self, state: Any, upcoming: Any = None) -> None:
+        """Marks a place where the job could stop, and `state` be saved.
+
+        `upcoming` is the batch that a step is about to use, or None at the end of a save.
+        """
         with self._changed:
             while self.held_at is not None and self._stop_at is None:
                 self._changed.wait()
             self.points += 1
         if self.on_stop and self._stop_at is not None and self.points >= self._stop_at:
-            self.on_stop(state, before_step)
+            self.on_stop(state, upcoming)
 
     def overdue(self) -> int:
         """The number of points since the agreed one."""

@@ -10,6 +10,7 @@ versions are refused here, where they would otherwise hang in the first collecti
 import importlib.metadata
 import json
 import os
+import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from dpjax._runtime.gpus import View
 
 # Keep this name: processes of different dpjax versions must meet to be told that they differ.
 _TOPIC = "dpjax/roll"
+_HOSTS = "dpjax/hosts"
 
 
 class Entry(NamedTuple):
@@ -76,6 +78,18 @@ def own_address(entries: Sequence[Entry], rank: int) -> str:
     own = entries[rank].route[0]
     outside = (entry.route[1] for entry in entries if not network.is_loopback(entry.route[1]))
     return next(outside, own) if network.is_loopback(own) else own
+
+
+def ranks_at_own_address(entries: Sequence[Entry], rank: int) -> list[int]:
+    own = own_address(entries, rank)
+    return [other for other in range(len(entries)) if own_address(entries, other) == own]
+
+
+def ranks_on_this_host(job: Job) -> list[int]:
+    """By the hosts' names, for a job that has joined by itself and so has had no rendezvous."""
+    post(_HOSTS, job.rank, own := socket.gethostname())
+    await_posts(_HOSTS, job)
+    return [rank for rank, name in read_posts(_HOSTS).items() if name == own]
 
 
 def _threads() -> int:

@@ -14,7 +14,12 @@ from dpjax._launch import debugger, network
 from dpjax._launch.gpus import parse_ids
 from dpjax._launch.job import Job, adopt_job, claim_job, startup_timeout, storage_timeout
 from dpjax._runtime import compat, gpus
-from dpjax._runtime.rendezvous import own_address, rendezvous
+from dpjax._runtime.rendezvous import (
+    own_address,
+    ranks_at_own_address,
+    ranks_on_this_host,
+    rendezvous,
+)
 from dpjax._runtime.watchdog import Watchdog
 
 _addresses: set[str] = set()  # Of the job's processes, if they met at dpjax's rendezvous.
@@ -69,7 +74,10 @@ def init() -> World:
     env, watchdog = gpus.settings(), None
     if jax.distributed.is_initialized():
         if jax.process_count() > 1:
-            watchdog = Watchdog(adopt_job(jax.process_index(), jax.process_count()))
+            adopted = adopt_job(jax.process_index(), jax.process_count())
+            watchdog = Watchdog(adopted)
+            with watchdog.ending_on_error():
+                adopted.export(ranks_on_this_host(adopted))
     elif (job := claim_job()) and job.size > 1:
         watchdog = _join(job, gpus.own_view(env))
     elif not compat.backends_started():
@@ -166,6 +174,7 @@ def _join(job: Job, view: gpus.View) -> Watchdog:
     with watchdog.ending_on_error():
         entries = rendezvous(job, route, view)
         _addresses.update(own_address(entries, rank) for rank in range(job.size))
+        job.export(ranks_at_own_address(entries, job.rank))
         views = [entry.gpus for entry in entries]
         gpus.take(gpus.share_out(views)[job.rank])
         if job.rank == 0 and (text := gpus.hidden_peers(views)):

@@ -1,6 +1,7 @@
 """The first state of a run."""
 
 import dataclasses
+import uuid
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,19 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from dpjax import host
 from dpjax._core.checks import check_count
 from dpjax._core.dtypes import strongly_typed
 from dpjax._core.optimizers import refuse_per_example_gradients
+from dpjax._core.origin import Layout, Origin
 from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree, without
+from dpjax._core.trees import PyTree, by_path, without
+from dpjax._data.positions import RECORD_WORDS
 from dpjax._execute.groups import meet_in_groups
 from dpjax._execute.replicate import from_main
 from dpjax._execute.sources import Source, source_of
 from dpjax._host.exchange import agree
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import shardings_of, using
-from dpjax._step.layout import first_reducer_state, remember_layout, state_specs, stored_opt_state
+from dpjax._step.layout import first_reducer_state, state_specs, stored_opt_state
 from dpjax._step.plan import StepPlan, sharding_warnings
 
 
@@ -63,7 +67,8 @@ def first_state(
         opt_state = jax.tree.map(lambda x: strongly_typed(jnp.asarray(x)), opt_state)
         opt_state = stored_opt_state(plan, opt_state)
         step, compression = jnp.zeros((), jnp.int32), first_reducer_state(plan, params)
-        return TrainState(None, opt_state, None, step, jax.random.key_data(key), compression)
+        key, position = jax.random.key_data(key), jnp.zeros(RECORD_WORDS, jnp.uint32)
+        return TrainState(None, opt_state, None, step, key, compression, position=position)
 
     if is_tracing():  # As for `explain`, which one process may call alone.
         prepare()
@@ -84,5 +89,6 @@ def first_state(
         rest = dataclasses.replace(shardings, params=None, model_state=None)
         state = jax.jit(start, out_shardings=rest)(params, words)
     state = dataclasses.replace(state, params=params, model_state=model_state)
-    remember_layout(state, shardings, plan)
-    return state
+    layout = Layout(by_path(jax.tree.broadcast(shardings, state)), frozenset(plan.frozen))
+    lineage = None if is_tracing() else host.broadcast_object(uuid.uuid4().hex)
+    return dataclasses.replace(state, origin=Origin(layout, lineage))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from dpjax._core.per_row import carried_rows, is_per_row
 from dpjax._core.placement import REPLICATED, PerDevice, Sharded
 from dpjax._core.state import ReducerState, TrainState, is_reducer_state
 from dpjax._core.trees import (
-    Path,
     PyTree,
     by_path,
     describe,
@@ -121,7 +120,8 @@ def state_specs(plan: StepPlan, params: PyTree, model_state: PyTree) -> TrainSta
     }
     specs = from_paths(params, own) if plan.gatherer.is_needed else whole
     carried = _model_state_specs(plan, model_state)
-    return TrainState(specs, opt_state, carried, whole, whole, reducers)  # type: ignore[arg-type]
+    rest: Any = dict.fromkeys(["step", "key", "position", "origin"], whole)
+    return TrainState(specs, opt_state, carried, compression=reducers, **rest)
 
 
 def check_trained_leaves(plan: StepPlan, state: TrainState, optimizer: Any) -> None:
@@ -159,30 +159,3 @@ def checked_specs(plan: StepPlan, state: TrainState) -> TrainState:
         raise ValueError(f"opt_state is not this sharded optimizer's. {_OTHER_STEP}")
     leaves = [leaf.placement.spec(plan.topology) for leaf in jax.tree.leaves(plan.opt_state)]
     return dataclasses.replace(specs, opt_state=structure.unflatten(leaves))
-
-
-class Layout(NamedTuple):
-    """What a checkpoint needs to know, and a state's leaves do not always show."""
-
-    shardings: dict[Path, Any]
-    """Which `jax.eval_shape` drops."""
-    frozen: frozenset[Path]
-    """Of the parameters."""
-
-
-_layouts: dict[Any, Layout] = {}
-
-
-def _shapes(state: TrainState) -> Any:
-    leaves = by_path((state.params, state.opt_state))
-    return tuple((path, np.shape(x)) for path, x in leaves.items())
-
-
-def remember_layout(state: TrainState, shardings: TrainState, plan: StepPlan) -> None:
-    by_leaf = by_path(jax.tree.broadcast(shardings, state))
-    _layouts[_shapes(state)] = Layout(by_leaf, frozenset(plan.frozen))
-
-
-def latest_layout(state: TrainState) -> Layout:
-    """That of the last `init` that made such a state. No saved or restored value depends on it."""
-    return _layouts.get(_shapes(state), Layout({}, frozenset()))

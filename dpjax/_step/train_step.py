@@ -18,6 +18,7 @@ from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import Path, PyTree, overlaid, without
 from dpjax._data import positions
+from dpjax._data.batch import Batch, note_trained, ticket_of, ticket_on_devices
 from dpjax._execute.replicate import placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Call, Report, SpmdFunction, signature
 from dpjax._inspect.explain import Explanation, checked_bandwidth, explain, outline_for
@@ -27,6 +28,7 @@ from dpjax._reducers.types import States
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import data_mesh, topology_of
 from dpjax._runtime.preemption import preemption
+from dpjax._step import replicas
 from dpjax._step.gradients import (
     Differentiate,
     Gradients,
@@ -70,7 +72,7 @@ class Step:
     def __init__(
         self, function: SpmdFunction, build: Callable[[Mesh], tuple[Init, SpmdFunction]]
     ) -> None:
-        self._function, self._build = function, build
+        self._function, self._build, self._calls = function, build, 0
 
     def __call__(
         self, state: TrainState, batch: PyTree, extra: PyTree = None
@@ -81,21 +83,28 @@ class Step:
         process. It is neither differentiated nor donated.
         """
         _check_state(state)
+        function, mesh = self._function, self._function.mesh
         if extra is not None:
-            extra = placed_extra(self._function.mesh, extra)
+            extra = placed_extra(mesh, extra)
         if is_tracing():
-            return self._function(state, batch, extra)[0]
+            if mesh.is_multi_process:
+                replicas.check_in_program(state, function.specs(state)[0], mesh)
+            return function(state, batch, extra)[0]
         # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
         if getattr(state.key, "is_deleted", bool)():
             refuse_donated(state)
-        preemption.point(state)
-        positions.adopt_sizes(state.key, self._function.sizes)
+        preemption.point(state, batch)
+        self._calls += 1
+        if mesh.is_multi_process:
+            replicas.check_when_due(state, self._calls)
+        _check_position(state, batch)
+        if state.origin.is_just_restored and function.sizes is not None:
+            for types, used in state.origin.row_counts.items():
+                function.sizes.setdefault(types, set()).update(used)
         donated = state if extra is None else _apart_from(extra, state)
-        results, _ = self._function(donated, batch, extra)
-        positions.note_step(batch, results[0].key, self._function.sizes)
-        if preemption.on_step:
-            preemption.on_step(state.key, results[0].key)
-        return results
+        (new, metrics), _ = function(donated, batch, extra)
+        note_trained(batch)
+        return dataclasses.replace(new, origin=state.origin.after_step(function.sizes)), metrics
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -134,6 +143,23 @@ class Step:
         bandwidth = checked_bandwidth(bandwidth, topology_of(function.mesh).link)
         traced, report = function.trace(state, batch, extra)
         return explain(traced, report.summary, function.mesh, bandwidth, gpus is not None)
+
+
+def _check_position(state: TrainState, batch: PyTree) -> None:
+    """Reading the state's position waits for the devices, so this reads it only where in doubt."""
+    if (ticket := ticket_of(batch)) is None or state.position is None:
+        return
+    loop, is_resumed = ticket.loop, state.origin.is_just_restored
+    if is_resumed or (loop.start.follows_next and not loop.trained):
+        stood = positions.read_record(state.position).latest
+        positions.check_jump(positions.Jump(stood, loop.start, ticket.before), is_resumed)
+
+
+def _with_position(mesh: Mesh, results: PyTree, old: TrainState, batch: Batch) -> PyTree:
+    if old.position is None or (ticket := ticket_on_devices(batch, mesh)) is None:
+        return results
+    position = positions.advanced(old.position, ticket, old.step)
+    return dataclasses.replace(results[0], position=position), results[1]
 
 
 def _apart_from(extra: PyTree, state: TrainState) -> TrainState:
@@ -262,6 +288,7 @@ def make_train_step(
             loss=lambda results: results[1]["loss"],
             specs=specs,
             xla_options=options.compiler_options,
+            finish=functools.partial(_with_position, mesh),
         )
         return functools.partial(first_state, optimizer, plan_for), function
 

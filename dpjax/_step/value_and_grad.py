@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.cost_model import BucketBytes
 from dpjax._collectives.sparse_rows import from_dense, is_sparse, map_values
@@ -16,12 +17,14 @@ from dpjax._core.dtypes import is_key
 from dpjax._core.errors import CannotSplit
 from dpjax._core.per_row import carried_rows
 from dpjax._core.trees import PyTree, by_path, from_paths, without
+from dpjax._data.batch import note_trained
 from dpjax._embeddings.lazy_update import touched
 from dpjax._execute.replicate import on_mesh, placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Call, Report, SpmdFunction
 from dpjax._loss.types import Context, Output
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import data_mesh
+from dpjax._step import replicas
 from dpjax._step.gradients import Differentiate, Inputs, in_order, split_gradients, whole_gradients
 from dpjax._step.plan import Options, StepPlan, Update, plan_step
 
@@ -110,12 +113,15 @@ def value_and_grad(
         refuse_donated({"params": params, "model_state": model_state})
         given = on_mesh(mesh, params=params, model_state=model_state, key=key)
         given["calls"] = np.uint32(0 if is_tracing() else next(calls)) if key is None else None
+        if is_tracing() and mesh.is_multi_process:
+            replicas.check_in_program(given["params"], P(), mesh)
         results, report = function(given, batch, placed_extra(mesh, extra))
         if report.reads_key and is_tracing():
             raise ValueError(
                 "the loss draws from ctx.key or ctx.row_keys, and inside your jit every call would "
                 "draw the same numbers. Pass a new key= to each call."
             )
+        note_trained(batch)
         return results
 
     return apply

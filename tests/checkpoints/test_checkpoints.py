@@ -220,7 +220,7 @@ def flip_a_bit(step):
 
 
 def newer_format(step):
-    (step / "manifest/metadata").write_text(json.dumps({"format": 3}))
+    (step / "manifest/metadata").write_text(json.dumps({"format": 4}))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def newer_format(step):
         (lambda step: [p.write_bytes(b"") for p in step.rglob("d/*")], "damaged"),
         (lambda step: shutil.rmtree(step / "state"), "damaged"),
         (lambda step: [shutil.rmtree(step), step.mkdir()], "damaged"),
-        (newer_format, "format 3.*Upgrade"),
+        (newer_format, "format 4.*Upgrade"),
     ],
 )
 def test_damage_is_an_error_not_a_fresh_start(folder, damage, message):

@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import dpjax
-from dpjax._checkpoints import loading, ownership
+from dpjax._checkpoints import loading
 from tests.checkpoints.test_checkpoints import assert_same, flip_a_bit, fresh
 from tests.jobs import ROOT, finish, start
 from tests.oracle import assert_close, mesh_of, normal
@@ -131,8 +131,8 @@ def test_the_first_state_is_freed_before_the_checkpoint_is_read(folder, monkeypa
         assert references.pop()() is None
         return original(*args)
 
-    references, original = [], loading._read
-    monkeypatch.setattr(loading, "_read", read)
+    references, original = [], loading.read_arrays
+    monkeypatch.setattr(loading, "read_arrays", read)
     checkpoints = dpjax.Checkpoints(folder)
     checkpoints.save(state_of(np.ones(8), 1))
     restored = checkpoints.restore(watched())
@@ -187,6 +187,7 @@ def test_frozen_leaves_are_written_once_and_stay_while_needed(folder):
     dpjax.Checkpoints(folder, keep=2).save(tuned(1))
     first = files()
     with dpjax.Checkpoints(folder, keep=2) as checkpoints:
+        checkpoints.restore(tuned(0))
         checkpoints.save(tuned(2))
     assert files() == first
     assert sum(x.stat().st_size for x in (folder / "2").rglob("*") if x.is_file()) < 30_000
@@ -224,9 +225,9 @@ def test_a_directory_of_format_1_takes_new_saves(folder):
 
 @everywhere
 def test_another_runs_checkpoints_are_not_removed(folder):
-    for step in (2, 4):
-        dpjax.Checkpoints(folder).save(state_of(np.ones(3), step))
-    ownership._in_this_process.clear()
+    with dpjax.Checkpoints(folder) as first:
+        for step in (2, 4):
+            first.save(state_of(np.ones(3), step))
     for other, words in [
         (state_of(np.ones(4), 5), r"params: float32\[3\] there"),
         (state_of(np.ones(3), 5, seed=1), "the seed"),
@@ -235,18 +236,17 @@ def test_another_runs_checkpoints_are_not_removed(folder):
         with pytest.raises(ValueError, match=f"(?s)step 4 of another run.*{words}"):
             dpjax.Checkpoints(folder, keep=1).save(other)
     assert dpjax.Checkpoints(folder).steps() == [2, 4]
-    dpjax.Checkpoints(folder).restore(state_of(np.zeros(3)))
-    dpjax.Checkpoints(folder, keep=1).save(state_of(np.ones(3), 5, optimizer=optax.adam(1)))
+    resumed = dpjax.Checkpoints(folder, keep=1)
+    resumed.restore(state_of(np.zeros(3)))
+    resumed.save(state_of(np.ones(3), 5, optimizer=optax.adam(1)))
     assert dpjax.Checkpoints(folder).steps() == [5]
 
 
 @everywhere
 def test_a_run_that_did_not_resume_removes_only_its_own(folder):
     dpjax.Checkpoints(folder, best="min").save(state_of(2.0, 2), score=0)
-    ownership._in_this_process.clear()
     with pytest.warns(UserWarning, match="will never remove them"):
         dpjax.Checkpoints(folder, keep=1, best="min").save(state_of(5.0, 5), score=1)
-    ownership._in_this_process.clear()
     resumed = dpjax.Checkpoints(folder, keep=1)
     assert resumed.restore(state_of(0.0), step="best").params == 5
     for step in (6, 7):

@@ -123,18 +123,21 @@ def test_torchdata_with_a_generator_resumes_in_the_same_order(folder, workers):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*this loop is empty")
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 4)), min_size=1, max_size=2))
 def test_batches_resume_with_another_size(tmp_path_factory, runs):
     folder, seen = tmp_path_factory.mktemp("run"), []
-    init, _ = dpjax.make_train_step(None, optax.sgd(1), mesh=mesh_of(1))
+    fresh, step = counter(1)
     for size, count in [*runs, (7, None)]:
         train = dpjax.batches(np.arange(ROWS), size, epochs=2, shuffle=True, mesh=mesh_of(1))
         checkpoints = dpjax.Checkpoints(folder, data=train)
-        state, left = checkpoints.restore(init(0.0)), len(train)
+        state, left = checkpoints.restore(fresh()), len(train)
         batches = list(itertools.islice(train, count))
         assert len(batches) == min(left, count or left)
         seen += [i for batch in batches for i in real(batch)]
-        checkpoints.save(jax.tree.map(lambda x: x + 0, state))  # As out of the user's own jit.
+        for batch in batches:
+            state, _ = step(state, batch)
+        checkpoints.save(state)
     orders = [np.random.RandomState([0, 0, epoch]).permutation(ROWS) for epoch in (0, 1)]
     assert seen == np.concatenate(orders).tolist()
 
@@ -154,7 +157,7 @@ def test_a_save_before_the_step_and_other_devices(folder, rebuilt):
                     break
                 state, _ = step(state, dpjax.Batch(batch.data, batch.mask) if rebuilt else batch)
     assert_close(state.params, np.full(ROWS, 2), 0)
-    assert len(train) == 6  # The next loop starts afresh.
+    assert len(train) == 6  # The next loop is whole.
 
 
 @pytest.mark.parametrize("kind", ["batches", "grain"])
@@ -229,15 +232,14 @@ def test_what_cannot_resume_is_said(tmp_path):
         restore(dpjax.batches(np.arange(ROWS), 4, shuffle=True))
     with pytest.raises(ValueError, match="position in dpjax.batches"):
         restore(dpjax.shard_batches(Stateful()))
-    with pytest.warns(UserWarning, match="starts afresh"):
-        restore(dpjax.shard_batches(Stateful()), "without")
-    with pytest.warns(UserWarning, match="after 1 batches of 4"):
-        restore(train, "without")
+    restore(train, "without")
     assert real(next(train)) == [4, 5, 6, 7]
-    with pytest.warns(
-        UserWarning, match="saved with batches of 4, and start=1 counts batches of 8"
-    ):
-        dpjax.batches(np.arange(ROWS), 8, start=int(restore(None, "without").step))
+    dpjax.Checkpoints(tmp_path / "plain").save(step(fresh(), np.arange(4))[0])
+    with pytest.warns(UserWarning, match="starts afresh"):
+        restore(dpjax.shard_batches(Stateful()), "plain")
+    with pytest.warns(UserWarning, match="after 1 batches of 4"):
+        restore(train, "plain")
+    assert real(next(train)) == [4, 5, 6, 7]
 
 
 def test_a_loop_over_epochs_and_an_evaluation_lose_no_batch(tmp_path, sigterm):
@@ -262,20 +264,17 @@ def test_a_loop_over_epochs_and_an_evaluation_lose_no_batch(tmp_path, sigterm):
             run(stop)
         preemption.requested, preemption._stop_at = False, None
     assert_close(run(None), np.full(ROWS, 3), 0)
-    train = dpjax.batches(np.arange(ROWS), 12)
-    dpjax.Checkpoints(tmp_path, data=train).restore(fresh())
-    assert not list(train)
-    with pytest.warns(UserWarning, match="first loop after restore was empty"):
-        assert len(list(train)) == 2
 
 
-@pytest.mark.parametrize("words", ["reads ahead", "Loop over that same object"])
-def test_a_position_that_cannot_be_known_is_said(tmp_path, words):
-    (fresh, step), (train, other) = counter(), [dpjax.batches(np.arange(ROWS), 2) for _ in "ab"]
+def test_a_position_that_cannot_be_known_is_refused_or_said(tmp_path):
+    (fresh, step), train = counter(), dpjax.batches(np.arange(ROWS), 2, mesh=mesh_of(2))
     checkpoints = dpjax.Checkpoints(tmp_path, data=train)
-    batch, _ = itertools.islice(train if "ahead" in words else other, 2)
-    with pytest.warns(UserWarning, match=words):
-        checkpoints.save(step(fresh(), jax.tree.map(lambda x: x, batch))[0])
+    with pytest.warns(UserWarning, match="Loop over that same object"):
+        checkpoints.save(state := step(fresh(), np.arange(2))[0])
+    batch, *_ = itertools.islice(train, 4)
+    state, _ = step(state, dpjax.Batch(batch.data, batch.mask))
+    with pytest.raises(ValueError, match=r"not known which were used.*replace\(batch"):
+        checkpoints.save(state)
 
 
 def test_loaders_of_another_number_of_processes_are_refused(tmp_path):
@@ -292,8 +291,10 @@ def test_loaders_of_another_number_of_processes_are_refused(tmp_path):
 def test_two_batches_at_a_time_lose_none(wrap, anew):
     items = wrap([np.array([i]) for i in range(7)])
     once, seen = dpjax.shard_batches(items), []
-    while chunk := list(itertools.islice(dpjax.shard_batches(items) if anew else once, 2)):
-        seen += [i for batch in chunk for i in real(batch)]
+    with pytest.raises(ValueError, match="used up"):
+        for _ in range(5):
+            chunk = itertools.islice(dpjax.shard_batches(items) if anew else once, 2)
+            seen += [i for batch in chunk for i in real(batch)]
     assert seen == list(range(7))
 
 
@@ -390,9 +391,13 @@ def test_sources_are_compared_without_false_alarms():
         Source(lambda i: order[i]),
         Source(lambda i: {"x": rng.normal(), "label": order[i], "weight": 1}),
         [{"id": i} for i in order],
+        [{"id": i, "x": i + rank * (i == 7)} for i in range(1000)],
+        np.arange(1000) + rank * (np.arange(1000) == 7),
     ]:
         with pytest.raises(ValueError, match="(?s)rows with checksum.*in one order"):
             dpjax.batches(data, 8)
+    with pytest.raises(ValueError, match="is random, and has other rows on rank"):
+        dpjax.batches(Source(lambda i: 2 * i + rank + 0.1 * rng.normal()), 8)
     with pytest.warns(UserWarning, match="most examples will never be used"):
         dpjax.batches(Source(lambda i: {"x": 2 * i + rank, "label": i // 20}), 8)
 

@@ -82,9 +82,11 @@ def test_batches_equal_slices(length, size, devices, start, drop):
     options = {"epochs": 2, "start": start, "drop_remainder": drop, "mesh": mesh_of(devices)}
     batches = dpjax.batches(np.arange(length), size, **options)
     slices = [list(range(i, min(length, i + size))) for i in range(0, length, size)]
-    expected = ([s for s in slices if len(s) == size or not drop] * 2)[start:]
-    assert [real(b) for b in batches] == expected == [real(b) for b in batches]
-    assert len(batches) == len(expected) and len({b.mask.shape for b in batches}) <= 1
+    loop = [s for s in slices if len(s) == size or not drop] * 2
+    for number in range(2):  # `start` skips into the second loop only if the first is too short.
+        expected = loop[max(0, start - number * len(loop)) :]
+        assert len(batches) == len(expected) and [real(b) for b in batches] == expected
+    assert len({b.mask.shape for b in batches}) <= 1
 
 
 @everywhere
@@ -144,6 +146,10 @@ def test_prefetch_reads_ahead_in_a_thread_that_ends():
         (lambda: dpjax.batches([], 4), "dataset is empty"),
         (lambda: dpjax.batches(np.ones(3), 0), "batch_size=0"),
         (lambda: dpjax.batches(np.ones(3), 4, drop_remainder=True), "do not fill one batch"),
+        (lambda: dpjax.batches(np.ones(5), 4, drop_remainder="False"), "True or False"),
+        (lambda: dpjax.batches(np.ones(5), 4, shuffle="False"), "True or False"),
+        (lambda: dpjax.shard(np.ones((1, 2)), pad=0, pad_side="Left"), "'left' or 'right'"),
+        (lambda: dpjax.shard_batches([], pad_side="left"), "Pass pad= too"),
         (lambda: dpjax.batches(iter([1]), 4), "shard_batches"),
         (lambda: list(dpjax.batches({"id": np.array([2**40])}, 4)), r"data\['id'\].*truncate"),
         (lambda: list(dpjax.batches([{"t": [1]}, {"t": [1, 2]}], 4)), r"\(2,\) in example 1"),

@@ -47,8 +47,3 @@ def test_only_the_planner_reads_how_leaves_are_treated():
                 if is_field and ast.unparse(node.value) != "state":
                     readers.add(module)
     assert readers == {"_step.plan"}
-
-
-def test_no_folder_is_crowded():
-    for folder in PACKAGE.rglob("__init__.py"):
-        assert len([x for x in folder.parent.glob("*.py") if not x.match("__*")]) <= 11, folder

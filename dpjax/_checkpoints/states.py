@@ -1,0 +1,120 @@
+"""From what a user saves to a checkpoint's contents, and back: a `TrainState` or another pytree."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dpjax._checkpoints import data_position, host_leaves, loading, saving
+from dpjax._checkpoints import format as contents
+from dpjax._checkpoints.directory import Directory
+from dpjax._checkpoints.format import Manifest
+from dpjax._core.checks import check_count
+from dpjax._core.state import TrainState
+from dpjax._core.trees import PyTree, map_named
+from dpjax._data.shard import RowCounts
+from dpjax._execute.replicate import as_array, mesh_of, on_mesh, replicate
+from dpjax._runtime.mesh import data_mesh, replicated
+
+
+def own_step(state: PyTree) -> int | None:
+    """None unless the state has a `step` that is one integer."""
+    step: Any = state.get("step") if isinstance(state, Mapping) else getattr(state, "step", None)
+    try:
+        return operator.index(step)
+    except TypeError:
+        return None
+
+
+def step_to_save(state: PyTree, given: Any) -> int:
+    own = own_step(state)
+    if given is None and own is None:
+        raise TypeError(
+            f"state is a {type(state).__name__} without a step. Pass its number, as in "
+            "save(state, step=10)."
+        )
+    step: Any = own if given is None else given
+    if not hasattr(step, "__index__"):
+        raise TypeError(f"step={given!r} is not valid. Pass an integer.")
+    step = check_count("step", step if isinstance(step, int) else operator.index(step), 0)
+    if isinstance(state, TrainState) and step != own:
+        raise ValueError(f"step={step}, and the state is at step {own}. Leave out step=.")
+    return step
+
+
+def _without_position(state: TrainState) -> TrainState:
+    """The position is in the manifest, so that a state may have one and a checkpoint none."""
+    return dataclasses.replace(state, position=None)
+
+
+def types(state: PyTree) -> dict[str, str]:
+    if isinstance(state, TrainState):
+        state = _without_position(state)
+    else:
+        state = host_leaves.as_words(state, host_leaves.wide_dtypes(state))
+    if not (found := contents.types(contents.flatten(map_named(as_array, state, "state")))):
+        raise ValueError("the state holds no arrays. Pass a pytree of them.")
+    return found
+
+
+def _on_its_mesh(state: TrainState) -> TrainState:
+    return on_mesh(mesh_of(state), keep_split=True, state=_without_position(state))["state"]
+
+
+def snapshot(state: PyTree) -> saving.Snapshot:
+    if isinstance(state, TrainState):
+        result = saving.snapshot(_on_its_mesh(state))
+        if state.position is not None:
+            result.manifest["position"] = np.asarray(state.position).tolist()
+        sizes = [[types, sorted(used)] for types, used in (state.origin.row_counts or {}).items()]
+        result.manifest["feeding"] = {"devices": mesh_of(state).size, "sizes": sizes}
+        return result
+    wide = host_leaves.wide_dtypes(state)
+    state = host_leaves.as_words(state, wide)
+    # An array on a mesh of the user's is saved from where it is.
+    local = jax.tree.map(lambda x: None if host_leaves.is_global(x) else x, state)
+    placed = iter(jax.tree.leaves(on_mesh(data_mesh(None), state=local)))
+    result = saving.snapshot(
+        jax.tree.map(lambda x: x if host_leaves.is_global(x) else next(placed), state)
+    )
+    result.manifest.update({"wide": wide} if wide else {})
+    return result
+
+
+def row_counts(manifest: Manifest, state: TrainState) -> RowCounts:
+    """What the saved run padded plain arrays to, if it had as many devices as `state`."""
+    feeding = manifest.get("feeding", {})
+    pairs = feeding["sizes"] if feeding.get("devices") == mesh_of(state).size else []
+    return {tuple(map(tuple, types)): set(used) for types, used in pairs}
+
+
+class Target(NamedTuple):
+    """What a restore needs of its argument, so that the argument itself can be freed."""
+
+    like: PyTree
+    reducers: PyTree = None
+    """Their first state, for a checkpoint that has none."""
+    has_position: bool = False
+
+
+def target_of(state: PyTree) -> Target:
+    if not isinstance(state, TrainState):
+        return Target(host_leaves.kinds(state))
+    placed = _on_its_mesh(state)
+    return Target(loading.outline(placed), placed.compression, state.position is not None)
+
+
+def load(directory: Directory, step: int, manifest: Manifest, target: Target) -> PyTree:
+    like = target.like
+    if not isinstance(like, TrainState):
+        shapes = host_leaves.shapes_as_saved(like, manifest, replicated(data_mesh(None)))
+        loaded = loading.load_tree(directory, step, manifest, shapes)
+        return host_leaves.as_given(loaded, like, manifest)
+    state = loading.load_state(directory, step, manifest, like, target.reducers)
+    if not target.has_position:
+        return state
+    words = np.array(data_position.saved_record(manifest, step), np.uint32)
+    return dataclasses.replace(state, position=replicate(words, mesh_of(state)))
