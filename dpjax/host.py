@@ -109,8 +109,9 @@ def reduce_dict(
 ) -> dict[Any, Any]:
     """Reduces numbers or arrays over the processes, matched by key, in 64 bits.
 
-    Scalars come back as Python numbers. Dicts may be nested. "mean" counts each process once: for
-    a mean over examples use `dpjax.evaluate`.
+    Scalars come back as Python numbers. Integers never wrap: a scalar is exact at any size, and an
+    array that does not fit 64 bits is an error. Dicts may be nested. "mean" counts each process
+    once: for a mean over examples use `dpjax.evaluate`.
 
     Example:
         >>> dpjax.host.reduce_dict({"a": 1, "b": 10}, "sum")
@@ -129,8 +130,7 @@ def reduce_dict(
     def rebuild(value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             return {key: rebuild(inner, _key_name(name, key)) for key, inner in value.items()}
-        result = getattr(np, op)(np.stack([flat[name] for flat in everyone]), axis=0)
-        return result if result.ndim else result.item()
+        return _reduced(name, [flat[name] for flat in everyone], op)
 
     advice = "Every process must pass the same keys, shapes and op."
     everyone = _decode_all(exchange(prepare, advice=advice))
@@ -144,6 +144,32 @@ def barrier() -> None:
         >>> dpjax.host.barrier()
     """
     exchange(lambda: ({"call": "barrier"}, []))
+
+
+def _reduced(name: str, arrays: list[np.ndarray], op: str) -> Any:
+    stacked = np.stack(arrays)
+    # NumPy wraps 64-bit integers, and rounds signed beside unsigned ones to floats.
+    is_integer = all(x.dtype.kind in "biu" for x in arrays)
+    if not is_integer or (stacked.dtype.kind != "f" and not _may_wrap(stacked, op)):
+        result = getattr(np, op)(stacked, axis=0)
+        return result if result.ndim else result.item()
+    exact = np.stack([x.astype(object) for x in arrays])
+    result = exact.sum(0) / len(arrays) if op == "mean" else getattr(np, op)(exact, axis=0)
+    if exact.ndim == 1:
+        return result
+    if op == "mean":
+        return result.astype(float)
+    for dtype in (np.uint64,) * (stacked.dtype.kind == "u") + (np.int64, np.uint64):
+        if ((np.iinfo(dtype).min <= result) & (result <= np.iinfo(dtype).max)).all():
+            return result.astype(dtype)
+    raise ValueError(f"the {op} of {name} does not fit 64 bits. Pass it as floats.")
+
+
+def _may_wrap(stacked: np.ndarray, op: str) -> bool:
+    """Python's integers are slow, so they are for large values alone. A mean sums in floats."""
+    largest = max(int(stacked.max(initial=0)), -int(stacked.min(initial=0)))
+    bound = largest ** len(stacked) if op == "prod" else largest * len(stacked)
+    return op in ("sum", "prod", "mean") and bound >= 2**53
 
 
 def _decode_all(payloads: list[np.ndarray]) -> list[Any]:

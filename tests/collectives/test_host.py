@@ -161,6 +161,21 @@ def test_reduce_dict_matches_by_key():
 
 
 @everywhere
+def test_reduce_dict_never_wraps_or_rounds_integers():
+    large = 2**62 + 1
+    assert host.reduce_dict({"n": large}, "sum") == {"n": SIZE * large}
+    assert host.reduce_dict({"n": -large}, "prod") == {"n": (-large) ** SIZE}
+    mixed = np.array([large], np.uint64) if RANK == 0 else np.array([-large + 2 * RANK])
+    everyone = [large, *(-large + 2 * rank for rank in range(1, SIZE))]
+    for op, expected in {"sum": sum, "max": max, "mean": lambda x: sum(x) / SIZE}.items():
+        assert host.reduce_dict({"n": mixed[0]}, op) == {"n": expected(everyone)}
+    assert host.reduce_dict({"n": mixed}, "min")["n"].tolist() == [min(everyone)]
+    if SIZE > 1:
+        with pytest.raises(ValueError, match=r"the sum of values\['n'\] does not fit 64 bits"):
+            host.reduce_dict({"n": np.array([1, -large])}, "sum")
+
+
+@everywhere
 @pytest.mark.parametrize(
     ("call", "message"),
     [
