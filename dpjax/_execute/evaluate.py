@@ -12,7 +12,7 @@ import numpy as np
 
 from dpjax import host
 from dpjax._core.checks import check_global_batch
-from dpjax._core.per_row import put_back, without_rows
+from dpjax._core.per_row import Rows, put_back, without_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, named_leaves
 from dpjax._data.batch import Batch, local_blocks
@@ -21,8 +21,9 @@ from dpjax._data.rows import row_types
 from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
 from dpjax._execute.row_results import RowResults
-from dpjax._execute.spmd_function import Report
-from dpjax._execute.summaries import RESULT
+from dpjax._execute.spmd_function import Report, signature
+from dpjax._execute.stages import Stages, stages_for
+from dpjax._execute.summaries import RESULT, Devices
 from dpjax._loss.means import Mean, either, is_mean
 from dpjax._runtime.mesh import by_rows, using
 from dpjax._sharded.interpret import Gatherer
@@ -30,10 +31,13 @@ from dpjax._sharded.interpret import Gatherer
 # How many batches the devices may be ahead of the host, which reads only results that old.
 _SUMS_AHEAD = 256
 _ROWS_AHEAD = 2
-# The most that `evaluate` joins into one batch, padding included.
-_MOST_ROWS_AT_ONCE = 2**17
-_MOST_BYTES_AT_ONCE = 2**30
+# How much `evaluate` reads before it cuts a function, padding included. If that is the whole
+# dataset, the cut is made for its true length, so any use of that length is right.
+_ROWS_READ_FIRST = 2**17
+_BYTES_READ_FIRST = 2**30
+_MOST_BYTES_KEPT = 2**32
 _IN_BATCHES = "Return one value for each row, build the result from sums, or pass one batch."
+_EMPTY = "batches is empty. A generator can be used only once: make a new one."
 
 
 def evaluate(
@@ -47,8 +51,9 @@ def evaluate(
     """What `fn` gives on the whole dataset as one batch, on every process.
 
     Sums, means and extremes are added up batch by batch. For any other result without rows, such as
-    a median, the batches are joined into one, of at most 131,072 rows and 1 GiB. If there is no
-    such result, rows that see other rows see those of their own batch.
+    a median, the model runs batch by batch, and the statistic runs once on the per-row values that
+    it reads, which may take 4 GiB. If there is no such result, rows that see other rows see those
+    of their own batch. An integer total that does not fit its dtype is an error.
 
     Args:
         fn: `fn(params, batch[, ctx])`, returning a dict. Per-row values and `(values, weight)`
@@ -71,39 +76,21 @@ def evaluate(
     run = _Run(SCORING, fn, state, global_batch, extra)
     placed = run.place(batches)
     first = list(itertools.islice(placed, 2))
-    placed, spans = itertools.chain(first, placed), False
-    if len(first) > 1:
-        summary = run.report(first[0]).summary
-        spans = summary.spans_batches
-        if summary.needs_one_batch:
-            placed = iter([run.joined(placed, summary.needs_one_batch)])
+    if not first:
+        raise ValueError(_EMPTY)
+    report, is_single = run.report(first[0]), len(first) == 1
+    summary, placed = report.summary, itertools.chain(first, placed)
     del first
-    totals, reports, listed = None, dict[Report, None](), RowResults()
-    for mask, (sums, per_row), report in run.over(placed, any_count=spans):
-        summary, is_first = report.summary, totals is None
-        reports[report] = None
-        if not is_first:
-            _refuse_if_not_additive(reports)
-        if per_row:
-            listed.add(per_row, mask)
-        own = jax.tree.map(_over_devices, summary.ops, sums)
-        totals = own if is_first else _combined(summary.ops, totals, own)
-    everyone: list[Any] = host.all_gather_object(totals)
-    means, terms, rows = functools.reduce(functools.partial(_combined, summary.ops), everyone)
-    if spans and rows and not all(run.function.holds_for(x, int(rows)) for x in reports):
-        raise ValueError(
-            f"fn does something else on all {rows} rows than on a batch of them, so its batches "
-            f"cannot be added up. {_IN_BATCHES}"
+    if not (name := summary.needs_one_batch):
+        means, finished, listed = _added_up(run, placed, summary.spans_batches and not is_single)
+    elif summary.has_collectives or report.carried:  # These tie a function to its whole batch.
+        means, finished, listed = _added_up(
+            run, placed if is_single else [run.joined(placed, name)]
         )
-    finished, *others = (x.summary.finish(run.given, run.extra, terms, rows) for x in reports)
-    for other in others:
-        pairs = zip(named_leaves(finished, RESULT).items(), jax.tree.leaves(other), strict=True)
-        for (name, a), b in pairs:
-            if not np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True):
-                raise ValueError(f"{name} depends on the shape of the rows. {_ONE_SHAPE}")
+    else:
+        means, finished, listed = _in_two_stages(run, placed, name)
     results = either(jax.tree.map(_divided, means, is_leaf=is_mean), finished, np.nan)
-    if per_row:
-        results = put_back(without_rows(results), listed.joined(""), bare=True)
+    results = put_back(without_rows(results), listed, bare=True)
     return jax.tree.map(lambda x: np.asarray(x) if np.ndim(x) else np.asarray(x).item(), results)
 
 
@@ -132,27 +119,149 @@ def predict(
 
 
 _ONE_SHAPE = "Pad the rows of all batches to one shape, or return per-row values."
+_KEEP_LESS = (
+    "Reduce each row to a few numbers before anything mixes rows, counts them or draws from "
+    "ctx.key. Or use predict, and compute the statistic from its results."
+)
+_WIDE_INTEGERS = {"b": np.int64, "i": np.int64, "u": np.uint64}
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _added_up(
+    run: "_Run", batches: Iterable[Batch], spans: bool = False
+) -> tuple[PyTree, PyTree, Rows]:
+    """The `Mean`s, the other results and the `PerRow` values. `spans` is as in `Summary`."""
+    totals, reports, listed = None, dict[Report, None](), RowResults()
+    for mask, (sums, per_row), report in run.over(batches, any_count=spans):
+        ops = report.summary.ops
+        reports[report] = None
+        if totals is not None:
+            _refuse_if_not_additive(reports)
+        if per_row:
+            listed.add(per_row, mask)
+        totals = _with_batch(ops, totals, sums)
+    means, terms, rows = _over_processes(ops, totals)
+    if spans and rows and not all(run.function.holds_for(x, int(rows)) for x in reports):
+        raise _depends_on_count(rows)
+    finished, *others = (x.summary.finish(run.given, run.extra, terms, rows) for x in reports)
+    for other in others:
+        pairs = zip(named_leaves(finished, RESULT).items(), jax.tree.leaves(other), strict=True)
+        for (name, a), b in pairs:
+            if not np.allclose(a, b, rtol=1e-5, atol=0, equal_nan=True):
+                raise _depends_on_shape(name)
+    return means, finished, listed.joined("") if per_row else {}
+
+
+def _in_two_stages(run: "_Run", batches: Iterator[Batch], name: str) -> tuple[PyTree, PyTree, Rows]:
+    """As `_added_up`, for a function whose result `name` needs all rows at once."""
+    first, are_all = _read_first(batches)
+    expected, rows = sum(int(_real_rows(x)) for x in first), 0
+    if not expected and are_all:  # There is nothing to keep, and every batch has the same results.
+        return _added_up(run, [first[0]])
+    expected = max(expected, 1)
+    used: dict[Any, tuple[Batch, Stages]] = {}
+
+    def head(given: PyTree, batch: Batch, extra: PyTree, _: None) -> tuple[PyTree, Report]:
+        nonlocal rows
+        if (shapes := signature(batch)) not in used:
+            used[shapes] = batch, run.stages(batch, expected)
+            _refuse_unless_alike([own for _, own in used.values()], name)
+        stages, rows = used[shapes][1], rows + int(_real_rows(batch))
+        if stages.bytes_per_row * max(rows, expected) > _MOST_BYTES_KEPT:
+            raise ValueError(
+                f"{name} needs all rows at once, and fn leaves {stages.bytes_per_row:,} bytes of "
+                f"each to keep for that. evaluate keeps at most {_MOST_BYTES_KEPT >> 30} GiB. "
+                f"{_KEEP_LESS}"
+            )
+        return stages.head(given, batch, extra)
+
+    ops, totals, kept = run.stages(first[0], expected).ops, None, RowResults()
+    placed = itertools.chain((first.popleft() for _ in range(len(first))), batches)
+    for mask, (terms, values), _ in run.over(placed, head):
+        kept.add(values, mask)
+        totals = _with_batch(ops, totals, terms)
+    final = [run.stages(batch, max(rows, 1)) for batch, _ in used.values()]
+    if not all(new.has_head_of(old) for new, (_, old) in zip(final, used.values(), strict=True)):
+        raise _depends_on_count(rows)
+    _refuse_unless_alike(final, name)
+    if rows > _ROWS_READ_FIRST and final[0].largest > _MOST_BYTES_KEPT:
+        raise ValueError(
+            f"{name} needs all {rows:,} rows at once, and fn makes an array of "
+            f"{final[0].largest >> 30:,} GiB from them, above the limit of "
+            f"{_MOST_BYTES_KEPT >> 30} GiB. Sort the rows in place of comparing all pairs. "
+            f"{_KEEP_LESS}"
+        )
+    return final[0].finish(run.given, run.extra, kept.joined(name), _over_processes(ops, totals))
+
+
+def _read_first(batches: Iterator[Batch]) -> tuple[deque[Batch], bool]:
+    """The first batches, and whether they are all."""
+    first, rows, nbytes = deque[Batch](), 0, 0
+    for batch in batches:
+        first.append(batch)
+        rows += batch.mask.shape[0]
+        nbytes += sum(x.nbytes for x in jax.tree.leaves(batch.data))
+        if rows > _ROWS_READ_FIRST or nbytes > _BYTES_READ_FIRST:
+            return first, False
+    return first, True
+
+
+def _real_rows(batch: Batch) -> Any:
+    """On the devices, unless the host knows the number."""
+    real = batch.mask if batch._real is None else np.array(batch._real)
+    return real.sum(dtype=np.uint32)
+
+
+def _depends_on_count(rows: int) -> ValueError:
+    return ValueError(
+        f"fn does something else on all {rows} rows than on a batch of them, so its batches "
+        f"cannot be added up. {_IN_BATCHES}"
+    )
+
+
+def _depends_on_shape(name: str) -> ValueError:
+    return ValueError(f"{name} depends on the shape of the rows. {_ONE_SHAPE}")
+
+
+def _refuse_unless_alike(stages: list[Stages], name: str) -> None:
+    if not all(x.has_tail_of(stages[0]) for x in stages[1:]):
+        raise ValueError(
+            f"{name} needs all rows at once, and what fn computes from them depends on the shape "
+            f"of their batches. {_ONE_SHAPE}"
+        )
 
 
 def _refuse_if_not_additive(reports: Iterable[Report]) -> None:
     """A later batch may need another program than the first, whose results could be added up."""
+    divisors: dict[str, tuple[float, ...]] = {}
     for report in reports:
+        for name, own in report.summary.divisors.items():
+            if divisors.setdefault(name, own) != own:
+                raise _depends_on_shape(name)
         if name := report.summary.needs_one_batch:
             raise ValueError(f"{name} needs all rows at once for some batches. {_IN_BATCHES}")
+
+
+def _with_batch(ops: PyTree, totals: PyTree, sums: PyTree) -> PyTree:
+    own = jax.tree.map(_over_devices, jax.tree.broadcast(ops, sums), sums)
+    return own if totals is None else _combined(ops, totals, own)
+
+
+def _over_processes(ops: PyTree, totals: PyTree) -> PyTree:
+    return functools.reduce(functools.partial(_combined, ops), host.all_gather_object(totals))
 
 
 def _over_devices(op: str, x: jax.Array) -> np.ndarray:
     own = np.concatenate(list(local_blocks(x).values()))
     # In 64 bits on the host: float32 stops counting at 2**24.
-    wide = np.result_type(own, np.int64 if own.dtype.kind in "biu" else np.float64)
+    wide = _WIDE_INTEGERS.get(own.dtype.kind) or np.result_type(own, np.float64)
     return _UFUNCS[op].reduce(own.astype(wide))
 
 
 def _combined(ops: PyTree, a: PyTree, b: PyTree) -> PyTree:
     if jax.tree.map(np.shape, a) != jax.tree.map(np.shape, b):
         raise ValueError(f"fn's results or its sums over rows differ in shape. {_ONE_SHAPE}")
-    return jax.tree.map(lambda op, a, b: _UFUNCS[op](a, b), ops, a, b)
+    return jax.tree.map(lambda op, a, b: _UFUNCS[op](a, b), jax.tree.broadcast(ops, a), a, b)
 
 
 def _divided(mean: Mean) -> np.ndarray:
@@ -175,6 +284,7 @@ class _Run:
         self.extra = placed_extra(mesh, extra)
         fn = fn if isinstance(fn, Hashable) else functools.partial(fn)
         gatherer = Gatherer(dims, shards) if shards > 1 else Gatherer()
+        self._fn, self._devices = fn, Devices(mesh, gatherer)
         self.function = compiled(task, fn, mesh, gatherer, check_global_batch(global_batch))
 
     def place(self, batches: Iterable[PyTree]) -> Iterator[Batch]:
@@ -189,46 +299,49 @@ class _Run:
     def report(self, batch: Batch) -> Report:
         return self.function.report((self.given, np.uint32(0), np.uint32(0)), batch, self.extra)
 
-    def joined(self, batches: Iterable[Batch], name: str) -> Batch:
+    def stages(self, batch: Batch, count: int) -> Stages:
+        return stages_for(self._fn, self._devices, self.given, batch, self.extra, count)
+
+    def joined(self, batches: Iterator[Batch], name: str) -> Batch:
         """All `batches` as one, for the result `name`."""
-        kept, rows, nbytes = list[Batch](), 0, 0
-        for batch in batches:
-            kept.append(batch)
-            rows += batch.mask.shape[0]
-            nbytes += sum(x.nbytes for x in jax.tree.leaves(batch.data))
-            if rows > _MOST_ROWS_AT_ONCE or nbytes > _MOST_BYTES_AT_ONCE:
-                raise ValueError(
-                    f"{name} needs the whole dataset as one batch, and evaluate joins at most "
-                    f"{_MOST_ROWS_AT_ONCE:,} rows and {_MOST_BYTES_AT_ONCE >> 30} GiB. "
-                    + _IN_BATCHES
-                )
-            if row_types(batch.data) != row_types(kept[0].data):
-                raise ValueError(f"{name} needs the whole dataset as one batch. {_ONE_SHAPE}")
+        kept, are_all = _read_first(batches)
+        if not are_all:
+            raise ValueError(
+                f"{name} needs the whole dataset as one batch. With collectives of its own or a "
+                f"PerRow model state, fn may have at most {_ROWS_READ_FIRST:,} rows and "
+                f"{_BYTES_READ_FIRST >> 30} GiB of them. Write fn for one device. {_IN_BATCHES}"
+            )
+        if any(row_types(batch.data) != row_types(kept[0].data) for batch in kept):
+            raise ValueError(f"{name} needs the whole dataset as one batch. {_ONE_SHAPE}")
         mesh = self.function.mesh
         with using(mesh):
             join = jax.jit(_concatenated, out_shardings=by_rows(mesh))
             return Batch(*join([(batch.data, batch.mask) for batch in kept]))
 
     def over(
-        self, batches: Iterable[Batch], any_count: bool = False
+        self,
+        batches: Iterable[Batch],
+        function: Callable[..., Any] | None = None,
+        any_count: bool = False,
     ) -> Iterator[tuple[Any, PyTree, Report]]:
         """Each batch's mask, results and report, once some later ones have been started.
 
-        With `any_count`, the caller checks the programs against the whole dataset's number of rows.
+        `function` takes the place of the task's. With `any_count`, the caller checks the programs
+        against the whole dataset's number of rows.
         """
         started: deque[tuple[Any, PyTree, Report]] = deque()
         start: Any = np.uint32(0)
         for number, batch in enumerate(batches):
             given = self.given, np.uint32(number), start
             count = batch.mask.shape[0] if any_count else None
-            started.append((batch.mask, *self.function(given, batch, self.extra, count)))
-            real = batch.mask if batch._real is None else np.array(batch._real)
-            start = start + real.sum(dtype=np.uint32)
-            _, (_, per_row), _ = started[-1]
+            results, report = (function or self.function)(given, batch, self.extra, count)
+            started.append((batch.mask, results, report))
+            start = start + _real_rows(batch)
+            _, per_row = results
             if len(started) > (_ROWS_AHEAD if jax.tree.leaves(per_row) else _SUMS_AHEAD):
                 yield started.popleft()
         if not started:
-            raise ValueError("batches is empty. A generator can be used only once: make a new one.")
+            raise ValueError(_EMPTY)
         yield from started
 
 

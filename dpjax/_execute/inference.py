@@ -21,7 +21,6 @@ from dpjax._data.batch import Batch
 from dpjax._execute import summaries
 from dpjax._execute.spmd_function import Call, Report, Specs, SpmdFunction
 from dpjax._execute.summaries import RESULT, Devices, Summary
-from dpjax._execute.xla_options import compiler_options
 from dpjax._fallback import policy, whole_batch
 from dpjax._fallback.whole_batch import RealRows
 from dpjax._jaxpr.propagate import Dependence
@@ -31,7 +30,7 @@ from dpjax._loss.means import check_rows
 from dpjax._loss.micro_batches import last_of, micro_batches, prepare, row_keys
 from dpjax._loss.row_values import read_carried
 from dpjax._loss.trace import Results, TracedLoss, trace_loss
-from dpjax._loss.traces import Args
+from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output, as_output, call, checked_metrics, checked_output
 from dpjax._sharded.interpret import Gatherer
 
@@ -61,17 +60,24 @@ def _scores(result: Any, global_batch: bool) -> Output:
 
 def _sums(loss: TracedLoss, results: Results, devices: Devices, ctx: Context) -> Kept:
     means = summaries.named(results, loss.fn.results.loss is not None)
-    terms = [results.terms[n].value for n in sorted(results.terms)]
+    means = summaries.by_entries(means, loss)
+    terms = [results.terms[n] for n in sorted(results.terms)]
     sums = jax.tree.map(lambda x: x[None], (means, terms, ctx.mask.sum()))
     per_row = {name: x[: len(ctx.mask)] for name, x in results.raw.metrics.get(PER_ROW, {}).items()}
     return (sums, per_row), summaries.of_split(loss, means, devices, ctx)
 
 
+def means_and_others(out: Output, per_row: Output, count: int) -> tuple[PyTree, PyTree]:
+    """As in `whole_batch`, with the loss among them."""
+    means, others = whole_batch.means_and_others(out, per_row, count)
+    if out.loss is None:
+        return means, others
+    mean = whole_batch.loss_sum(out) if per_row.loss else None
+    return {"loss": mean, **means}, {"loss": None if mean else out.loss, **others}
+
+
 def _whole_sums(out: Output, per_row: Output, real: RealRows) -> Kept:
-    means, others = whole_batch.means_and_others(out, per_row, real.count)
-    if out.loss is not None:
-        mean = whole_batch.loss_sum(out) if per_row.loss else None
-        means, others = {"loss": mean, **means}, {"loss": None if mean else out.loss, **others}
+    means, others = means_and_others(out, per_row, real.count)
 
     def on_first_device(x: jax.Array) -> jax.Array:
         """The host adds up what the devices return."""
@@ -125,15 +131,25 @@ SCORING = Task(_scores, RESULT, _sums, _whole_sums)
 PREDICTING = Task(_predictions, None, _rows, _whole_rows)
 
 
-def _context(given: Call) -> tuple[Context, Callable[[jax.Array], jax.Array]]:
+def context_of(given: PyTree, extra: PyTree) -> tuple[Context, Callable[[jax.Array], jax.Array]]:
     """Without rows yet, and a function from their places in this batch to their keys."""
-    state, number, start = given.state
+    state, number, start = given
     key = jax.random.key(0) if state["key"] is None else jax.random.wrap_key_data(state["key"])
     key = jax.random.fold_in(key, np.uint32(2**32 - 1))  # No step has this number.
     key = jax.random.fold_in(key, state["step"])
     own = jax.random.fold_in(key, number)
-    ctx = Context(own, state["model_state"], None, step=state["step"], extra=given.extra)
+    ctx = Context(own, state["model_state"], None, step=state["step"], extra=extra)
     return ctx, lambda places: row_keys(key, start + places.astype(np.uint32))
+
+
+def reading(task: Task, fn: Callable[..., Any], global_batch: bool) -> Function:
+    """`fn` as a function of the parameters, the data with what its rows carry, and the context."""
+
+    def read(params: PyTree, rows: PyTree, ctx: Context) -> Output:
+        ctx = dataclasses.replace(ctx, model_state=put_back(ctx.model_state, rows[1]))
+        return task.read(call(fn, params, rows[0], ctx), global_batch)
+
+    return read
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,15 +157,15 @@ def compiled(
     task: Task, fn: Callable[..., Any], mesh: Mesh, gatherer: Gatherer, global_batch: bool
 ) -> SpmdFunction:
     """Its state is the model's, the batch's number and the number of rows before that batch."""
-    devices = Devices(mesh, gatherer)
-
-    def read(params: PyTree, rows: PyTree, ctx: Context) -> Output:
-        ctx = dataclasses.replace(ctx, model_state=put_back(ctx.model_state, rows[1]))
-        return task.read(call(fn, params, rows[0], ctx), global_batch)
+    devices, read = Devices(mesh, gatherer), reading(task, fn, global_batch)
 
     @policy.rewriting(global_batch)
     def on_each_device(given: Call) -> tuple[PyTree, Report]:
-        (ctx, keys_at), params, mask = _context(given), given.state[0]["params"], given.batch.mask
+        (ctx, keys_at), params, mask = (
+            context_of(given.state, given.extra),
+            given.state[0]["params"],
+            given.batch.mask,
+        )
         carried, (shared, stored) = (
             carried_rows(ctx.model_state),
             take_out(ctx.model_state, "model_state"),
@@ -176,7 +192,7 @@ def compiled(
         return kept, Report(loss.hazards, partial.decision.warnings, holds_for, summary, carried)
 
     def under_plain_jit(given: Call, why: CannotSplit) -> tuple[PyTree, Report]:
-        (ctx, keys_at), batch = _context(given), given.batch
+        (ctx, keys_at), batch = context_of(given.state, given.extra), given.batch
         real = RealRows(batch.mask, given.real_rows or len(batch.mask))
         keys = keys_at(jnp.arange(real.count))
         args = whole_batch.arguments(given.state[0]["params"], batch, ctx, real, keys)
@@ -193,14 +209,13 @@ def compiled(
     def specs(given: PyTree) -> Specs:
         return (devices.specs(given[0]), P(), P()), P(AXIS)
 
-    shards = gatherer.shards if gatherer.is_needed else None
     return SpmdFunction(
         on_each_device,
         under_plain_jit,
         mesh,
         options={"global_batch": global_batch},
         specs=specs,
-        xla_options=compiler_options(mesh.devices.flat[0].platform, shards),
+        xla_options=devices.xla_options,
     )
 
 

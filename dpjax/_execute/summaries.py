@@ -1,7 +1,6 @@
 """How the host turns the sums of an evaluation's batches into its results."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,14 +14,22 @@ from dpjax._core.per_row import take_out
 from dpjax._core.placement import Sharded
 from dpjax._core.trees import PyTree, named_leaves
 from dpjax._execute.per_device import per_device
+from dpjax._execute.xla_options import compiler_options
+from dpjax._jaxpr import overflow
 from dpjax._loss.global_batch import How
-from dpjax._loss.means import is_mean
+from dpjax._loss.means import Mean, is_mean
 from dpjax._loss.trace import TracedLoss
-from dpjax._loss.types import Context
+from dpjax._loss.types import Context, is_pair
+from dpjax._rows.parts import Term
 from dpjax._runtime.mesh import topology_of, using
 from dpjax._sharded.interpret import Gatherer
 
 RESULT = "the result"
+OVERFLOW = (
+    "fn computes a total over the dataset, or a value from one, that does not fit its dtype. "
+    "Convert integers with .astype(float) before they are summed or multiplied, cast to a wider "
+    "dtype, or set JAX_ENABLE_X64=1."
+)
 
 
 class Devices(NamedTuple):
@@ -37,6 +44,11 @@ class Devices(NamedTuple):
         own = (P() if dim is None else Sharded(dim).spec(topology) for dim in self.gatherer.dims)
         return specs | {"params": jax.tree.structure(given["params"]).unflatten(own)}
 
+    @property
+    def xla_options(self) -> dict[str, Any]:
+        shards = self.gatherer.shards if self.gatherer.is_needed else None
+        return compiler_options(self.mesh.devices.flat[0].platform, shards)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Summary:
@@ -44,17 +56,48 @@ class Summary:
 
     ops: PyTree
     """How each of the sums combines over devices and batches."""
-    finish: Callable[[PyTree, PyTree, list[np.ndarray], Any], PyTree]
+    finish: Callable[[PyTree, PyTree, list[Any], Any], PyTree]
     """From the state, `extra`, the terms' totals and the count, the results that are no means."""
     needs_one_batch: str | None = None
     """The name of a result without rows that cannot be put together from batches."""
     spans_batches: bool = False
     """Whether it has results without rows, and no row sees another on the way to any result."""
+    has_collectives: bool = False
+    """Whether the function has its own, and so runs only under `shard_map`."""
+    divisors: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    """For each result that joins means of different sizes, their entries for each row."""
 
 
 def named(out: Any, has_loss: bool) -> dict[str, Any]:
     """An `Output`'s loss and metrics, as `evaluate` returns them."""
     return {"loss": out.loss, **out.metrics} if has_loss else out.metrics
+
+
+def by_entries(means: PyTree, loss: TracedLoss) -> PyTree:
+    """`means`, weighted so that `x.mean()` counts a batch by its entries, and not by its rows."""
+    results = named(loss.fn.results, loss.fn.results.loss is not None)
+
+    def one(mean: Mean | None, result: Any) -> Mean | None:
+        if mean is None or is_pair(result) or len(result.entries) != 1:
+            return mean
+        return Mean(*(x * result.entries[0] for x in mean))
+
+    return jax.tree.map(one, means, results, is_leaf=lambda x: x is None or is_mean(x))
+
+
+def totals_of(terms: list[Term], like: list[Any]) -> list[np.ndarray]:
+    """The host's sums of `terms`, for the devices. Integers have the dtypes of `like`."""
+
+    def one(term: Term, like: Any) -> np.ndarray:
+        if term.estimate is None:
+            return narrow("a total", np.asarray(term.value))
+        # If the total fits, this cast also undoes any wrapping of the terms.
+        total = np.asarray(term.value).astype(like.dtype)
+        if overflow.has_wrapped(total, term.estimate):
+            raise ValueError(OVERFLOW)
+        return total
+
+    return list(map(one, terms, like))
 
 
 def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) -> Summary:
@@ -72,20 +115,28 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
         own = {"model_state": shared, "step": given["step"], "extra": extra}
         totals = dict(zip(numbers, terms, strict=True))
         ctx = dataclasses.replace(like, **own)
-        rest = functools.partial(fn.finish, ctx=ctx, totals=totals, count=rows)
-        return named(devices.gatherer.call(rest, given["params"]), has_loss)
+
+        def rest(params: PyTree) -> tuple[PyTree, jax.Array]:
+            return overflow.checked(lambda x: fn.finish(params, ctx, *x), (totals, rows))
+
+        out, overflows = devices.gatherer.call(rest, given["params"])
+        return named(out, has_loss), overflows
 
     @jax.jit
     def mapped(given: dict[str, PyTree], *rest: Any) -> PyTree:
         specs = devices.specs(given), P(), P(), P()
         return per_device(on_each_device, devices.mesh, specs, P())(given, *rest)
 
-    def finish(given: PyTree, extra: PyTree, terms: list[np.ndarray], rows: Any) -> PyTree:
+    def finish(given: PyTree, extra: PyTree, terms: list[Term], rows: Any) -> PyTree:
         if not any(x.how is How.TOTAL for x in rowless.values()):
             return nothing
-        terms, rows = jax.tree.map(lambda x: narrow("a total", np.asarray(x)), (terms, rows))
+        totals = totals_of(terms, [loss.shapes.terms[n].value for n in numbers])
+        rows = narrow("the number of rows", np.asarray(rows))
         with using(devices.mesh):
-            return jax.device_get(mapped(given, extra, terms, rows))
+            finished, overflows = jax.device_get(mapped(given, extra, totals, rows))
+        if overflows:
+            raise ValueError(OVERFLOW)
+        return finished
 
     # Batches add up only if no row sees another, and the program completes no sum by itself.
     is_per_batch = any(fn.decision.coupling) or fn.repeats_draws
@@ -96,6 +147,8 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
         finish,
         next(per_batch, None),
         spans_batches=bool(rowless) and fn.setting.global_batch and not is_per_batch,
+        has_collectives=fn.is_per_device,
+        divisors={name: x.entries for name, x in results.items() if len(x.entries) > 1},
     )
 
 

@@ -104,6 +104,12 @@ SCATTERS: dict[str, str | None] = {
 }
 """And how scatters of parts of the updates combine."""
 
+WRAPPING = _names("""
+    abs add cumprod cumsum dot_general integer_pow mul neg reduce_prod reduce_sum scatter_add
+    scatter_sub square sub
+""")
+"""On integers, their result may not fit its dtype."""
+
 FUSED_ATTENTION = _names("", "fused attention")
 """cuDNN's."""
 

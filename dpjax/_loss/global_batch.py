@@ -128,9 +128,8 @@ def decide(analysis: RowAnalysis, plan: Plan, roles: Sequence[Role], setting: Se
         for site in kernels[: setting.parts > 1]
     )
     reported = sites_of(How.TOTAL) & analysis.of_kind(Kind.REDUCTION)
-    return Decision(
-        Choices(everywhere, sites_of(How.MEAN), reported), hows, coupling, warnings, gathers
-    )
+    choices = Choices(everywhere, sites_of(How.MEAN), reported, not setting.differentiated)
+    return Decision(choices, hows, coupling, warnings, gathers)
 
 
 def code_at(line: str | None) -> str:

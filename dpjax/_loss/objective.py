@@ -183,7 +183,7 @@ def _late_term(loss: TracedLoss) -> int | None:
         return LOSS
     if len(numbers) != 1 or _is_direct(loss) or fn.setting.parts == 1:
         return None
-    value, ties = loss.shapes.terms[numbers[0]]
+    value, ties, _ = loss.shapes.terms[numbers[0]]
     return numbers[0] if value.size == 1 and ties is None and not jnp.iscomplexobj(value) else None
 
 

@@ -32,6 +32,7 @@ from dpjax._rows.execute import Choices, Execution, Terms
 from dpjax._rows.facts import Fact, Flag, Kind, Plan, RowAxis, Site
 from dpjax._rows.finish import finish
 from dpjax._rows.parts import MICRO, Part
+from dpjax._rows.rules.counts import Count
 from dpjax._rows.side_by_side import Unfollowed
 from dpjax._rows.single_row import for_single_row
 from dpjax._rows.sources import failing_line, source_line
@@ -47,6 +48,8 @@ class Result:
     coupled: bool = False
     rows: RowAxis | None = None
     """Where its rows are, if that is certain. Otherwise they are taken to be its first axis."""
+    entries: tuple[float, ...] = ()
+    """Of a mean: how many entries for each row its divisors count, without repeats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +191,7 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
         except Unfollowed:
             pass
     results = [
-        Result(how, fact, bool(coupling), fact.rows)
+        Result(how, fact, bool(coupling), fact.rows, _entries(analysis, fact, how))
         for how, fact, coupling in zip(decision.hows, plan.results, decision.coupling, strict=True)
     ]
     return PartialFunction(
@@ -209,6 +212,12 @@ def _exact(traces: Traces, args: Args, setting: Setting) -> PartialFunction:
         ),
         holds_for=holds_for,
     )
+
+
+def _entries(analysis: RowAnalysis, fact: Fact, how: How) -> tuple[float, ...]:
+    counts = [site.count for site in analysis.among(fact.sites) if how is How.MEAN]
+    found = (abs(x.factor) ** x.power for x in counts if isinstance(x, Count))
+    return tuple(sorted({float(f"{x:.5g}") for x in found}))  # The literals were rounded.
 
 
 def _sizes(traces: Traces, own: int, count: int, model_state: PyTree) -> list[int]:

@@ -40,7 +40,7 @@ def _used(x: jax.Array) -> jax.Array:
     return x + 0 if x.ndim and jnp.issubdtype(x.dtype, jnp.integer) else x
 
 
-def _bare(x: Any) -> jax.ShapeDtypeStruct:
+def bare(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
 
 
@@ -53,7 +53,7 @@ def overwritten(params: PyTree) -> list[Path]:
     ]
 
 
-def _facts(args: Args, setting: Setting) -> list[Fact]:
+def argument_facts(args: Args, setting: Setting) -> list[Fact]:
     params, data, ctx = args
     special, rows = overwritten(params), Fact(RowAxis(0))
     flags = [
@@ -118,7 +118,7 @@ class Traces:
             # their types refuses them, as Equinox's `State.set` does. One device has no mesh.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return Trace(
-                    *jax.make_jaxpr(fn, return_shape=True, **options)(*jax.tree.map(_bare, args))
+                    *jax.make_jaxpr(fn, return_shape=True, **options)(*jax.tree.map(bare, args))
                 )
 
     def has_collectives(self, rows: int) -> bool:
@@ -157,7 +157,7 @@ class Traces:
             self.summed_counts(*sizes[:2]),
         )
         jaxprs = [self[rows].jaxpr for rows in sizes]
-        return analysis, analysis.plan(jaxprs, _facts(self._args, setting))
+        return analysis, analysis.plan(jaxprs, argument_facts(self._args, setting))
 
     def agree_on_one_row(self, sizes: Sequence[int]) -> bool:
         """Whether the function does to a single row what it does at the first two `sizes`."""

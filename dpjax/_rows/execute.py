@@ -16,7 +16,7 @@ from jax.extend import core
 
 from dpjax._core.dtypes import accumulation_dtype, is_inexact
 from dpjax._core.topology import AXIS
-from dpjax._jaxpr import primitives
+from dpjax._jaxpr import overflow, primitives
 from dpjax._jaxpr.interpret import bind, interpret, open_jaxpr, recheckpoint, rescan
 from dpjax._jaxpr.primitives import is_plain_call
 from dpjax._rows import parts
@@ -43,6 +43,8 @@ class Choices(NamedTuple):
     """These give what they give on this part's real rows."""
     reported: Sites = 0
     """These reductions also yield a `Term`, to be totalled later."""
+    estimates: bool = False
+    """Whether the terms of integer sums come with an estimate."""
 
     @property
     def active(self) -> Sites:
@@ -222,7 +224,8 @@ class Execution:
         if finds_ties:
             axes = eqn.params["axes"]
             ties = (operands[i] == jnp.expand_dims(value, axes)).sum(axes, dtype=jnp.float32)
-        term = Term(value.astype(accumulation_dtype(value.dtype)), ties)
+        estimate = overflow.estimate(eqn, operands) if self.choices.estimates else None
+        term = Term(value.astype(accumulation_dtype(value.dtype)), ties, estimate)
         if site.bit & self.choices.reported:
             self.terms[site.number] = term
         return term

@@ -54,7 +54,7 @@ def with_order(parts: Part, count: int) -> Part:
     return parts._replace(order=jnp.broadcast_to(order, (len(parts.mask), count)))
 
 
-def _blocks(x: Any, rows: RowAxis, count: int) -> Any:
+def blocks_of(x: Any, rows: RowAxis, count: int) -> Any:
     """`x` with its row axis as (outer, rows, inner)."""
     before, length, after = x.shape[: rows.axis], x.shape[rows.axis], x.shape[rows.axis + 1 :]
     inner = rows.inner or length // count
@@ -94,7 +94,7 @@ def neutral(op: str, dtype: Any) -> jax.Array:
 def own_rows(x: Any, rows: RowAxis, part: Part) -> jax.Array:
     """This part's rows of a value that has all the real rows."""
     assert part.order is not None
-    return _take(_blocks(jnp.asarray(x), rows, len(part.order)), rows, part.places)
+    return _take(blocks_of(jnp.asarray(x), rows, len(part.order)), rows, part.places)
 
 
 def all_rows(x: Any, rows: RowAxis, part: Part, axes: Sequence[Hashable]) -> jax.Array:
@@ -104,7 +104,7 @@ def all_rows(x: Any, rows: RowAxis, part: Part, axes: Sequence[Hashable]) -> jax
         data = all_rows(jax.random.key_data(x), rows, part, axes)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     # The gradient of a gather is a sum, which half precision would round at every device.
-    blocks = _blocks(
+    blocks = blocks_of(
         jnp.asarray(x, accumulation_dtype(x.dtype) if is_inexact(x) else None), rows, len(part.mask)
     )
     for axis in axes:
@@ -129,6 +129,8 @@ class Term(NamedTuple):
     value: jax.Array
     ties: jax.Array | None = None
     """Of a maximum or minimum with a gradient: how many entries reach it, and share that."""
+    estimate: jax.Array | None = None
+    """Of an integer sum, if it was asked for: the sum in floats, which do not wrap."""
 
 
 def totals(values: Sequence[jax.Array], ops: Sequence[str], axes: Any = AXIS) -> list[jax.Array]:

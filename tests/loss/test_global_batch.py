@@ -186,16 +186,6 @@ def test_what_differs_from_batch_to_batch_is_the_whole_datasets(fn):
     assert_close(dpjax.evaluate(fn, None, dpjax.batches(x, 8)), jax.tree.map(np.mean, fn(None, x)))
 
 
-def test_a_dataset_that_cannot_be_one_batch_is_refused():
-    def median(_, x):
-        return {"median": jnp.median(x)}
-
-    with pytest.raises(ValueError, match=r"\['median'\] needs the whole.*at most 131,072 rows"):
-        dpjax.evaluate(median, None, dpjax.batches(np.ones(140_000), 70_000))
-    with pytest.raises(ValueError, match="Pad the rows of all batches to one shape"):
-        dpjax.evaluate(median, None, [np.ones((8, 2)), np.ones((8, 3))])
-
-
 def test_evaluate_branches_on_the_whole_datasets_count():
     def halved_if_few(_, x):
         return {"total": x.sum() * (0.5 if len(x) < 2 else 1.0)}

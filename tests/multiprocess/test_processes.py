@@ -17,7 +17,7 @@ JOBS += [(2, 2, name) for name in ("global_batch", "state", "tables")]
 JOBS += [(2, 2, name) for name in ("frozen", "per_row", "loaders")]
 JOBS += [(2, 2, name) for name in ("fallback", "kernels", "random_numbers", "row_counts")]
 JOBS += [(2, 1, "libraries"), (2, 1, "mnist")]
-JOBS += [(2, 2, name) for name in ("positions", "choosing")]
+JOBS += [(2, 2, name) for name in ("positions", "choosing", "statistics")]
 JOBS += [(3, 1, name) for name in ("data", "host", "evaluate")]
 # Above four processes, host collectives take other programs, and above eight a gather does too.
 JOBS += [(5, 1, "host")]
