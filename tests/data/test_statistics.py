@@ -130,7 +130,7 @@ def test_loops_checks_and_other_layouts_of_rows_run_in_batches(scores):
         return {"running": jnp.cumsum(scores(params, batch)).std()}
 
     data = dataset(43)
-    assert_close(dpjax.evaluate(fn, PARAMS, dpjax.batches(data, 8)), fn(PARAMS, data), 1e-4)
+    assert_close(dpjax.evaluate(fn, PARAMS, dpjax.batches(data, 16)), fn(PARAMS, data), 1e-4)
 
 
 @pytest.mark.parametrize(
