@@ -126,6 +126,24 @@ def test_processes_with_different_numbers_of_cores(tmp_path):
 
 
 @pytest.mark.drill
+@pytest.mark.parametrize("call", ["dpjax.value_and_grad(loss)(w, batch)", "step(state(w), batch)"])
+def test_parameters_that_differ_inside_the_users_jit_end_the_job(tmp_path, call):
+    source = f"""
+        import dataclasses, dpjax, jax, numpy as np, optax
+        loss = lambda w, x: (w * x).sum(1)
+        init, step = dpjax.make_train_step(loss, optax.sgd(1))
+        state = lambda w: dataclasses.replace(init(np.ones(3)), params=w)
+        own, batch = jax.jit(lambda w, batch: {call}), dpjax.shard(np.ones((2, 3)))
+        for seed in (0, dpjax.init().rank):
+            jax.block_until_ready(own(np.random.default_rng(seed).normal(size=3), batch))
+            print("stepped")
+    """
+    status, output = run("-n", 2, write(tmp_path, source))
+    assert status == 1 and "differ between processes" in output, output
+    assert output.count("] stepped") == 2
+
+
+@pytest.mark.drill
 def test_a_workers_children_are_not_ranks(tmp_path):
     child = "import dpjax; print('child', dpjax.init().size)"
     source = f"{JOINED}import subprocess\nsubprocess.run([sys.executable, '-c', {child!r}])"

@@ -70,10 +70,14 @@ def test_mpich(tmp_path):
 )
 @pytest.mark.parametrize("launcher", [[sys.executable], [*DPJAX, "run"]], ids=["python", "run"])
 def test_pods_make_one_job(tmp_path, variables, launcher):
-    script, port = write(tmp_path, SCRIPT), free_port("127.0.0.1")
+    shown = "    import os; print('rank', os.environ['RANK'], 'of', os.environ['WORLD_SIZE'])"
+    script, port = write(tmp_path, SCRIPT + shown), free_port("127.0.0.1")
     envs = [variables.format(rank=rank, port=port).split() for rank in (0, 1)]
-    for status, output in map(finish, [start("env", *env, *launcher, script) for env in envs]):
-        assert status == 0 and "result -2.0 of 2" in output, output
+    pods = [start("env", *env, *launcher, script) for env in envs]
+    for rank, (status, output) in enumerate(map(finish, pods)):
+        assert status == 0 and "result -2.0 of 2" in output and f"rank {rank} of 2" in output, (
+            output
+        )
 
 
 @system
