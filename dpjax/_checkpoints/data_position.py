@@ -4,6 +4,7 @@ import base64
 import warnings
 from typing import Any
 
+from dpjax._checkpoints import epochs
 from dpjax._checkpoints.format import Manifest
 from dpjax._data import positions
 from dpjax._data.batch import ticket_of
@@ -59,6 +60,14 @@ def to_save(
     return loop.after
 
 
+def as_json(data: Stream, position: Position, step: int, moved_on: bool) -> Stored:
+    """The manifest's `data`. `moved_on` is what the restored checkpoint of this step had."""
+    if loop := data._loops.get(position.first_epoch):
+        loops_by_step = step // max(1, data._loop_length(position))
+        moved_on |= epochs.has_moved_on(loop, position, data._read_counts(), loops_by_step)
+    return data._stored(position) | {"count_has_moved_on": moved_on}
+
+
 def to_resume(manifest: Manifest) -> Stored | None:
     """What the checkpoint has for `Stream._resume`."""
     if "data" in manifest:
@@ -66,7 +75,7 @@ def to_resume(manifest: Manifest) -> Stored | None:
     if "position" in manifest:
         latest = positions.read_record(manifest["position"]).latest
         if latest.kind == Kind.INDEXED:
-            return {"kind": "batches", "position": latest._asdict(), "loop_has_ended": False}
+            return {"kind": "batches", "position": latest._asdict(), "count_has_moved_on": False}
     return None
 
 
@@ -74,15 +83,15 @@ def saved_record(manifest: Manifest, step: int) -> Any:
     """The words of `TrainState.position`."""
     if "position" in manifest:
         return manifest["position"]
-    stored = manifest.get("data", {})
-    if manifest["format"] == 2 and stored.get("kind") == "batches":
-        return positions.record_at(Position(**_from_format_2(stored)["position"]), step)
+    data = manifest.get("data", {})
+    if manifest["format"] == 2 and data.get("kind") == "batches":
+        return positions.record_at(Position(**_from_format_2(data)["position"]), step)
     return positions.record_at(Position(epochs=0), 0)
 
 
 def _from_format_2(stored: dict[str, Any]) -> Stored:
     """That format knew one loop, and no number of epochs in it."""
-    new = {"kind": stored["kind"], "loop_has_ended": False}
+    new = {"kind": stored["kind"], "count_has_moved_on": False}
     if stored["kind"] == "batches":
         place = stored["rows"], order_of(stored["seed"]), stored["epoch"], stored["examples"]
         position = Position(Kind.INDEXED, *place, epochs=max(1, stored["epoch"]))

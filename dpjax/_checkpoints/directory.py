@@ -19,7 +19,7 @@ from dpjax._checkpoints.retries import ABSENT, patiently
 _STEP = re.compile("0|[1-9][0-9]*")
 _SET_ASIDE = re.compile(r"[0-9]+\.damaged(-[0-9]+)?")
 _MANIFEST = "manifest/metadata"
-_ITEMS, _ORBAX_FILE = {"manifest", "state"}, "_CHECKPOINT_METADATA"
+_ORBAX_FILE = "_CHECKPOINT_METADATA"
 # Orbax finishes a checkpoint by dropping this suffix, or in a bucket by adding this file.
 _UNFINISHED, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
 
@@ -61,7 +61,7 @@ class Directory:
     def numbers(self) -> list[int]:
         """The checkpoints' steps, damaged ones too. A folder with other things is the user's."""
         folders = self._folders()
-        found = [step for step, names in folders.items() if names & {*_ITEMS, _ORBAX_FILE}]
+        found = [step for step, names in folders.items() if names & {"manifest", _ORBAX_FILE}]
         # A run of which only empty folders are left must not begin afresh without a word.
         return found or [k for k, names in folders.items() if not names and self.folder(k).is_dir()]
 
@@ -138,7 +138,8 @@ class Directory:
 
     def set_aside(self, step: int) -> str:
         """Returns where the folder then is. Another program's stays where it is."""
-        if not _ITEMS.intersection(names_in(self.folder(step))):
+        names = set(names_in(self.folder(step)))
+        if not ("manifest" in names or names >= {"state", _ORBAX_FILE}):
             return str(self.folder(step))
         suffixes = (f"-{number}" if number > 1 else "" for number in itertools.count(1))
         targets = (self.path / f"{step}.damaged{suffix}" for suffix in suffixes)

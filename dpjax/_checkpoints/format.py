@@ -20,9 +20,9 @@ a leaf's keys, as in "params/dense/kernel".
 | `is_train_state` | False for any other pytree |
 | `score`, `keep`, `best` | The arguments of those names, where the user has named them |
 | `extra` | `Checkpoints.extra` |
-| `run`, `lineage` | Whose checkpoint it is. See `ownership.py`. |
+| `run`, `lineage`, `branch` | Whose checkpoint it is. See `ownership.py`. |
 | `position` | `TrainState.position`, as a list |
-| `data` | The stream's `kind`, its `position`, and whether its `loop_has_ended` |
+| `data` | The stream's `kind`, its `position`, and `count_has_moved_on` (see `epochs.py`) |
 | `data.processes` | For `shard_batches`, each loader's state and its shapes on `data.devices` |
 | `feeding` | The `sizes` that plain arrays were padded to, on that many `devices` |
 

@@ -33,6 +33,12 @@ def wide_dtypes(tree: PyTree) -> dict[str, str]:
     return {k: x.name for k, x in dtypes.items() if jax.dtypes.canonicalize_dtype(x) != x}
 
 
+def not_finite(tree: PyTree, wide: Mapping[str, str]) -> list[str]:
+    """The names of the `wide` leaves that hold a NaN or an infinity, which their words hide."""
+    named = {name_of(keys): x for keys, x in contents.flatten(tree).items()}
+    return [name for name in wide if not np.isfinite(named[name]).all()]
+
+
 def as_words(tree: PyTree, wide: Mapping[str, str]) -> PyTree:
     def one(name: str, x: Any) -> Any:
         return np.array(x, wide[name], order="C")[..., None].view(np.uint32) if name in wide else x

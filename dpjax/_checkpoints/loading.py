@@ -226,6 +226,11 @@ def load_params(
     agree(prepare, location.SHARED)
     run, number, manifest, leaves = (found[x] for x in ("run", "step", "manifest", "leaves"))
     saved = contents.saved_types(manifest, "params")
+    if wide := saved.keys() & manifest.get("wide", {}).keys():
+        raise ValueError(
+            f"these parameters were saved as 64-bit host values:{listing(sorted(wide))}Read them "
+            "with Checkpoints.restore."
+        )
     fitting = {
         keys: Shape(x.shape, dtype, sharding=_sharding_for(x))
         for keys, x in leaves.items()

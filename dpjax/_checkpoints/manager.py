@@ -1,10 +1,8 @@
 """Saving and restoring the training state."""
 
-import dataclasses
 import functools
 import os
 import sys
-import uuid
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
@@ -12,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 from dpjax import host
 from dpjax._checkpoints import (
     data_position,
+    epochs,
     loading,
     location,
     ownership,
@@ -25,7 +24,7 @@ from dpjax._checkpoints.directory import Damaged, Directory
 from dpjax._checkpoints.retention import Policy, Unnamed
 from dpjax._checkpoints.run import Run
 from dpjax._core.checks import check_count, check_flag
-from dpjax._core.origin import Origin
+from dpjax._core.origin import Origin, new_name
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, listing
 from dpjax._data import positions
@@ -44,6 +43,10 @@ _LAST_SAVE_SECONDS = 2.0  # How long a process that is failing waits for a save 
 _TIED_TO_PROCESSES = (
     "this job is elastic, and will fail when its size changes: the position of shard_batches is "
     "that of each process's loader. Use dpjax.batches, or a fixed --nodes."
+)
+_UNUSED_POSITION = (
+    "the restored checkpoint has a position in its data, and this Checkpoints has no data=. Unless "
+    "you have moved the data there yourself, this run has repeated examples."
 )
 
 
@@ -107,6 +110,7 @@ class Checkpoints:
             self._directory = Directory(path)
             if data is not None:
                 data._track()
+                data._read_counts = lambda: epochs.counts_in(self.extra)
             return {"call": "Checkpoints"}
 
         agree(check_path, location.SHARED)
@@ -122,7 +126,9 @@ class Checkpoints:
         self._claim = stopping.Claim()
         self._resumed_at: int | None = None
         """The step that `restore` returned last."""
-        self._is_resume_checked = False
+        self._is_resume_checked = self._count_had_moved_on = False
+        self._has_unused_position = False
+        """Whether `restore` has left a position unused that no step can check."""
         self._handed_out_at_stop: int | None = None
 
     def __enter__(self) -> Self:
@@ -210,12 +216,10 @@ class Checkpoints:
         number, manifest, state = self._load(choices, target, skip_damaged)
         self._resumed_at, self._is_resume_checked = number, False
         self._run.own_steps.add(number)
-        if not isinstance(state, TrainState):
-            return state
-        self._claim.lineage = lineage = origin.lineage or host.broadcast_object(uuid.uuid4().hex)
-        source, row_counts = (str(self._directory), number), states.row_counts(manifest, state)
-        origin = Origin(origin.layout, lineage, source, row_counts=row_counts)
-        return dataclasses.replace(state, origin=origin)  # type: ignore[return-value]
+        lineage, source = origin.lineage or new_name(), (str(self._directory), number)
+        if isinstance(state, TrainState):
+            self._claim.lineage = lineage
+        return states.marked_as_restored(state, manifest, lineage, source)
 
     def _load(
         self, choices: list[int], target: states.Target, skip_damaged: bool
@@ -236,16 +240,24 @@ class Checkpoints:
                 f"no checkpoint in {self._directory} can be read:{listing(damage.values())}"
                 "To start afresh, move them away."
             )
-        extra = self.extra | manifest.get("extra", {})
-        if self._data is not None:
-            self._data._resume(data_position.to_resume(manifest), step, extra)
+        self._resume_data(manifest, step)
         for bad, why in damage.items():
             aside = location.on_main("restore", functools.partial(self._directory.set_aside, bad))
             warnings.warn(f"{why}. It is now {aside}, and step {step} is restored.", stacklevel=3)
         if "not_finite" in manifest:
             self._warn_of_a_better_one(step)
-        self.extra.update(extra)
         return step, manifest, state
+
+    def _resume_data(self, manifest: contents.Manifest, step: int) -> None:
+        if self._data is not None:
+            stored = data_position.to_resume(manifest)
+            self._data._resume(stored, step)
+            self._count_had_moved_on = bool(stored and stored["count_has_moved_on"])
+        self.extra.update(manifest.get("extra", {}))
+        if self._data is not None:
+            self._data._loop.counts = self._data._read_counts()
+        is_checked = self._data is not None or contents.is_train_state(manifest)
+        self._has_unused_position = "data" in manifest and not is_checked
 
     def _warn_of_a_better_one(self, step: int) -> None:
         def newest_finite() -> int:
@@ -293,10 +305,14 @@ class Checkpoints:
         self._agree("save", state, prepare)
         number, origin = states.step_to_save(state, step), _origin_of(state)
         record = self._checked_record(state)
+        if self._has_unused_position and number != self._resumed_at:
+            self._has_unused_position = False
+            warnings.warn(_UNUSED_POSITION, stacklevel=3)
         if self._data is not None:
             steps = number - (self._resumed_at or 0) if step is None else None
             position = data_position.to_save(self._data, record, number, steps, upcoming)
-            notes["data"] = self._data._stored(position)
+            moved_on = self._count_had_moved_on and number == self._resumed_at
+            notes["data"] = data_position.as_json(self._data, position, number, moved_on)
         self._run.start(number, states.snapshot(state), notes, origin)
         self._claim.lineage, self._claim.has_saved = origin.lineage, True
         if self not in _open:

@@ -5,13 +5,11 @@ of the directory's newest checkpoint if its state is known to come from there. O
 another.
 """
 
-import uuid
-from collections.abc import Collection
 from typing import Any
 
 from dpjax._checkpoints import format as contents
 from dpjax._checkpoints.directory import Directory
-from dpjax._checkpoints.format import Manifest, run_of
+from dpjax._checkpoints.format import Manifest
 from dpjax._core.origin import Origin
 from dpjax._core.trees import differences, listing
 
@@ -34,23 +32,23 @@ def is_saved(directory: Directory, step: int, manifest: Manifest) -> bool:
     return False
 
 
-def continues(
-    directory: Directory,
-    newest: tuple[int, Manifest],
-    own_steps: Collection[int],
-    origin: Origin,
-    step: int,
-) -> bool:
-    """Whether a state at `step` descends from the newest checkpoint.
-
-    `own_steps` are those that this `Checkpoints` has saved or restored.
-    """
+def descends(directory: Directory, newest: tuple[int, Manifest], origin: Origin) -> bool:
+    """Whether a state's origin shows that it comes from the newest checkpoint."""
     number, manifest = newest
     if origin.restored_from == (str(directory), number):
         return True
-    if origin.lineage is not None and origin.lineage == manifest.get("lineage"):
-        return True
-    return number in own_steps and not is_from_scratch(origin, step)
+    is_related = origin.lineage is not None and origin.lineage == manifest.get("lineage")
+    return is_related and manifest.get("branch") in (None, origin.branch)
+
+
+def may_descend(earlier: Manifest, manifest: Manifest, origin: Origin, step: int) -> bool:
+    """Whether nothing speaks against it, for an `earlier` checkpoint of the same `Checkpoints`.
+
+    The state may have lost its origin in the user's `jit`, or have a new one with a new optimizer.
+    """
+    root = "params" if contents.saved_types(manifest, "params") else None
+    is_same_model = contents.saved_types(earlier, root) == contents.saved_types(manifest, root)
+    return is_same_model and not is_from_scratch(origin, step)
 
 
 def is_from_scratch(origin: Origin, step: int) -> bool:
@@ -58,22 +56,16 @@ def is_from_scratch(origin: Origin, step: int) -> bool:
     return origin.lineage is not None and origin.restored_from is None and origin.steps == step > 0
 
 
-def run_after(
-    directory: Directory,
-    newest: tuple[int, Manifest] | None,
-    is_continued: bool,
-    manifest: Manifest,
-) -> str:
-    """The run of a new checkpoint. Raises if it would hide another model's from `restore`."""
-    if newest is not None and is_continued:
-        return run_of(newest[1])
-    if newest is not None and (wrong := differences(_identity(newest[1]), _identity(manifest))):
+def require_same_model(
+    directory: Directory, newest: tuple[int, Manifest], manifest: Manifest
+) -> None:
+    """A new run's checkpoints would hide those of another model from `restore`."""
+    if wrong := differences(_identity(newest[1]), _identity(manifest)):
         lines = [f"{name}: {was} there, {now} here" for name, was, now in wrong]
         raise ValueError(
             f"{directory} holds step {newest[0]} of another run:{listing(lines)}Use a new "
             "directory. To resume that run, call restore first."
         )
-    return uuid.uuid4().hex
 
 
 def _own_leaves(manifest: Manifest) -> dict[str, Any]:

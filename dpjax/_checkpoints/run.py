@@ -9,7 +9,7 @@ from dpjax._checkpoints.format import Manifest, run_of
 from dpjax._checkpoints.lease import Lease
 from dpjax._checkpoints.retention import Manifests, Policy
 from dpjax._checkpoints.saving import Snapshot, Writer
-from dpjax._core.origin import Origin
+from dpjax._core.origin import Origin, new_name
 from dpjax._runtime import activity
 from dpjax._runtime.world import init
 
@@ -50,7 +50,8 @@ class Run:
         if room.is_beside_another_run:
             warnings.warn(
                 f"{self._directory} holds earlier checkpoints that this run did not resume from, "
-                "so it will never remove them. To resume, call restore first.",
+                "so it will never remove them. To resume, call restore first, and save through "
+                "that same Checkpoints.",
                 stacklevel=4,
             )
         if room.frozen_name:
@@ -60,7 +61,8 @@ class Run:
                 self._writer.write_frozen(folder, snapshot.frozen)
                 location.on_main("Checkpoints.save", lambda: frozen.take_inventory(folder))
         if not room.has_state:
-            manifest |= notes | room.policy | {"run": room.run, "lineage": origin.lineage}
+            manifest |= notes | room.policy | {"run": room.run}
+            manifest |= {"lineage": origin.lineage, "branch": origin.branch}
             self._writer.start(self._directory.folder(step), snapshot.arrays, manifest)
         self.own_steps.add(step)
 
@@ -70,8 +72,10 @@ class Run:
         has_state, newest = ownership.is_saved(directory, step, manifest), directory.newest()
         earlier = newest[1] if newest else {}
         policy = self._policy.notes(earlier)
-        is_continued = bool(
-            newest and ownership.continues(directory, newest, self.own_steps, origin, step)
+        is_own = newest is not None and newest[0] in self.own_steps
+        is_continued = newest is not None and (
+            ownership.descends(directory, newest, origin)
+            or (is_own and ownership.may_descend(earlier, manifest, origin, step))
         )
         if has_state:
             run, old = run_of(earlier), {"extra": {}, **earlier}
@@ -80,7 +84,9 @@ class Run:
                 new = {"format": manifest["format"], "run": run} if "data" in notes else {}
                 directory.replace_manifest(step, old | notes | policy | new)
         else:
-            run = ownership.run_after(directory, newest, is_continued, manifest)
+            if newest and not (is_continued or is_own):
+                ownership.require_same_model(directory, newest, manifest)
+            run = run_of(earlier) if is_continued else new_name()
             directory.tidy(self._expired(run, policy))
         name = frozen.name_in(manifest)
         name = name and frozen.folder_name(directory.path, name)

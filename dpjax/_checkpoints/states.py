@@ -13,6 +13,7 @@ from dpjax._checkpoints import format as contents
 from dpjax._checkpoints.directory import Directory
 from dpjax._checkpoints.format import Manifest
 from dpjax._core.checks import check_count
+from dpjax._core.origin import Origin
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, map_named
 from dpjax._data.shard import RowCounts
@@ -73,6 +74,7 @@ def snapshot(state: PyTree) -> saving.Snapshot:
         result.manifest["feeding"] = {"devices": mesh_of(state).size, "sizes": sizes}
         return result
     wide = host_leaves.wide_dtypes(state)
+    not_finite = host_leaves.not_finite(state, wide)
     state = host_leaves.as_words(state, wide)
     # An array on a mesh of the user's is saved from where it is.
     local = jax.tree.map(lambda x: None if host_leaves.is_global(x) else x, state)
@@ -80,11 +82,27 @@ def snapshot(state: PyTree) -> saving.Snapshot:
     result = saving.snapshot(
         jax.tree.map(lambda x: x if host_leaves.is_global(x) else next(placed), state)
     )
-    result.manifest.update({"wide": wide} if wide else {})
+    not_finite += result.manifest.get("not_finite", [])
+    result.manifest.update({k: x for k, x in {"wide": wide, "not_finite": not_finite}.items() if x})
     return result
 
 
-def row_counts(manifest: Manifest, state: TrainState) -> RowCounts:
+def marked_as_restored(
+    tree: PyTree, manifest: Manifest, lineage: str, source: tuple[str, int]
+) -> PyTree:
+    """`tree` with a new origin in each `TrainState`, so that its first step checks the data."""
+
+    def one(node: Any) -> Any:
+        if not isinstance(node, TrainState):
+            return node
+        row_counts = _row_counts(manifest, node)
+        origin = Origin(node.origin.layout, lineage, restored_from=source, row_counts=row_counts)
+        return dataclasses.replace(node, origin=origin)
+
+    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, TrainState))
+
+
+def _row_counts(manifest: Manifest, state: TrainState) -> RowCounts:
     """What the saved run padded plain arrays to, if it had as many devices as `state`."""
     feeding = manifest.get("feeding", {})
     pairs = feeding["sizes"] if feeding.get("devices") == mesh_of(state).size else []
@@ -103,8 +121,8 @@ class Target(NamedTuple):
 def target_of(state: PyTree) -> Target:
     if not isinstance(state, TrainState):
         return Target(host_leaves.kinds(state))
-    placed = _on_its_mesh(state)
-    return Target(loading.outline(placed), placed.compression, state.position is not None)
+    has_position, state = state.position is not None, _on_its_mesh(state)
+    return Target(loading.outline(state), state.compression, has_position)
 
 
 def load(directory: Directory, step: int, manifest: Manifest, target: Target) -> PyTree:

@@ -1,6 +1,7 @@
 """What checkpoints need to know about a state, and its arrays do not show."""
 
 import dataclasses
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,10 @@ class Origin:
 
     Attributes:
         layout: See `Layout`.
-        lineage: A random name that `init` gives, and that all states made from that one share.
+        lineage: A random name that `init` gives, and that all states made from that one share. It
+            differs by process, and only process 0's is saved.
+        branch: Another one, from the first step after `init` or `restore`. It tells apart two runs
+            that began with one state.
         restored_from: The directory and step of the checkpoint that the state descends from.
         steps: The number of steps since `init` or `restore`.
         row_counts: The sizes that the step pads plain arrays to. A resumed run that padded them
@@ -55,6 +59,7 @@ class Origin:
 
     layout: Layout = dataclasses.field(default_factory=Layout)
     lineage: str | None = None
+    branch: str | None = None
     restored_from: tuple[str, int] | None = None
     steps: int = 0
     row_counts: Any = None
@@ -63,11 +68,17 @@ class Origin:
         return "Origin"
 
     def after_step(self, row_counts: Any) -> "Origin":
-        return Origin(self.layout, self.lineage, self.restored_from, self.steps + 1, row_counts)
+        branch = self.branch or (self.lineage and new_name())
+        steps = self.steps + 1
+        return Origin(self.layout, self.lineage, branch, self.restored_from, steps, row_counts)
 
     @property
     def is_just_restored(self) -> bool:
         return self.restored_from is not None and not self.steps
+
+
+def new_name() -> str:
+    return uuid.uuid4().hex
 
 
 jax.tree_util.register_pytree_node(

@@ -24,7 +24,7 @@ from dpjax._data import datasets, same_dataset
 from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.positions import Kind, Loop, Position, Ticket
 from dpjax._data.prefetch import ReadAhead
-from dpjax._data.stream import Stored, Stream, empty_loop_warning, skips_finished_loop
+from dpjax._data.stream import Stored, Stream
 from dpjax._host.exchange import Segments, agree, exchange
 from dpjax._host.objects import decode, encode
 from dpjax._runtime.mesh import data_mesh, owners
@@ -85,13 +85,28 @@ class Batches(Stream):
         self._move_to(start)
 
     def __len__(self) -> int:
-        return self._epochs.left(self._next_start())
+        """That of the next loop. With `start=`, it stays the first loop's until a second begins."""
+        is_first = self._loop.start == self._start and not self._loop.is_by_next
+        return self._epochs.left(self._start if is_first else self._next_start())
 
     def _batches(self, loop: Loop, last: Loop) -> Iterator[Batch]:
+        if (
+            last.has_ended
+            and last.start == self._start
+            and 0 < last.start.epochs <= last.start.epoch
+        ):
+            raise ValueError(
+                "start= has skipped a whole loop, and this is a second loop, so it is not known "
+                "how many your own count of epochs has skipped. Pass the batches to Checkpoints "
+                "as data=, in place of start=."
+            )
         loaded = (self._load(loop, start) for start in self._epochs.following(loop.start))
         ahead = ReadAhead()
         for _ in range(self._epochs.left(loop.start)):
             yield ahead.next(lambda: next(loaded, None))
+
+    def _loop_length(self, end: Position) -> int:
+        return len(self._epochs.starts())
 
     def _after_break(self, loop: Loop) -> Position:
         return loop.start.in_next_loop()
@@ -111,7 +126,7 @@ class Batches(Stream):
     def _track(self) -> None:
         """A position alone is enough."""
 
-    def _resume(self, stored: Stored | None, step: int, extra: Any) -> None:
+    def _resume(self, stored: Stored | None, step: int) -> None:
         if stored is None:
             if step:
                 warnings.warn(
@@ -129,11 +144,8 @@ class Batches(Stream):
                 "data=."
             )
         position = position._replace(order=self._start.order)
-        if not self._epochs.left(position) and skips_finished_loop(stored, extra):
-            return self._move_to(position.in_next_loop())
-        self._move_to(position)
-        self._on_empty_loop = empty_loop_warning(stored, extra)
-        return None
+        is_over = not self._epochs.left(position) and stored["count_has_moved_on"]
+        return self._resume_at(position.in_next_loop() if is_over else position, stored)
 
 
 def _terms(position: Position, is_within_epoch: bool) -> dict[str, str]:

@@ -53,7 +53,8 @@ class Padder:
         """The fill for a result at `path`: that of the batch's leaf there, or else the only one."""
         fills = set(self._fills.values())
         fill = self._fill("batch" + path)
-        fill = fills.pop() if fill is None and len(fills) == 1 else fill
+        if fill is None and len(fills) == 1 and dtype != np.bool_:  # A mask is false on padding.
+            fill = fills.pop()
         return fill if fill is not None and _fits(fill, dtype) else 0
 
     def _fill(self, name: str) -> Any:

@@ -48,6 +48,9 @@ class Loader:
     def __init__(self, iterable: Iterable[PyTree]) -> None:
         self._iterable = iterable
         self._repeat = torch_samplers.batch_with_a_repeat(iterable)
+        holders = iterable, torch_samplers.sampler_of(iterable)
+        self._with_epochs: list[Any] = [x for x in holders if hasattr(x, "set_epoch")]
+        self._epochs = self._their_epochs()
         self.rewind()
 
     @property
@@ -72,9 +75,17 @@ class Loader:
         self._iterator: Iterator[PyTree] | None = None
         self._ahead: ReadAhead | None = None
         self._has_ended, self._batches_read = False, batches_read
-        for holder in (self._iterable, torch_samplers.sampler_of(self._iterable)):
-            if epoch is not None and (set_epoch := getattr(holder, "set_epoch", None)):
-                set_epoch(epoch)
+        if epoch is not None:
+            for holder in self._with_epochs:
+                holder.set_epoch(epoch)
+            self._epochs = self._their_epochs()
+
+    def epoch_was_set(self) -> bool:
+        """Whether the script has called `set_epoch` itself."""
+        return self._their_epochs() != self._epochs
+
+    def _their_epochs(self) -> list[Any]:
+        return [getattr(holder, "epoch", None) for holder in self._with_epochs]
 
     def read(self) -> PyTree | None:
         """The next batch's rows, or None from the end of the pass on."""

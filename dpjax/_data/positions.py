@@ -58,7 +58,7 @@ class Position(NamedTuple):
         return self.first_epoch + self.epochs
 
     def in_next_loop(self) -> "Position":
-        """Where the loop after this one begins. `start=` may have skipped into that one already."""
+        """Where the next loop begins. After a cut in `epochs`, a run may be in it already."""
         epoch, used = max((self.end_epoch, 0), (self.epoch, self.used))
         return self._replace(first_epoch=self.end_epoch, epoch=epoch, used=used, follows_next=False)
 
@@ -77,6 +77,10 @@ class Loop:
     trained: Position | None = None
     """After the last batch that a step was given, unchanged and outside `jit`."""
     has_ended: bool = False
+    is_over: bool = False
+    """Whether it has ended, or has been left."""
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The integers in `Checkpoints.extra` when it began."""
 
     @property
     def is_a_peek(self) -> bool:
@@ -113,7 +117,9 @@ class Record(NamedTuple):
 
 _PLACE_FIELDS = 5
 _WORDS = 2 * len(Position._fields)  # Devices may hold no 64-bit integers.
-_USED = 2 * Position._fields.index("used")
+_EPOCH, _USED, _FIRST_EPOCH, _EPOCHS = (
+    2 * Position._fields.index(name) for name in ("epoch", "used", "first_epoch", "epochs")
+)
 TICKET_WORDS = 3 * _WORDS
 RECORD_WORDS = 4 * _WORDS + 2
 
@@ -154,11 +160,15 @@ def advanced(record: jax.Array, ticket: jax.Array, step: jax.Array) -> jax.Array
     # Several steps on one batch must not hide an earlier jump. But a run that is saved after its
     # very first batch, and begins again, shows no other.
     is_first_batch = (record[_WORDS] == Kind.NONE.value) & (before[_USED] == 0)
-    new = jnp.where(is_at(before) | (is_at(after) & ~is_first_batch), as_before, with_jump)
+    # Nor must a new stream for each epoch.
+    is_at_end = (latest[_EPOCH] == latest[_FIRST_EPOCH] + latest[_EPOCHS]) & (latest[_USED] == 0)
+    is_next_loop = is_at_end & (latest[0] != Kind.NONE.value) & (before[_USED] == 0)
+    goes_on = is_at(before) | (is_at(after) & ~is_first_batch) | is_next_loop
+    new = jnp.where(goes_on, as_before, with_jump)
     return jnp.where(after[0] == Kind.NONE.value, record, new)
 
 
-_FORGET = "dataclasses.replace(state, position=None)"
+_FORGET = "first set state = dataclasses.replace(state, position=None)"
 
 
 def check_jump(jump: Jump, is_resumed: bool) -> None:
@@ -172,7 +182,7 @@ def check_jump(jump: Jump, is_resumed: bool) -> None:
         raise ValueError(
             "next(batches) took a batch that this state was not trained on, and the loop went on "
             "after it. To look at a batch and keep it, call next(iter(batches)). To leave it out "
-            f"on purpose, train {_FORGET}."
+            f"on purpose, {_FORGET}."
         )
     if not (is_resumed and is_same_data):
         return
@@ -194,7 +204,7 @@ def check_jump(jump: Jump, is_resumed: bool) -> None:
     raise ValueError(
         f"the checkpoint was saved {_described(stood)}, and the data goes on {_described(before)}, "
         f"so examples would be repeated or skipped. {fix} If this is other data, or meant to begin "
-        f"again, train {_FORGET}."
+        f"again, {_FORGET}."
     )
 
 

@@ -1,7 +1,6 @@
 """Global batches from each process's own loader."""
 
 import copy
-import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -12,14 +11,14 @@ from dpjax import host
 from dpjax._core.checks import MOST_EPOCHS, MOST_ROWS, check_count
 from dpjax._core.trees import PyTree
 from dpjax._data import torch_samplers
-from dpjax._data.batch import Batch
+from dpjax._data.batch import Batch, ticket_of
 from dpjax._data.lengths import Padder, padder_for
 from dpjax._data.loader import Loader
 from dpjax._data.loader_states import from_json, to_json
 from dpjax._data.positions import Kind, Loop, Position, Ticket
 from dpjax._data.same_rows import SAME_ROWS, SameRows
 from dpjax._data.shard import RowCounts, shard_together
-from dpjax._data.stream import Stored, Stream, empty_loop_warning, skips_finished_loop
+from dpjax._data.stream import Stored, Stream
 from dpjax._host.exchange import agree, exchange
 from dpjax._host.objects import decode, encode
 from dpjax._runtime.mesh import data_mesh
@@ -27,7 +26,6 @@ from dpjax._runtime.world import init
 
 _MOST_READ_AHEAD = 128
 """How many batches a loop may be ahead of the state that it saves."""
-_MOST_PEEKS = 8
 _USED_UP = (
     "these batches are used up, since their iterator or generator can be read only once. Pass "
     "shard_batches the loader that it came from, or a new generator for each pass."
@@ -59,43 +57,40 @@ class ShardBatches(Stream):
         self._last_batch: Batch | None = None
         self._reached = position
         """After the latest batch that was read."""
-        self._peeks = 0
         self._skips_finished_loop = False
 
     def _rewind(self, position: Position) -> None:
-        # With one epoch for each stream, the user's loop may have called `set_epoch` itself.
-        self._epoch, is_counted = position.epoch, position.epoch > 0 or position.epochs > 1
+        # With one epoch in each loop, the script may call `set_epoch` itself.
+        is_counted = position.epochs > 1 or (
+            position.epoch > 0 and not self._loader.epoch_was_set()
+        )
+        self._epoch = position.epoch
         self._loader.rewind(position.epoch if is_counted else None, position.used)
 
     def _batches(self, loop: Loop, last: Loop) -> Iterator[Batch]:
-        if last.is_a_peek and self._last_batch is not None:
-            yield self._again(loop)
-        elif last.handed_out and not (last.has_ended or last.is_by_next):
+        if last.handed_out and not (last.is_a_peek or last.has_ended or last.is_by_next):
             # If the `break` came after the last batch, this loop must not be empty.
-            self._skips_finished_loop = not self._loader.is_iterator
-        self._peeks = 0
-        while batch := self._read_batch(loop):
-            self._last_batch, self._skips_finished_loop = batch, False
+            self._skips_finished_loop = last.is_over and not self._loader.is_iterator
+        # A loop inside this one may have gone on into the next epoch.
+        while self._reached.first_epoch <= loop.start.first_epoch:
+            self._last_batch = batch = self._looked_at(loop) or self._read_batch(loop)
+            if batch is None:
+                return
+            self._skips_finished_loop = False
             yield batch
-        self._last_batch = None
 
-    def _again(self, loop: Loop) -> Batch:
-        """The batch that the last loop has only looked at."""
-        self._peeks += 1
-        if self._peeks > _MOST_PEEKS:
-            raise ValueError(
-                f"{_MOST_PEEKS} loops in a row have each taken only their first batch, so all got "
-                "the same one. To take one batch after another, call next(batches)."
-            )
-        assert self._last_batch is not None and self._last_batch._ticket is not None
+    def _looked_at(self, loop: Loop) -> Batch | None:
+        """The latest batch, if another loop has only looked at it."""
+        ticket = ticket_of(self._last_batch)
+        if ticket is None or ticket.after == loop.after or not ticket.loop.is_a_peek:
+            return None
         batch = copy.copy(self._last_batch)
-        vars(batch)["_ticket"] = self._last_batch._ticket._replace(loop=loop)
+        vars(batch)["_ticket"] = ticket._replace(loop=loop)
         return batch
 
     def _read_batch(self, loop: Loop) -> Batch | None:
         """The batch after `loop.after`, from the next epoch if need be. None at the loop's end."""
-        self._last_batch = None
-        position = loop.after._replace(follows_next=False)
+        position = max(loop.after, self._reached, key=_order)._replace(follows_next=False)
         while position.epoch < position.end_epoch or self._skips_finished_loop:
             if position.epoch >= position.end_epoch:
                 loop.start = position = position.in_next_loop()
@@ -108,6 +103,7 @@ class ShardBatches(Stream):
                 self._reached = ticket.after
                 self._take_snapshot(ticket.after)
                 return batch
+            self._same_rows.compare_passes()
             if not position.used:  # A whole pass had no batch, so no later one is tried.
                 had_batches = bool(self._sizes)
                 if had_batches or not self._loader.may_begin_at_its_end:
@@ -122,13 +118,16 @@ class ShardBatches(Stream):
             self._loader_state = to_json(self._loader.state())
         return rows
 
+    def _loop_length(self, end: Position) -> int:
+        return end.used
+
     def _after_break(self, loop: Loop) -> Position:
         return loop.after
 
     def _for_evaluation(self) -> Iterable[Batch]:
         loop = self._loop
         if loop.is_by_next and loop.handed_out == 1 and not loop.trained:
-            self._loop = loop = dataclasses.replace(loop, is_by_next=False)
+            loop.is_by_next = False
         if used := self._next_start().used:
             raise ValueError(
                 f"{used} of these batches have been taken already, so the result would leave their "
@@ -160,7 +159,7 @@ class ShardBatches(Stream):
         everyone = host.gather_object(self._snapshots[key])
         return super()._stored(position) | {"devices": self._mesh.size, "processes": everyone}
 
-    def _resume(self, stored: Stored | None, step: int, extra: Any) -> None:
+    def _resume(self, stored: Stored | None, step: int) -> None:
         if stored is None:
             if step:
                 message = "the checkpoint was saved without data=, so the loader starts afresh."
@@ -178,7 +177,7 @@ class ShardBatches(Stream):
         def move() -> dict[str, str]:
             snapshot = stored["processes"][init().rank]
             state, sizes, lengths = from_json(snapshot)
-            self._move_to(position)
+            self._resume_at(position, stored)
             self._rewind(position)
             self._loader.set_state(state)
             self._loader_state, self._snapshots = snapshot[0], {}
@@ -190,8 +189,11 @@ class ShardBatches(Stream):
 
         agree(move, "")
         # Only reading shows whether the loop has a batch left.
-        self._skips_finished_loop = skips_finished_loop(stored, extra)
-        self._on_empty_loop = empty_loop_warning(stored, extra)
+        self._skips_finished_loop = stored["count_has_moved_on"]
+
+
+def _order(position: Position) -> tuple[int, int]:
+    return position.epoch, position.used
 
 
 def shard_batches(

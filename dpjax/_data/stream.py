@@ -2,16 +2,21 @@
 
 import abc
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-import jax
 
 from dpjax._data.batch import Batch
 from dpjax._data.positions import Loop, Position, Ticket
 
 Stored = dict[str, Any]
 """A position as JSON. `_checkpoints/format.py` lists its keys."""
+_MOST_LOOPS = 8
+_MOST_PEEKS = 8
+_EMPTY_LOOP = (
+    "the checkpoint was saved after the last batch of a loop, so this loop is empty. That is right "
+    "if the run has finished, or if your own count of epochs still names that loop. If the count "
+    "had moved on, an epoch is skipped. Keep it in checkpoints.extra, and raise it after each loop."
+)
 
 
 class Stream(abc.ABC):
@@ -21,6 +26,8 @@ class Stream(abc.ABC):
     """That of the public function which makes it."""
     _for_next: Iterator[Batch] | None
     """The loop that calls of `next` drive."""
+    _read_counts: Callable[[], dict[str, int]] = dict
+    """`Checkpoints` sets it, to note in each loop what `extra` held when that began."""
 
     def __iter__(self) -> Iterator[Batch]:
         self._for_next = None
@@ -36,28 +43,42 @@ class Stream(abc.ABC):
         self._for_next = None
         self._handed_out = 0
         """The number of batches since this move, less those that were only looked at."""
-        self._on_empty_loop: str | None = None
-        """The warning for a first loop that has no batch left."""
+        self._loops = {position.first_epoch: self._loop}
+        """The latest loops, by their first epoch."""
+        self._peeks = 0
+        self._warns_if_empty = False
 
     def _begin_loop(self, is_by_next: bool) -> Iterator[Batch]:
         last, start = self._loop, self._next_start()
         if last.is_a_peek:
             self._handed_out -= last.handed_out
-        self._loop = Loop(start, start, start, is_by_next)
+        self._peeks = self._peeks + last.handed_out if last.is_a_peek else 0
+        if self._peeks > _MOST_PEEKS:
+            raise ValueError(
+                f"{_MOST_PEEKS} loops in a row have each taken only their first batch, so all got "
+                "the same one. To take one batch after another, call next(batches)."
+            )
+        self._loop = Loop(start, start, start, is_by_next, counts=self._read_counts())
         return self._run(self._loop, self._batches(self._loop, last))
 
     def _run(self, loop: Loop, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            assert batch._ticket is not None
-            _, loop.before, loop.after = batch._ticket
-            loop.handed_out += 1
-            self._handed_out += 1
-            self._on_empty_loop = None
-            yield batch
-        loop.has_ended = True
-        text, self._on_empty_loop = self._on_empty_loop, None
-        if text:
-            warnings.warn(text, stacklevel=2)
+        try:
+            for batch in batches:
+                assert batch._ticket is not None
+                _, loop.before, loop.after = batch._ticket
+                loop.handed_out += 1
+                self._handed_out += 1
+                self._loop = self._loops[loop.after.first_epoch] = loop
+                if len(self._loops) > _MOST_LOOPS:
+                    del self._loops[next(iter(self._loops))]
+                self._warns_if_empty = False
+                yield batch
+            loop.has_ended = True
+        finally:
+            loop.is_over = True
+        if self._warns_if_empty:
+            self._warns_if_empty = False
+            warnings.warn(_EMPTY_LOOP, stacklevel=2)
 
     def _next_start(self) -> Position:
         last = self._loop
@@ -74,9 +95,14 @@ class Stream(abc.ABC):
 
     def _stored(self, position: Position) -> Stored:
         """`position` as JSON, on process 0. Every process calls it."""
-        loop = self._loop
-        has_ended = loop.has_ended or loop.start.first_epoch > position.first_epoch
-        return {"kind": self._name, "position": position._asdict(), "loop_has_ended": has_ended}
+        return {"kind": self._name, "position": position._asdict()}
+
+    def _resume_at(self, position: Position, stored: Stored) -> None:
+        """`_move_to`, for the position of a checkpoint."""
+        self._move_to(position)
+        self._loop.is_over = True
+        # Where the stream counts the epochs, the script has no count that could have moved on.
+        self._warns_if_empty = stored["position"]["epochs"] == 1
 
     def _saved_position(self, stored: Stored) -> Position:
         """The position in `stored`, in a loop of this stream's number of epochs."""
@@ -93,6 +119,10 @@ class Stream(abc.ABC):
         """The batches of `loop`, each with its ticket. `last` is the loop before it."""
 
     @abc.abstractmethod
+    def _loop_length(self, end: Position) -> int:
+        """The number of batches in a whole loop of one epoch that ends at `end`."""
+
+    @abc.abstractmethod
     def _after_break(self, loop: Loop) -> Position:
         """Where a loop begins that follows an unfinished one."""
 
@@ -105,38 +135,5 @@ class Stream(abc.ABC):
         """From now on, keeps what `_stored` needs."""
 
     @abc.abstractmethod
-    def _resume(self, stored: Stored | None, step: int, extra: Any) -> None:
+    def _resume(self, stored: Stored | None, step: int) -> None:
         """Moves to the position of a checkpoint, which may have none. Every process calls it."""
-
-
-def skips_finished_loop(stored: Stored, extra: Any) -> bool:
-    """Whether a run that was saved after the last batch of a loop resumes with the next loop.
-
-    Otherwise its first loop is empty. That depends on how the script counts its own loops:
-
-    - A count in `extra` has moved on only if the loop had ended before the save.
-    - A count that is computed from the step has always moved on.
-    - A script that has made a single loop and keeps no count has finished.
-    """
-    loops = _loops_begun(stored)
-    return stored["loop_has_ended"] if _counts(extra) & {loops - 1, loops} else loops > 1
-
-
-def _loops_begun(stored: Stored) -> int:
-    position = Position(**stored["position"])
-    return position.first_epoch // max(1, position.epochs) + 1
-
-
-def _counts(extra: Any) -> set[int]:
-    return {x for x in jax.tree.leaves(extra) if type(x) is int}
-
-
-def empty_loop_warning(stored: Stored, extra: Any) -> str | None:
-    """None where the stream counts the epochs, or the script's count is seen not to have moved."""
-    if Position(**stored["position"]).epochs > 1 or _loops_begun(stored) - 1 in _counts(extra):
-        return None
-    return (
-        "the checkpoint was saved after the last batch of a loop, so this loop is empty. If your "
-        "own count of epochs has moved on, one has been skipped. Keep that count in "
-        "checkpoints.extra, and save after the loop."
-    )

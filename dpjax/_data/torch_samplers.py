@@ -13,12 +13,16 @@ from dpjax._data.rows import as_arrays
 _SAMPLED_ROWS = 8
 
 
+def is_data_loader(loader: Any) -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and isinstance(loader, data.DataLoader)
+
+
 def sampler_of(loader: Any) -> Any:
     """None unless `loader` is a DataLoader that reads its dataset by index."""
-    data = sys.modules.get("torch.utils.data")
-    if not (data and isinstance(loader, data.DataLoader)):
+    if not is_data_loader(loader):
         return None
-    if isinstance(loader.dataset, data.IterableDataset):
+    if isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):
         return None
     if loader.batch_sampler is None:
         return loader.sampler

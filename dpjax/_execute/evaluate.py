@@ -17,7 +17,9 @@ from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, named_leaves
 from dpjax._data.batch import Batch, local_blocks
 from dpjax._data.rows import row_types
+from dpjax._data.shard_batches import shard_batches
 from dpjax._data.stream import Stream
+from dpjax._data.torch_samplers import is_data_loader
 from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
 from dpjax._execute.row_results import RowResults
@@ -52,8 +54,9 @@ def evaluate(
 
     Sums, means and extremes are added up batch by batch. For any other result without rows, such as
     a median, the model runs batch by batch, and the statistic runs once on the per-row values that
-    it reads, which may take 4 GiB. If there is no such result, rows that see other rows see those
-    of their own batch. An integer total that does not fit its dtype is an error.
+    it reads, which may take 4 GiB. If all results are per-row, rows that are compared with single
+    other rows, as in-batch negatives are, see those of their own batch. An integer total that
+    does not fit its dtype is an error.
 
     Args:
         fn: `fn(params, batch[, ctx])`, returning a dict. Per-row values and `(values, weight)`
@@ -300,6 +303,8 @@ class _Run:
                 f"batches is a {type(batches).__name__}. Pass dpjax.batches(data, batch_size), "
                 "dpjax.shard_batches(loader), or a list of batches."
             )
+        if is_data_loader(batches):  # So that its sampler is checked.
+            batches = shard_batches(batches, mesh=self.function.mesh)
         batches = batches._for_evaluation() if isinstance(batches, Stream) else batches
         return map(self.function.place, batches)
 

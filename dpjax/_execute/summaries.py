@@ -142,10 +142,13 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
     is_per_batch = any(fn.decision.coupling) or fn.repeats_draws
     from_rows = {name: x for name, x in rowless.items() if x.coupled or (x.fact and x.fact.sites)}
     per_batch = (name for name, x in from_rows.items() if is_per_batch or x.how is How.AS_IS)
+    # As in `(x - x.mean()) ** 2`. In-batch negatives, which gather rows, are meant to be per batch.
+    is_by_sums = any(fn.decision.coupling) and not (fn.decision.gathers or fn.is_per_device)
+    from_totals = iter(results if is_by_sums and fn.setting.global_batch else ())
     return Summary(
         (jax.tree.map(lambda _: "sum", means), [site.op for site in sites], "sum"),
         finish,
-        next(per_batch, None),
+        next(per_batch, None) or next(from_totals, None),
         spans_batches=bool(rowless) and fn.setting.global_batch and not is_per_batch,
         has_collectives=fn.is_per_device,
         divisors={name: x.entries for name, x in results.items() if len(x.entries) > 1},

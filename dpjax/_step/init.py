@@ -1,7 +1,6 @@
 """The first state of a run."""
 
 import dataclasses
-import uuid
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from dpjax import host
 from dpjax._core.checks import check_count
 from dpjax._core.dtypes import strongly_typed
 from dpjax._core.optimizers import refuse_per_example_gradients
-from dpjax._core.origin import Layout, Origin
+from dpjax._core.origin import Layout, Origin, new_name
 from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, by_path, without
@@ -90,5 +88,4 @@ def first_state(
         state = jax.jit(start, out_shardings=rest)(params, words)
     state = dataclasses.replace(state, params=params, model_state=model_state)
     layout = Layout(by_path(jax.tree.broadcast(shardings, state)), frozenset(plan.frozen))
-    lineage = None if is_tracing() else host.broadcast_object(uuid.uuid4().hex)
-    return dataclasses.replace(state, origin=Origin(layout, lineage))
+    return dataclasses.replace(state, origin=Origin(layout, new_name()))

@@ -65,6 +65,25 @@ def test_a_second_run_in_one_process_leaves_the_first_alone(folder, is_same_obje
     assert checkpoints.steps() == [1, 2, 3, 20, 30, 31]
 
 
+def test_two_runs_from_one_state_or_through_one_object_are_two(tmp_path):
+    init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1), donate=False)
+    first, one = init(0.0), dpjax.Checkpoints(tmp_path / "one", keep=1)
+    for every in (1, 3):
+        state = first
+        for _ in range(every):
+            state, _ = step(state, [1.0])
+        dpjax.Checkpoints(tmp_path / "each", keep=1).save(state)
+        one.save({"w": np.ones(every)}, step=every)
+    assert one.steps() == dpjax.Checkpoints(tmp_path / "each").steps() == [1, 3]
+
+
+def test_a_nan_in_a_host_array_counts(folder):
+    checkpoints = dpjax.Checkpoints(folder, keep=1)
+    for step, x in enumerate([1.0, np.nan, np.nan]):
+        checkpoints.save(np.array([x]), step=step)
+    assert checkpoints.steps() == [0, 2]
+
+
 @pytest.mark.slow
 def test_a_directory_remembers_what_to_keep(folder):
     fresh, step = counting()
@@ -170,7 +189,7 @@ def test_paths_that_orbax_would_misread_are_refused(path, tmp_path, monkeypatch)
         dpjax.Checkpoints(path)
 
 
-@pytest.mark.parametrize("files", [["notes.txt"], []])
+@pytest.mark.parametrize("files", [["state"], []])
 def test_a_numbered_folder_of_the_users_is_left_alone(folder, files):
     checkpoints = dpjax.Checkpoints(folder)
     checkpoints.save(state_of(1.0, 1))

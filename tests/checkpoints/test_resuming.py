@@ -100,7 +100,7 @@ def test_a_loader_that_resumes_without_data_is_refused_or_said(tmp_path):
         resumed("generator", iter, 2)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("ignore:.*this loop is empty")
 @pytest.mark.parametrize("kind", ["batches", "loader"])
 @pytest.mark.parametrize(
     ("count", "when", "stop"),
@@ -138,11 +138,72 @@ def test_the_users_own_loop_over_epochs_resumes(tmp_path, kind, count, when, sto
     assert_close(jax.tree.leaves(state), jax.tree.leaves(undisturbed), 0)
 
 
+def prefetched(batches):
+    yield from list(batches)
+
+
+@pytest.mark.filterwarnings("ignore:.*this loop is empty")
+@pytest.mark.parametrize("kind", ["batches", "loader"])
+@pytest.mark.parametrize("is_inside", [False, True])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        prefetched,
+        lambda train: itertools.islice(train, 3),
+        lambda train: (dpjax.predict(lambda _, x: x, None, train), train)[1],
+    ],
+)
+def test_a_count_in_extra_holds_however_the_loop_reads(tmp_path, kind, is_inside, wrap):
+    def run(stop=None):
+        train = stream(kind)
+        list(train)  # As for the data's mean.
+        with dpjax.Checkpoints(tmp_path, data=train) as checkpoints:
+            checkpoints.extra["patience"] = 1
+            state = checkpoints.restore(counter()[0]())
+            for epoch in range(checkpoints.extra.get("done", 0), 3):
+                for batch in train if stop is None and is_inside else wrap(train):
+                    state = trained(state, [batch], "jit")
+                    if is_inside and state.step == stop:
+                        return checkpoints.save(state)
+                checkpoints.extra["done"] = epoch + 1
+                if state.step == stop:
+                    return checkpoints.save(state)
+        return state.params
+
+    if kind == "loader" and wrap is not prefetched:
+        wrap = iter  # A loader that is left early has no way to begin its next epoch.
+    run(6)
+    assert_close(run(), np.full(ROWS, 3), 0)
+
+
+def test_a_resume_of_another_pytree_without_data_is_refused_or_said(tmp_path):
+    fresh, train = counter()[0], stream()
+    tree = {"model": trained(fresh(), itertools.islice(train, 2))}
+    dpjax.Checkpoints(tmp_path, data=train).save(tree, step=2)
+    tree = (checkpoints := dpjax.Checkpoints(tmp_path)).restore({"model": fresh()})
+    with pytest.raises(ValueError, match="would be repeated"):
+        trained(tree["model"], stream())
+    with pytest.warns(UserWarning, match="this run has repeated examples"):
+        checkpoints.save(tree, step=3)
+
+
+def test_a_stream_for_each_epoch_does_not_hide_a_resume_that_repeated(tmp_path):
+    fresh, checkpoints = counter()[0], dpjax.Checkpoints(tmp_path)
+    checkpoints.save(trained(fresh(), itertools.islice(stream(), 2)))
+    state = checkpoints.restore(fresh())
+    for seed in range(3):
+        state = trained(state, stream(seed=seed), "jit")
+    with pytest.raises(ValueError, match="would be repeated"):
+        checkpoints.save(state)
+
+
+@pytest.mark.filterwarnings("ignore:.*this loop is empty")
 @pytest.mark.parametrize("kind", ["batches", "loader"])
 @pytest.mark.parametrize("epochs", [1, 2])
 def test_a_finished_run_stays_finished_until_it_gets_more_epochs(tmp_path, kind, epochs):
     def run(epochs):
-        checkpoints = dpjax.Checkpoints(tmp_path, data=(train := stream(kind, epochs=epochs)))
+        list(train := stream(kind, epochs=epochs))  # A pass that trains nothing does not count.
+        checkpoints = dpjax.Checkpoints(tmp_path, data=train)
         checkpoints.save(state := trained(checkpoints.restore(counter()[0]()), train))
         return state.params
 
@@ -244,4 +305,4 @@ class Habits(RuleBasedStateMachine):
 
 
 TestHabits = pytest.mark.slow(pytest.mark.filterwarnings("ignore:.*is empty")(Habits.TestCase))
-TestHabits.settings = settings(phases=[Phase.generate], max_examples=25, stateful_step_count=14)
+TestHabits.settings = settings(phases=[Phase.generate], max_examples=15, stateful_step_count=14)

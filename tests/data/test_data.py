@@ -83,9 +83,12 @@ def test_batches_equal_slices(length, size, devices, start, drop):
     batches = dpjax.batches(np.arange(length), size, **options)
     slices = [list(range(i, min(length, i + size))) for i in range(0, length, size)]
     loop = [s for s in slices if len(s) == size or not drop] * 2
-    for number in range(2):  # `start` skips into the second loop only if the first is too short.
-        expected = loop[max(0, start - number * len(loop)) :]
-        assert len(batches) == len(expected) and [real(b) for b in batches] == expected
+    assert len(batches) == len(loop[start:]) and [real(b) for b in batches] == loop[start:]
+    if start >= len(loop):
+        with pytest.raises(ValueError, match="start= has skipped a whole loop"):
+            list(batches)
+        return
+    assert [real(b) for b in batches] == loop and len(batches) == len(loop)
     assert len({b.mask.shape for b in batches}) <= 1
 
 

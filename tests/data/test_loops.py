@@ -87,8 +87,43 @@ def test_a_batch_that_next_took_is_trained_on_or_refused(source):
     assert_close(state.params, np.ones(12), 0)
 
 
-def test_endless_peeks_at_a_loader_are_refused():
-    train = dpjax.shard_batches(loader())
+@pytest.mark.parametrize("at", [0, 1, 2])
+@pytest.mark.parametrize("source", [dpjax.shard_batches, lambda x: dpjax.batches(np.hstack(x), 4)])
+def test_a_peek_inside_a_loop_takes_nothing(source, at):
+    train, seen = source(loader()), []
+    for _ in range(2):
+        for number, batch in enumerate(train):
+            seen += real(batch)
+            if number == at:
+                next(iter(train), None)
+    assert seen == list(range(12)) * 2
+
+
+def test_the_scripts_own_set_epoch_stands():
+    class Loader(list):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield np.array([self.epoch])
+
+    train = dpjax.shard_batches(own := Loader())
+    assert [own.set_epoch(epoch) or rows(train) for epoch in (5, 6, 7)] == [[5], [6], [7]]
+    train = dpjax.shard_batches(Loader())
+    assert [rows(train) for _ in range(3)] == [[0], [1], [2]]
+
+
+def test_a_variance_from_per_row_values_is_the_datasets():
+    x = np.arange(12.0) ** 2
+    found = dpjax.evaluate(lambda _, x: {"v": (x - x.mean()) ** 2}, None, dpjax.batches(x, 5))
+    assert found["v"] == pytest.approx(x.var(), rel=1e-6)
+
+
+@pytest.mark.parametrize("source", [dpjax.shard_batches, lambda x: dpjax.batches(np.hstack(x), 4)])
+def test_endless_peeks_are_refused(source):
+    train = source(loader())
     with pytest.raises(ValueError, match=r"call next\(batches\)"):
         for _ in range(10):
             assert real(next(iter(train))) == [0, 1, 2, 3]
@@ -131,7 +166,8 @@ def test_one_fill_for_all_leaves_rounds_only_sequences():
 @pytest.mark.several
 def test_a_loader_that_all_processes_share_is_refused():
     shared = [np.arange(start, start + 4.0) for start in range(0, 40, 4)]
-    for same in (shared, (x[:1] for x in shared)):
+    shuffled = np.random.default_rng(dpjax.init().rank).permutation(40).reshape(10, 4)
+    for same in (shared, (x[:1] for x in shared), list(shuffled)):
         with pytest.raises(ValueError, match="every process has read the same rows"):
             list(dpjax.shard_batches(same))
     init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1))
@@ -181,6 +217,7 @@ def test_the_repeats_of_a_distributed_sampler_are_left_out(size, shuffle):
         train = dpjax.shard_batches(data.DataLoader(range(11), size, sampler=sampler))
         for epoch in seen:
             epoch += rows(train)
+        assert count(data.DataLoader(range(11), size, sampler=sampler)) == 4 - (rank == 2)
     assert sorted(seen[0]) == sorted(seen[1]) == list(range(11))
     assert (seen[0] != seen[1]) == shuffle
 

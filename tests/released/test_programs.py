@@ -20,7 +20,10 @@ from tests.released import record
 
 RECORDED = json.loads(record.FILE.read_text())
 # CHANGELOG.md has the upgrade step.
-NEW_DEFAULTS = {"KEYWORD_ONLY global_batch=None": "KEYWORD_ONLY global_batch=True"}
+NEW_DEFAULTS = {
+    "KEYWORD_ONLY keep=3": "KEYWORD_ONLY keep=<as before, or 3>",
+    "KEYWORD_ONLY global_batch=None": "KEYWORD_ONLY global_batch=True",
+}
 SGD = optax.sgd(0.1)
 PARAMS = {"w": normal(1, 3, 4), "b": normal(2, 4)}
 
@@ -85,6 +88,7 @@ def test_every_name_and_parameter_remains(module):
         if old is None:
             continue
         old, new = [NEW_DEFAULTS.get(p, p) for p in old], current[name]
+        old = [f"{p}=None" if name == "Batch" and p.endswith(" mask") else p for p in old]
         assert [p for p in new if p in old] == old, name
         positional = [p for p in old if p.startswith("POSITIONAL")]
         assert new[: len(positional)] == positional, name

@@ -184,7 +184,7 @@ def test_checksums_are_those_of_the_flat_array_and_gather_nothing():
     assert sums([split], *options)[0, 0] == (words * np.arange(1, 2 * x.size, 2)).sum() % 2**32
     assert (sums([split], *options) == sums([x], *options)).all()
     module = parse(sums.lower([split], *options).compile().as_text())
-    assert sum(c.nbytes for c in collectives_of(module)) <= 4 * 12  # Each device's sums.
+    assert sum(c.nbytes for c in collectives_of(module)) <= 4 * 16  # Each device's four sums.
 
 
 def test_a_state_of_another_layout_is_named():

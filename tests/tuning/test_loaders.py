@@ -132,4 +132,4 @@ def test_one_batch_keeps_a_column_of_labels_and_doubts_other_widths():
     shapes = {name: x.shape[1] for name, x in dpjax.shard(batch, pad=0).data.items()}
     assert shapes == {"tokens": 8, "y": 1}
     with pytest.warns(UserWarning, match="may not be sequences"):
-        dpjax.shard(batch | {"y": np.ones((8, 3))}, pad=0)
+        dpjax.shard(batch | {"y": np.ones((8, 3), int)}, pad=0)
