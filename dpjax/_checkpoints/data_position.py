@@ -70,8 +70,9 @@ def as_json(data: Stream, position: Position, step: int, moved_on: bool) -> Stor
 
 def to_resume(manifest: Manifest) -> Stored | None:
     """What the checkpoint has for `Stream._resume`."""
-    if "data" in manifest:
-        return manifest["data"] if manifest["format"] >= 3 else _from_format_2(manifest["data"])
+    if data := manifest.get("data"):
+        # Not by the format: saving an older checkpoint's state again replaces only this part.
+        return data if "position" in data else _from_format_2(data)
     if "position" in manifest:
         latest = positions.read_record(manifest["position"]).latest
         if latest.kind == Kind.INDEXED:
@@ -83,9 +84,8 @@ def saved_record(manifest: Manifest, step: int) -> Any:
     """The words of `TrainState.position`."""
     if "position" in manifest:
         return manifest["position"]
-    data = manifest.get("data", {})
-    if manifest["format"] == 2 and data.get("kind") == "batches":
-        return positions.record_at(Position(**_from_format_2(data)["position"]), step)
+    if manifest.get("data", {}).get("kind") == "batches" and (data := to_resume(manifest)):
+        return positions.record_at(Position(**data["position"]), step)
     return positions.record_at(Position(epochs=0), 0)
 
 

@@ -38,21 +38,23 @@ class Run:
 
     def start(self, step: int, snapshot: Snapshot, notes: Manifest, origin: Origin) -> None:
         """`notes` are the part of the manifest that a second save of one state may change."""
-        manifest = snapshot.manifest
         try:
-            room = location.on_main(
-                "Checkpoints.save", lambda: self._make_room(step, manifest, notes, origin)
-            )
+            self._start(step, snapshot, notes, origin)
         except BaseException:
             self._lease.release()
             raise
-        self._room = room
+
+    def _start(self, step: int, snapshot: Snapshot, notes: Manifest, origin: Origin) -> None:
+        manifest = snapshot.manifest
+        self._room = room = location.on_main(
+            "Checkpoints.save", lambda: self._make_room(step, manifest, notes, origin)
+        )
         if room.is_beside_another_run:
             warnings.warn(
                 f"{self._directory} holds earlier checkpoints that this run did not resume from, "
                 "so it will never remove them. To resume, call restore first, and save through "
                 "that same Checkpoints.",
-                stacklevel=4,
+                stacklevel=5,
             )
         if room.frozen_name:
             manifest["frozen"]["folder"] = room.frozen_name
@@ -80,9 +82,7 @@ class Run:
         if has_state:
             run, old = run_of(earlier), {"extra": {}, **earlier}
             if old | notes | policy != old:
-                # Arrays are stored alike in formats 2 and 3, and `data` is not.
-                new = {"format": manifest["format"], "run": run} if "data" in notes else {}
-                directory.replace_manifest(step, old | notes | policy | new)
+                directory.replace_manifest(step, old | notes | policy)
         else:
             if newest and not (is_continued or is_own):
                 ownership.require_same_model(directory, newest, manifest)

@@ -11,7 +11,7 @@ from dpjax._data.positions import Loop, Position, Ticket
 Stored = dict[str, Any]
 """A position as JSON. `_checkpoints/format.py` lists its keys."""
 _MOST_LOOPS = 8
-_MOST_PEEKS = 8
+_MANY_PEEKS = 8
 _EMPTY_LOOP = (
     "the checkpoint was saved after the last batch of a loop, so this loop is empty. That is right "
     "if the run has finished, or if your own count of epochs still names that loop. If the count "
@@ -53,10 +53,11 @@ class Stream(abc.ABC):
         if last.is_a_peek:
             self._handed_out -= last.handed_out
         self._peeks = self._peeks + last.handed_out if last.is_a_peek else 0
-        if self._peeks > _MOST_PEEKS:
-            raise ValueError(
-                f"{_MOST_PEEKS} loops in a row have each taken only their first batch, so all got "
-                "the same one. To take one batch after another, call next(batches)."
+        if self._peeks == _MANY_PEEKS and last.handed_out:  # No error: a plot may want just that.
+            warnings.warn(
+                f"{_MANY_PEEKS} loops in a row have each taken only their first batch, so all got "
+                "the same one. To take one batch after another, call next(batches).",
+                stacklevel=3,
             )
         self._loop = Loop(start, start, start, is_by_next, counts=self._read_counts())
         return self._run(self._loop, self._batches(self._loop, last))

@@ -25,6 +25,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import dpjax
 from dpjax._checkpoints import lease, reading, retries
 from tests.checkpoints.test_checkpoints import assert_same
+from tests.checkpoints.test_checkpoints import fresh as every_kind
 from tests.checkpoints.test_choosing import state_of, tuned
 from tests.jobs import ROOT, eventually, finish, start
 from tests.oracle import assert_close, mesh_of, normal
@@ -113,6 +114,17 @@ def test_an_older_format_loses_nothing_to_a_keep_that_nobody_named(folder):
     checkpoints.restore(tuned(0, rows=4))
     checkpoints.save(tuned(12, rows=4))
     assert checkpoints.steps() == [12] and len(os.listdir(folder / "frozen")) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*has no position")
+def test_saving_an_older_checkpoints_state_again_keeps_its_format(folder):
+    shutil.copytree(ROOT / "tests/fixtures/format1", folder)
+    for _ in range(2):
+        checkpoints = dpjax.Checkpoints(folder, data=(train := dpjax.batches(np.arange(10), 1)))
+        checkpoints.save(checkpoints.restore(every_kind()))
+        assert len(train) == 3
+    assert json.loads((folder / "7/manifest/metadata").read_text())["format"] == 1
 
 
 def test_a_nan_batch_does_not_evict_the_last_finite_checkpoint(folder):

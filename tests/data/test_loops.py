@@ -122,9 +122,9 @@ def test_a_variance_from_per_row_values_is_the_datasets():
 
 
 @pytest.mark.parametrize("source", [dpjax.shard_batches, lambda x: dpjax.batches(np.hstack(x), 4)])
-def test_endless_peeks_are_refused(source):
+def test_endless_peeks_get_one_batch_and_a_warning(source):
     train = source(loader())
-    with pytest.raises(ValueError, match=r"call next\(batches\)"):
+    with pytest.warns(UserWarning, match=r"call next\(batches\)"):
         for _ in range(10):
             assert real(next(iter(train))) == [0, 1, 2, 3]
 
