@@ -85,6 +85,7 @@ def test_the_stored_format_2_checkpoint_opens():
     assert restored.compression["dense"][0].error[1, 3, 4] == 1.5 * 39
 
 
+@pytest.mark.slow
 def test_a_saved_state_may_be_donated_at_once(folder):
     init, step = dpjax.make_train_step(lambda w, x: (x @ w) ** 2, optax.sgd(1), mesh=mesh_of(1))
     state, _ = step(init(normal(1, 1000, 1000) / 32), normal(0, 2, 1000))
@@ -110,6 +111,7 @@ def test_paths_as_people_type_them_and_plain_orbax(tmp_path, monkeypatch):
     assert finish(start(sys.executable, "-c", code))[1].splitlines()[-1] == "9.0"
 
 
+@pytest.mark.slow
 @everywhere
 def test_other_states_are_refused(folder):
     checkpoints = dpjax.Checkpoints(folder)
@@ -169,6 +171,7 @@ def counting(monkeypatch):
     return dpjax.make_train_step(lambda w, x: -w * x, optax.sgd(1), mesh=mesh_of(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copied", [False, True])
 def test_sigterm_never_puts_a_state_in_another_ones_directory(tmp_path, counting, capsys, copied):
     init, step = counting
@@ -185,6 +188,7 @@ def test_sigterm_never_puts_a_state_in_another_ones_directory(tmp_path, counting
     assert ("is not saved" in capsys.readouterr().err) == copied
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_sigterm_leaves_a_pretrained_run_alone(tmp_path, counting, order):
     init, step = counting
@@ -201,6 +205,7 @@ def test_sigterm_leaves_a_pretrained_run_alone(tmp_path, counting, order):
     assert os.listdir(tmp_path / "old") == ["0"] and new.restore(init(0.0)).params == 53
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_path_that_looks_like_a_pattern(folder):
     dpjax.Checkpoints(folder / "hidden=[64,64]").save(fresh(1.5, 7))
@@ -223,6 +228,7 @@ def newer_format(step):
     (step / "manifest/metadata").write_text(json.dumps({"format": 4}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -261,15 +267,15 @@ def undisturbed(folder):
     return result(succeed("-n", 2, TRAIN, folder / "undisturbed"))[1]
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_a_killed_job_restarts_and_ends_bit_identical(tmp_path, tmp_path_factory):
     output = succeed("-n", 2, "--max-restarts", 1, TRAIN, tmp_path / "run", "kill", 38)
     assert result(output)[0] in (28, 35)
     assert result(output)[1] == undisturbed(tmp_path_factory.getbasetemp())
 
 
+@pytest.mark.drill
 @pytest.mark.parametrize(("processes", "event"), [(2, "term"), (1, "launcher")])
-@pytest.mark.slow
 def test_sigterm_saves_at_an_agreed_step(tmp_path, tmp_path_factory, processes, event):
     command = ["-n", processes, "--devices-per-process", 2 // processes, "--max-restarts", 1, TRAIN]
     status, output = run(*command, tmp_path / "run", event, 3)
@@ -280,7 +286,7 @@ def test_sigterm_saves_at_an_agreed_step(tmp_path, tmp_path_factory, processes, 
     assert params == undisturbed(tmp_path_factory.getbasetemp())
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_saved_on_four_devices_in_two_processes_and_resumed_on_three_in_one(tmp_path):
     command = [TRAIN, tmp_path / "run", "kill", 38]
     assert run("-n", 2, "--devices-per-process", 2, *command, KEEP="1")[0] == 137
@@ -295,6 +301,7 @@ def test_saved_on_four_devices_in_two_processes_and_resumed_on_three_in_one(tmp_
     assert_close(np.array(params), w)
 
 
+@pytest.mark.drill
 @pytest.mark.system
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:

@@ -78,6 +78,7 @@ def test_any_step_with_its_extra(folder):
     assert again.steps() == list(range(5))
 
 
+@pytest.mark.slow
 @everywhere
 def test_damaged_checkpoints_are_moved_aside_unless_all_are(folder):
     def state(step):
@@ -139,6 +140,7 @@ def test_the_first_state_is_freed_before_the_checkpoint_is_read(folder, monkeypa
     assert restored.step == 1 and not references
 
 
+@pytest.mark.slow
 @everywhere
 def test_parameters_alone(folder):
     params = {"body": normal(0, 8, 4), "head": normal(1, 4, 3)}
@@ -213,6 +215,7 @@ def test_the_stored_checkpoint_with_frozen_leaves_opens_also_with_plain_orbax():
         )
 
 
+@pytest.mark.slow
 def test_a_directory_of_format_1_takes_new_saves(folder):
     shutil.copytree(ROOT / "tests/fixtures/format1", folder)
     checkpoints = dpjax.Checkpoints(folder, keep=2, best="max")
@@ -223,6 +226,7 @@ def test_a_directory_of_format_1_takes_new_saves(folder):
     assert checkpoints.steps() == [8, 9]
 
 
+@pytest.mark.slow
 @everywhere
 def test_another_runs_checkpoints_are_not_removed(folder):
     with dpjax.Checkpoints(folder) as first:

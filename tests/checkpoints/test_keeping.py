@@ -102,6 +102,7 @@ def test_a_directory_remembers_what_to_keep(folder):
     assert go_on([9, 0.5, 2], best="max") == [2, 7, 9]
 
 
+@pytest.mark.slow
 def test_an_older_format_loses_nothing_to_a_keep_that_nobody_named(folder):
     shutil.copytree(ROOT / "tests/fixtures/format2-frozen", folder)
     checkpoints = dpjax.Checkpoints(folder)
@@ -149,6 +150,7 @@ def test_frozen_leaves_that_were_purged_are_written_again(folder, purge):
     assert [checkpoints.restore(fresh(), step=n).params["base"][8] for n in (1, 2)] == [8, 8]
 
 
+@pytest.mark.slow
 def test_two_runs_may_share_their_frozen_folder(tmp_path):
     a, b = (dpjax.Checkpoints(tmp_path / name, keep=1) for name in "ab")
     a.save(tuned(1, rows=4))
@@ -161,6 +163,7 @@ def test_two_runs_may_share_their_frozen_folder(tmp_path):
     assert_same(a.restore(tuned(0, 0, rows=4)), tuned(2, -1, rows=4))
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_second_writer_is_refused_and_a_silent_one_is_replaced(folder, monkeypatch):
     monkeypatch.setattr(lease, "_LAPSE_SECONDS", 1.0)
@@ -266,6 +269,7 @@ def test_a_cast_that_would_overflow_is_refused(folder):
     assert dpjax.load_params(folder, np.zeros(2, jnp.bfloat16))[0] == 99840
 
 
+@pytest.mark.slow
 @everywhere
 def test_flaxs_train_state_resumes(folder):
     optimizer = optax.adam(0.1)
@@ -294,6 +298,7 @@ def test_flaxs_train_state_resumes(folder):
     assert dpjax.load_params(folder, {"w": 0.0})["w"] > 1
 
 
+@pytest.mark.slow
 @everywhere
 def test_any_pytree_comes_back_as_it_was(folder):
     def tree(x):

@@ -51,6 +51,7 @@ def test_a_state_that_is_no_data_is_refused_at_once(tmp_path):
         dpjax.Checkpoints(tmp_path, data=dpjax.shard_batches(Loader()))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("name", loaders.LOADERS)
 def test_the_loaders_of_format_2_resume_and_go_on_in_format_3(tmp_path, name):

@@ -142,6 +142,7 @@ def test_batches_resume_with_another_size(tmp_path_factory, runs):
     assert seen == np.concatenate(orders).tolist()
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("rebuilt", [False, True])
 def test_a_save_before_the_step_and_other_devices(folder, rebuilt):
@@ -210,6 +211,7 @@ def test_a_short_first_batch_is_padded_as_it_would_have_been(folder, through):
     assert_close(run(folder, 2, 4), run(None, 0, 4), 0)
 
 
+@pytest.mark.slow
 def test_what_cannot_resume_is_said(tmp_path):
     fresh, step = counter()
 
@@ -242,6 +244,7 @@ def test_what_cannot_resume_is_said(tmp_path):
     assert real(next(train)) == [4, 5, 6, 7]
 
 
+@pytest.mark.slow
 def test_a_loop_over_epochs_and_an_evaluation_lose_no_batch(tmp_path, sigterm):
     fresh, step = counter()
 

@@ -62,6 +62,7 @@ def trained(state, batches, how="direct"):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["direct", "jit"])
 @pytest.mark.parametrize(
     "again",
@@ -83,6 +84,7 @@ def test_a_resume_that_would_repeat_or_skip_is_refused(tmp_path, how, again):
     assert trained(forgotten, stream()).step == 4
 
 
+@pytest.mark.slow
 def test_a_loader_that_resumes_without_data_is_refused_or_said(tmp_path):
     fresh, parts = counter()[0], list(np.arange(ROWS).reshape(3, 4))
 

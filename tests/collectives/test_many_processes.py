@@ -122,7 +122,7 @@ def test_the_programs_on_virtual_devices(processes):
     check_programs(processes)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_programs_on_many_virtual_devices():
     code = f"from {__name__} import check_programs as c; [c(n) for n in (13, 64, 100, 1024)]"
     status, output = finish(start(sys.executable, "-c", code, cwd=ROOT, JAX_NUM_CPU_DEVICES="1024"))

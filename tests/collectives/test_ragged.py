@@ -150,7 +150,7 @@ def test_bad_input(x, count, options, message):
         jax.make_jaxpr(gather, axis_env=[("i", 2)])()
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_the_contrastive_example_equals_one_device():
     output = succeed("-n", 2, "--devices-per-process", 2, "examples/contrastive.py", cwd=ROOT)
     assert "equal to one device" in output

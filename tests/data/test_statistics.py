@@ -55,6 +55,7 @@ def read_little(monkeypatch):
     monkeypatch.setattr(evaluate, "_ROWS_READ_FIRST", 20)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.usefixtures("few_bytes", "read_little")
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_the_page_shows_one_loss_function_and_one_loss_for_each_step():
     assert sorted(step for step, _ in shown) == [16, 32, 48]
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_the_commands_print_what_the_page_shows(tmp_path):
     expected = dict(losses(next(commands()).shown))
     for command in commands():
@@ -100,7 +100,7 @@ def test_the_commands_print_what_the_page_shows(tmp_path):
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"16", "32", "48"}
 
 
-@pytest.mark.slow
+@pytest.mark.drill
 def test_two_processes_end_with_the_parameters_of_the_plain_script(tmp_path):
     for line, params in ("python plain.py", "params"), ("dpjax run -n 2 train.py", "state.params"):
         command = next(command for command in commands() if command.line == line)

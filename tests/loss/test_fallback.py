@@ -75,6 +75,7 @@ def test_on_one_device_nothing_is_lost_and_nothing_said():
         assert_exact(unrolled, devices=1)
 
 
+@pytest.mark.slow
 def test_xla_splits_the_work():
     def flops(devices):
         init, step = dpjax.make_train_step(

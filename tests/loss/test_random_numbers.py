@@ -120,6 +120,7 @@ def test_on_any_number_of_devices_and_micro_batches(devices, accumulate, name):
     assert_exact(loss_with((BY_INDEX | WHOLE)[name]), devices=devices, accumulate=accumulate)
 
 
+@pytest.mark.slow
 def test_without_partitionable_threefry():
     with jax.threefry_partitionable(False):
         assert_exact(loss_with(dropout))
@@ -131,6 +132,7 @@ def test_in_64_bits():
         assert_exact(loss_with(lambda x, key: x * random.normal(key, x.shape, jnp.float64)))
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32 - 1), st.integers(0, 2**32 - 1))
 def test_an_index_may_exceed_32_bits(x, factor):
     assert high_word(jnp.uint32(x), factor) == x * factor >> 32
@@ -170,6 +172,7 @@ def test_keys_in_the_model_state_and_in_extra():
     assert_close((grad, output.model_state), (expected, random.split(ctx.model_state)[0]))
 
 
+@pytest.mark.slow
 def test_only_global_batch_false_gives_each_device_its_own_key():
     def loss_fn(w, ids, ctx):
         return w[ids] * random.uniform(ctx.key)

@@ -59,6 +59,7 @@ def test_a_branch_on_the_count_is_never_missed(name):
     assert_exact(BRANCHES[name], (16, 13, 3, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in BRANCHES if "one row" in name])
 def test_nor_where_each_device_has_a_single_row(name):
     assert_exact(BRANCHES[name], (3, 1))
@@ -86,6 +87,7 @@ def test_a_last_batch_of_one_row_does_not_end_a_run(options):
     assert_close(state.params, w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["token_mean", "flax_batch_norm", "classification"])
 def test_a_count_that_changes_nothing_is_traced_and_not_compiled(name):
     seen = set()
@@ -102,6 +104,7 @@ def test_a_count_that_changes_nothing_is_traced_and_not_compiled(name):
     assert compilations.count == 0 and seen >= {16, 13, 2, 1}
 
 
+@pytest.mark.slow
 def test_one_row_on_each_device_is_not_padded_to_two():
     batch = catalogue.make_batch(3)
     for name in ("token_mean", "attention_with_z_loss", "classification", "ppo"):
@@ -121,6 +124,7 @@ def test_squeezed_results_where_each_device_has_a_single_row():
     assert_close(dpjax.evaluate(squeezed, state, data), {"loss": expected.mean()})
 
 
+@pytest.mark.slow
 def test_a_count_that_the_host_was_not_told_is_read_from_the_mask():
     def loss_fn(w, x):
         return BRANCHES["a factor at one count"](w, x, None)
@@ -135,6 +139,7 @@ def test_a_count_that_the_host_was_not_told_is_read_from_the_mask():
         assert_close(fn(weights(), batch)[1], jax.grad(loss_fn)(weights(), x[:count]))
 
 
+@pytest.mark.slow
 def test_inside_jit_a_branch_that_the_trace_cannot_know_is_refused():
     def loss_fn(w, x):
         return BRANCHES["a factor at one count"](w, x, None)
@@ -160,12 +165,14 @@ def mean_as_keras_takes_it(w, x, _):
     return losses.sum() / jnp.prod(jnp.array(losses.shape))
 
 
+@pytest.mark.slow
 def test_a_shape_as_an_array_is_a_count():
     assert_exact(mean_as_keras_takes_it, (16, 13), accumulate=2)
     assert lowered(mean_as_keras_takes_it).count("stablehlo.all_reduce") == 1
     assert_exact(lambda w, x, _: mean_as_keras_takes_it(w, x * jnp.roll(x, 1, 0), None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "of_count", [lambda n: np.log(1 + n), lambda n: float(n // 2), lambda n: n + n % 2]
 )
@@ -194,6 +201,7 @@ def weighed_against_its_place(w, x, _):
     )
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("loss", [distances, softmax_in_segments, weighed_against_its_place])
 @pytest.mark.parametrize("devices", [3, 8])

@@ -58,6 +58,7 @@ def test_a_run_resumes(name, devices, tmp_path):
     assert not differing(third, recorded(name, 3), 2e-5).keys() - {UNUSED}
 
 
+@pytest.mark.slow
 def test_an_unused_leaf_under_overwrite_with_gradient_keeps_its_value(tmp_path):
     name = "powersgd_overwrite"
     state, step = restored(name, 4, tmp_path)
@@ -65,6 +66,7 @@ def test_an_unused_leaf_under_overwrite_with_gradient_keeps_its_value(tmp_path):
     np.testing.assert_array_equal(third[UNUSED], recorded(name, 3)[UNUSED])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["powersgd", "powersgd_overwrite"])
 def test_the_third_step_depends_on_what_powersgd_carries(name, tmp_path):
     state, step = restored(name, 4, tmp_path)

@@ -238,6 +238,7 @@ def test_negatives_from_all_devices():
 # Models
 
 
+@pytest.mark.slow
 def test_linen_batch_norm():
     class Net(nn.Module):
         norm: type
@@ -352,6 +353,7 @@ def lookup_mean(params, batch):
     return lookup_errors(params, batch).mean()
 
 
+@pytest.mark.slow
 def test_a_sparse_table():
     init, step = build(lookup_errors, sparse=["embed/table"])
     state, _ = step(init(TABLE), LOOKUPS)
@@ -395,6 +397,7 @@ def test_value_and_grad():
     assert_close((weight, metrics, model_state), expected)
 
 
+@pytest.mark.slow
 def test_value_and_grad_gives_sparse_rows():
     gradient = dpjax.value_and_grad(lookup_errors, mesh=mesh_of(4), sparse=["embed/table"])
     output, grads = gradient(TABLE, LOOKUPS)
@@ -534,6 +537,7 @@ def test_all_gather_ragged(method):
         assert [x.tolist() for x in result] == expected
 
 
+@pytest.mark.slow
 def test_sparse_all_reduce_in_pmap():
     def total(indices, values):
         return dpjax.sparse_all_reduce(dpjax.SparseRows(indices, values, 100), "i")
@@ -559,6 +563,7 @@ def test_the_world_and_host_collectives_in_one_process():
 # Whole programs
 
 
+@pytest.mark.slow
 def test_a_loop_with_checkpoints_and_progress_resumes(tmp_path, capsys):
     init, step = ordinary()
 

@@ -48,7 +48,7 @@ def test_only_gradients_are_rounded_and_they_are_sent_narrow(wire):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compression", ["bf16", "fp16", dpjax.PowerSGD(1)])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bad", [np.inf, pytest.param(np.nan, marks=pytest.mark.thorough)])
 def test_a_gradient_that_is_not_finite_is_skipped_and_forgotten(compression, bad):
     @jax.custom_jvp
     def zero(w, x):  # With the gradient x.

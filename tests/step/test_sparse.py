@@ -136,6 +136,7 @@ def check_dense(loss_fn, params, batches, optimizer=SGD, tolerance=1e-5, **optio
     assert_close(state.params, expected, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOKUPS)
 @pytest.mark.interpreters
 def test_lookups_as_people_write_them(name):
@@ -144,11 +145,13 @@ def test_lookups_as_people_write_them(name):
     )
 
 
+@pytest.mark.slow
 def test_a_table_cast_to_bfloat16():
     loss_fn = loss_with(lambda t, i: t.astype(jnp.bfloat16)[i].astype(float).sum(1))
     check_dense(loss_fn, params_of(LARGE), [batch_of(0, 11, LARGE)], tolerance=2e-3)
 
 
+@pytest.mark.slow
 def test_equinox():
     batches = [batch_of(0, 11, SMALL)]
     layer = eqx.nn.Embedding(LARGE, 4, key=jax.random.key(0))
@@ -273,6 +276,7 @@ def test_an_optimizers_side_effect_happens_once():
     assert calls == [1]
 
 
+@pytest.mark.slow
 def test_an_optimizer_with_one_number_for_each_row():
     def update(grads, sums, _):
         sums = jax.tree.map(lambda s, g: s + (g * g).sum(1), sums, grads)
@@ -312,6 +316,7 @@ def test_padding_and_masked_tokens_touch_no_row():
     assert np.flatnonzero(state.params != table).tolist() == [3, 4]
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_skipped_step_changes_no_row():
     init, step = dpjax.make_train_step(losses, optax.adam(1), sparse=["table"], skip_nonfinite=True)

@@ -40,6 +40,7 @@ def test_a_psum_in_the_loss_is_caught_even_under_adam():
         check(lambda p, b, ctx: jax.lax.psum(mlp_errors(p, b), ctx.axis))
 
 
+@pytest.mark.slow
 def test_a_summed_loss_is_caught():
     with pytest.raises(AssertionError, match="(?s)loss: .*global_batch=False"):
         check(lambda p, b: mlp_errors(p, b).sum(), global_batch=False)
