@@ -14,6 +14,7 @@ COMPILED_FOR_GPUS = [
 AS_ROOT = ["step.links", "faults", "faults.elastic", "faults.slurm"]
 NAMES = [
     "step",
+    "step.first_steps",
     "step.links",
     "step.buckets",
     "step.ablations",
@@ -30,7 +31,7 @@ NAMES = [
     "faults",
     "faults.elastic",
     "faults.slurm",
-    "faults.stragglers",
+    "faults.slow_loaders",
     "plots",  # They read the others' results.
 ]
 

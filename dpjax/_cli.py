@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dpjax._launch import faults, job, launchers, network, resources, supervisor, terminal
-from dpjax._launch.nodes.messages import Cluster
+from dpjax._launch import faults, job, launchers, network, resources, secret, supervisor, terminal
+from dpjax._launch.nodes.cluster import Cluster
 
 
 def _at_least(least: int, most: float = float("inf")) -> Callable[[str], int]:
@@ -37,7 +37,7 @@ def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     parser = argparse.ArgumentParser(prog="dpjax", description="Data-parallel training for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script in several processes", allow_abbrev=False)
-    commands.add_parser("doctor", help="check devices, versions, links and collectives")
+    commands.add_parser("doctor", help="check devices, versions, links, collectives and gradients")
 
     def option(flag: str, name: str, kind: Any, default: Any, text: str) -> None:
         run.add_argument(flag, metavar=name, type=kind, default=default, help=text)
@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, run = _parser()
     args = parser.parse_args(argv)
     if args.command == "doctor":
-        from dpjax._doctor import examine
+        from dpjax._doctor.examine import examine
 
         return examine()
     script = args.script[1:] if args.script[0] == "--" else args.script
@@ -114,10 +114,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, RuntimeError) as error:
         run.error(str(error))
     cluster = dataclasses.replace(cluster, devices=shares[0].devices)
+    if cluster.nodes == 1:
+        secret.make_up()
     network.allow_many_sockets()
     try:
         return supervisor.run(["-m"] * args.m + script, shares, cluster)
-    except RuntimeError as error:
+    except (RuntimeError, TimeoutError) as error:
         faults.say(str(error))
         return 1
     except KeyboardInterrupt:

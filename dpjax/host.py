@@ -2,7 +2,7 @@
 
 They use no accelerator memory and work unchanged in one process. Every process must make the same
 calls in the same order, from one thread. When they disagree, all raise the same error and the next
-call works. Objects are pickled, so every process of the job must be trusted.
+call works. Objects are pickled, and unpickled only if they are signed with the job's secret.
 """
 
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ import numpy as np
 from dpjax._core.agreement import require_same
 from dpjax._core.checks import check_count
 from dpjax._core.dtypes import is_inexact, is_numeric
-from dpjax._host.exchange import Segments, exchange
-from dpjax._host.objects import decode, encode, to_host
+from dpjax._host.exchange import exchange
+from dpjax._host.objects import Segments, decode, encode, to_host
 from dpjax._runtime.world import init
 
 __all__ = [

@@ -1,5 +1,27 @@
-# kubectl apply -f examples/train.k8s.yaml
-# Name your image, and a ReadWriteMany claim for the checkpoints.
+# Name your image, and a ReadWriteMany claim for the checkpoints. Then:
+#   kubectl apply -f examples/train.k8s.yaml
+#   printf 'stringData: {secret: "%s"}' "$(openssl rand -hex 32)" |
+#     kubectl patch secret train --patch-file /dev/stdin
+apiVersion: v1
+kind: Secret
+metadata:
+  name: train
+# Its value comes from the second command, so that no file holds it. The pods wait until it has one.
+---
+# The collectives' own traffic is not authenticated, so only the job's pods may reach its pods.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: train
+spec:
+  podSelector:
+    matchLabels: {batch.kubernetes.io/job-name: train}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {batch.kubernetes.io/job-name: train}
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -42,6 +64,9 @@ spec:
           env:
             - {name: WORLD_SIZE, value: "4"} # The number of pods.
             - {name: DPJAX_COORDINATOR, value: "train-0.train:29400"}
+            - name: DPJAX_SECRET
+              valueFrom:
+                secretKeyRef: {name: train, key: secret}
           resources:
             limits: {nvidia.com/gpu: 8}
             requests: {cpu: "64", memory: 256Gi}

@@ -21,9 +21,9 @@ export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 pid_file=$(mktemp)
 trap 'kill -TERM "$(cat "$pid_file")"' TERM
 task='[ "$SLURM_PROCID" = 0 ] && echo $$ >"$0"; exec python "$@"'
-# Not --kill-on-bad-exit: at the first 75 it would kill the tasks that are still exiting, and srun
-# would report their signal. --wait gives them two minutes.
-srun --wait=120 sh -c "$task" "$pid_file" "$@" &
+# A site's KillOnBadExit is turned off: at the first 75 it would kill the tasks that are still
+# exiting, and srun would report their signal. --wait gives them two minutes.
+srun --kill-on-bad-exit=0 --wait=120 sh -c "$task" "$pid_file" "$@" &
 step=$!
 wait "$step"
 trap '' TERM

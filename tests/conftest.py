@@ -4,6 +4,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The tests spend their time compiling, and need no fast machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# So that no test writes a secret into the home of whoever runs it.
+os.environ.setdefault("DPJAX_SECRET", os.urandom(16).hex())
 
 import pytest
 from hypothesis import settings

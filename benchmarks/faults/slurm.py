@@ -45,9 +45,7 @@ def preempt(script: Path, log: Path, delay: float) -> str:
 
 
 def main() -> None:
-    parser = driver.arguments(__doc__)
-    parser.add_argument("--kill-on-bad-exit", action="store_true", help="in place of srun's --wait")
-    args = parser.parse_args()
+    args = driver.arguments(__doc__).parse_args()
     if _INSIDE not in os.environ:
         with tempfile.TemporaryDirectory() as name:
             path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -58,9 +56,7 @@ def main() -> None:
     # The shipped file, less the GPUs that this node lacks.
     text = (driver.ROOT / "examples/train.sbatch").read_text().replace("#SBATCH --gpus", "# --gpus")
     script = folder / "train.sbatch"
-    script.write_text(
-        text.replace("--wait=120", "--kill-on-bad-exit") if args.kill_on_bad_exit else text
-    )
+    script.write_text(text)
     runs = range(2 if args.quick else 20)
     endings = Counter(preempt(script, folder / f"{n}.log", rng.uniform(0, 2)) for n in runs)
     driver.report("slurm", args.out, {"Ending": {"preemptions": endings}})

@@ -13,7 +13,6 @@ from benchmarks.harness.jax_job import join, version  # noqa: F401
 from benchmarks.harness.worker import memory
 from dpjax._runtime import activity
 from dpjax._runtime.preemption import preemption
-from dpjax._runtime.stragglers.survey import survey
 
 
 @functools.cache
@@ -43,18 +42,16 @@ def idle_shares(seconds: float) -> list[float]:
 
 
 def hook_microseconds() -> float:
-    """What each step does for the watchdog and for preemption, outside a survey."""
+    """What each step does for the watchdog and for preemption."""
     result = jax.numpy.zeros(())
 
     def hooks(count: int) -> float:
         start = clock.perf_counter()
         for _ in range(count):
             preemption.point(None)
-            survey.before_step("hooks")
             activity.enter("hooks")
             activity.running(result)
-            survey.after_step(result)
         return (clock.perf_counter() - start) * 1e6 / count
 
-    hooks(100)  # The first survey.
+    hooks(100)  # To warm up.
     return hooks(10_000)

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Runs a command beside a one-node Slurm of its own: with_slurm.sh FOLDER COMMAND...
+# As at many sites, it kills a step's tasks when one of them fails.
 # It needs root. Its namespaces keep Slurm off the network, and end it with the command.
 set -eu
 if [ "$$" != 1 ]; then
@@ -21,6 +22,7 @@ AuthType=auth/none
 CredType=cred/none
 ProctrackType=proctrack/pgid
 MpiDefault=none
+KillOnBadExit=1
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 StateSaveLocation=$folder

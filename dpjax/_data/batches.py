@@ -25,8 +25,8 @@ from dpjax._data.batch import Batch, place, split_count
 from dpjax._data.positions import Kind, Loop, Position, Ticket
 from dpjax._data.prefetch import ReadAhead
 from dpjax._data.stream import Stored, Stream
-from dpjax._host.exchange import Segments, agree, exchange
-from dpjax._host.objects import decode, encode
+from dpjax._host.exchange import agree, exchange
+from dpjax._host.objects import Segments, decode, encode
 from dpjax._runtime.mesh import data_mesh, owners
 from dpjax._runtime.world import init
 

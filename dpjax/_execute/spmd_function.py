@@ -34,7 +34,7 @@ from dpjax._data.shard import RowCounts, to_batch
 from dpjax._execute import in_flight
 from dpjax._execute.per_device import per_device, while_mapped
 from dpjax._execute.replicate import digest, refuse_donated
-from dpjax._execute.xla_options import compiler_options, for_program
+from dpjax._execute.xla_options import compiler_options, for_program, safe_for
 from dpjax._fallback.policy import lowering_failure
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants
@@ -43,7 +43,6 @@ from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
 from dpjax._runtime.compat import is_tracing, tracing_a_loss
 from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
-from dpjax._runtime.stragglers.survey import survey
 
 _NOTHING = nullcontext()
 _SAME_PROGRAM = (
@@ -239,7 +238,6 @@ class SpmdFunction:
             with using(self.mesh):
                 self._refuse_padding(variant.report, args[1])
         if self._loss:
-            survey.before_step(variant.name)
             activity.enter(variant.name)
         try:
             with self._own_mesh():
@@ -252,7 +250,6 @@ class SpmdFunction:
             raise
         if self._loss:
             activity.running(loss := self._loss(results))
-            survey.after_step(loss)
             if self._is_limited:
                 in_flight.limit(loss)
         return self._finished(results, variant.report, args[1])
@@ -300,11 +297,14 @@ class SpmdFunction:
         ):
             variant = make(why)
             traced = variant.jit(args).trace(*args)
+        given = self.compiler_options
+        # For the function, and not only this variant, since users pass them to their own `jit`.
+        self.compiler_options = safe_for(given, traced.jaxpr)
         # The options keep buckets apart, and plain `jit` needs XLA to combine its collectives.
         options = (
             for_program(self.compiler_options, traced.jaxpr) if variant.report.is_split else {}
         )
-        if options != self.compiler_options:
+        if options != given:
             variant.compile_with(options)
         return variant
 

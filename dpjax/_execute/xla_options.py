@@ -4,14 +4,15 @@ import os
 import re
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend import core
 
 from dpjax._core.topology import GPUS_PER_HOST
 from dpjax._jaxpr.interpret import equations
-from dpjax._runtime.compat import has_compiler_option, scan_layout
+from dpjax._runtime.compat import computes_on_host, has_compiler_option, scan_layout
 
-_SWITCH = "DPJAX_SCHEDULING"
+SCHEDULING_SWITCH = "DPJAX_SCHEDULING"
 _GPU = {
     "xla_gpu_all_reduce_combine_threshold_bytes": 0,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 0,
@@ -31,6 +32,10 @@ _LATE_STARTS = {
     # Under either name, this moves a layer's all-reduce beside the next round of its scan.
     "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
     "xla_gpu_enable_pipelined_all_reduce": True,
+}
+_ONE_AT_A_TIME = {
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 1,
+    "xla_gpu_enable_while_loop_double_buffering": False,
 }
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 _ON = "COLLECTIVE_PIPELINING_MODE_ON"
@@ -54,9 +59,9 @@ _HYBRID = {
 
 
 def scheduling_is_on() -> bool:
-    value = os.environ.get(_SWITCH, "").strip().lower()
+    value = os.environ.get(SCHEDULING_SWITCH, "").strip().lower()
     if value not in ("", "1", "true", "on", "0", "false", "off"):
-        raise ValueError(f"{_SWITCH}={value} is not valid. Set it to 0 or 1.")
+        raise ValueError(f"{SCHEDULING_SWITCH}={value} is not valid. Set it to 0 or 1.")
     return value not in ("0", "false", "off")
 
 
@@ -68,6 +73,25 @@ def starts_early() -> bool:
 def _allowed(wanted: dict[str, Any]) -> dict[str, Any]:
     flags = os.environ.get("XLA_FLAGS", "")
     return {k: x for k, x in wanted.items() if f"--{k}" not in flags and has_compiler_option(k, x)}
+
+
+def safe_for(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
+    """`options`, with one collective in flight and no double buffering if the program needs that.
+
+    Copies to the host and ragged all-to-alls write memory beside other kernels. They get XLA's
+    default schedule, because a fault in an experimental one would corrupt values with no error.
+    """
+
+    def is_at_risk(eqn: core.JaxprEqn) -> bool:
+        spaces = (getattr(x.aval, "memory_space", None) for x in (*eqn.invars, *eqn.outvars))
+        offloads = jax.memory.Space.Host in spaces or computes_on_host(eqn)
+        return offloads or eqn.primitive is lax.ragged_all_to_all_p
+
+    is_for_gpus = any(name.startswith("xla_gpu") for name in options)
+    if not (is_for_gpus and any(map(is_at_risk, equations(jaxpr)))):
+        return options
+    kept = {name: value for name, value in options.items() if name not in _EARLY_STARTS}
+    return _allowed(_LATE_STARTS) | kept | _allowed(_ONE_AT_A_TIME)
 
 
 def for_program(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
@@ -83,7 +107,7 @@ def for_program(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
             x.primitive is lax.all_to_all_p for x in equations(eqn.params["jaxpr"])
         )
 
-    is_sharded = "xla_gpu_enable_while_loop_double_buffering" in options
+    is_sharded = options.get("xla_gpu_enable_while_loop_double_buffering")
     if is_sharded and starts_early() and any(map(exchanges_layers, equations(jaxpr))):
         return options | _allowed(_EARLY_STARTS)
     return options

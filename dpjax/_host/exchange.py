@@ -15,19 +15,18 @@ exchange has two phases:
 import hashlib
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from dpjax._core.agreement import require_same, shared_failure
+from dpjax._host.objects import Segments, decode, encode
 from dpjax._host.plan import Packed, Round, plan_rounds, slot_size
 from dpjax._host.wire import merge, move
 from dpjax._host.zero_copy import aligned, outbox
 from dpjax._runtime import activity
 from dpjax._runtime.world import init
 
-Segments = Sequence[np.ndarray]
-"""A payload in parts, each a flat uint8 array, so that large arrays need not be joined first."""
 _Part = tuple[int, int, np.ndarray]
 """A sender, a place in its payload, and the bytes received from there on, perhaps with padding."""
 
@@ -144,9 +143,8 @@ def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:
 
 def _raise_everywhere(terms: Mapping[str, str], failure: Exception | None, advice: str) -> None:
     """The handshake showed only that something is wrong. A second exchange finds out what."""
-    mine = json.dumps([terms, failure and [type(failure).__name__, str(failure)], advice])
-    payloads = exchange(lambda: ({}, [np.frombuffer(mine.encode(), np.uint8)]))
-    reports = [json.loads(payload.tobytes()) for payload in payloads]
+    mine = [dict(terms), failure and [type(failure).__name__, str(failure)], advice]
+    reports = list(map(decode, exchange(lambda: ({}, encode(mine)))))
     failures = {rank: report[1] for rank, report in enumerate(reports) if report[1]}
     if failures:
         raise shared_failure(failures) from failure

@@ -1,15 +1,25 @@
-"""Python values as payloads. Large arrays stay out of the pickle, so neither side copies them."""
+"""Python values as payloads. Large arrays stay out of the pickle, so neither side copies them.
+
+A payload holds, in this order: the length of its signed part; that part, which is the pickle, the
+sizes of the large buffers and their number; the signature; and the buffers, aligned. The buffers
+are not signed. They only become the elements of arrays, as gradients do.
+"""
 
 import io
 import pickle
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from dpjax._core.dtypes import is_key
-from dpjax._host.exchange import Segments
+from dpjax._host import signatures
 
+Segments = Sequence[np.ndarray]
+"""A payload in parts, each a flat uint8 array, so that large arrays need not be joined first."""
+_NUMBER = struct.Struct("<Q")
 _ALIGNMENT = 64
 _SMALL = 1 << 14  # Smaller buffers cost less inside the pickle.
 _PADDING = np.zeros(_ALIGNMENT, np.uint8)
@@ -32,7 +42,6 @@ class _Pickler(pickle.Pickler):
 
 
 def encode(obj: Any) -> Segments:
-    """The number of parts, their sizes, the pickle, and then its large buffers, aligned."""
     buffers: list[np.ndarray] = []
 
     def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -49,20 +58,28 @@ def encode(obj: Any) -> Segments:
             f"the value cannot be pickled ({error}). Send plain data: numbers, strings, arrays, "
             "containers, and instances of classes defined at the top of a module."
         ) from error
-    parts = [np.frombuffer(stream.getbuffer(), np.uint8), *buffers]
-    segments = [np.array([len(parts), *(part.size for part in parts)], "<i8").view(np.uint8)]
-    end = segments[0].size
-    for part in parts:
-        segments += [_PADDING[: -end % _ALIGNMENT], part]
-        end += -end % _ALIGNMENT + part.size
+    stream.write(np.array([*map(len, buffers), len(buffers)], _NUMBER.format).tobytes())
+    signed = stream.getbuffer()
+    head = _NUMBER.pack(len(signed)), signed, signatures.sign(signed)
+    segments = [np.frombuffer(part, np.uint8) for part in head]
+    end = sum(map(len, segments))
+    for buffer in buffers:
+        segments += [_PADDING[: -end % _ALIGNMENT], buffer]
+        end += -end % _ALIGNMENT + buffer.size
     return segments
 
 
 def decode(payload: np.ndarray) -> Any:
-    end = 8 * (1 + int(payload[:8].view("<i8")[0]))
-    parts = []
-    for size in payload[8:end].view("<i8").tolist():
+    data = payload.data
+    end = _NUMBER.size + int.from_bytes(data[: _NUMBER.size], "little")
+    signed = data[_NUMBER.size : end]
+    signature = bytes(data[end : end + signatures.size_for(len(signed))])
+    signatures.verify(signed, signature)
+    end += len(signature)
+    (count,) = _NUMBER.unpack(signed[-_NUMBER.size :])
+    buffers = []
+    for (size,) in _NUMBER.iter_unpack(signed[-_NUMBER.size * (count + 1) : -_NUMBER.size]):
         start = end + -end % _ALIGNMENT
         end = start + size
-        parts.append(payload[start:end].data)
-    return pickle.loads(parts[0], buffers=parts[1:])
+        buffers.append(data[start:end])
+    return pickle.loads(signed, buffers=buffers)  # It stops at the pickle's own end.

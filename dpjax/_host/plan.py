@@ -1,9 +1,9 @@
 """Plans the rounds that move payloads of different sizes between processes.
 
-Each size of transfer is a compiled program, so payloads are cut into *chunks* of a few fixed sizes,
-and the last is padded. A *round* moves one chunk. An all-gather moves a chunk of every process in
-one round, but pads short payloads to the longest. So only the *common length*, up to which padding
-wastes little, is all-gathered. The longer payloads' remainders follow in one of two ways:
+Each size of transfer is a compiled program, so payloads are cut into *chunks* whose sizes are
+powers of two, and the last is padded. A *round* moves one chunk. An all-gather moves a chunk of
+every process in one round, but pads short payloads to the longest. So only a *common length* is
+all-gathered, the one that costs least. The longer payloads' *rests* follow by one of two routes:
 
 - Among few processes each is sent on its own, in *direct* rounds. That sends the fewest bytes, but
   takes a program for each size, source and hop.
@@ -21,13 +21,8 @@ from typing import NamedTuple
 FEW = 4
 # A gather's direct rounds have one hop each, and save more: only the target receives.
 _FEW_FOR_GATHER = 8
-# Among few, chunks have one of 39 sizes between these, which bounds the number of programs.
-SMALLEST = 1 << 12
 CHUNK = 1 << 22
-_FINE = 1 << 18  # Up to here sizes are powers of two; above, there are eight to each doubling.
-# The padding that is worth a saved round: a share of the payload, or this many bytes.
-_SLACK = 0.04
-_FREE = 1 << 16
+_ROUND = 1 << 16  # A round costs each process as much time as receiving so many bytes.
 
 
 class Round(NamedTuple):
@@ -59,35 +54,51 @@ def slot_size(processes: int) -> int:
     return min(2048, max(256, _power_below((1 << 18) // processes)))
 
 
-def plan_rounds(sizes: Sequence[int], to_all: bool) -> Sequence[Round | Packed]:
+class _Route(NamedTuple):
+    """How the rests travel, as far as it matters to the plan."""
+
+    byte_cost: float
+    """Of a byte of a rest. A byte that is all-gathered costs 1."""
+    payload_cost: int
+    """Of each payload that has a rest, in the same unit."""
+    padding: float
+    """The share of a length that may be padding, to save a round and a program."""
+
+
+def plan_rounds(sizes: Sequence[int], to_all: bool) -> list[Round | Packed]:
     """All-gathers the length that the payloads have in common, then sends each one's rest."""
-    if len(sizes) <= (FEW if to_all else _FEW_FOR_GATHER):
-        return _plan_direct(sizes, to_all)
-    return _plan_packed(sizes)
-
-
-def _plan_direct(sizes: Sequence[int], to_all: bool) -> list[Round]:
-    common = _common_length(sizes) if to_all else 0
-    rounds = [Round(None, *chunk) for chunk in _chunks(0, common)]
-    done = sum(r.size for r in rounds)
+    processes = len(sizes)
+    is_direct = processes <= (FEW if to_all else _FEW_FOR_GATHER)
+    direct = _Route(byte_cost=1 if to_all else 1 / processes, payload_cost=_ROUND, padding=0.04)
+    route = direct if is_direct else _Route(byte_cost=2, payload_cost=0, padding=0.25)
+    # What an all-gather receives is not limited by the outbox, and may be larger.
+    most = min(CHUNK, 4 * CHUNK // processes)
+    common = _chunks(0, _common_length(sizes, route), route, processes, most)
+    rounds: list[Round | Packed] = [Round(None, *chunk) for chunk in common]
+    done = sum(chunk.size for chunk in rounds)
+    if not is_direct:
+        return rounds + _packed(sizes, done, route)
     for source, size in enumerate(sizes):
-        rounds += [Round(source, *chunk) for chunk in _chunks(done, size)]
+        rounds += [Round(source, *chunk) for chunk in _chunks(done, size, route, processes, CHUNK)]
     return rounds
 
 
-def _plan_packed(sizes: Sequence[int]) -> list[Round | Packed]:
-    processes = len(sizes)
-    # Packed bytes travel twice, so padding is cheaper as long as over half of the payloads go on.
-    common = sorted(sizes)[(processes - 1) // 2]
-    rounds: list[Round | Packed] = []
-    done = 0
-    # What an all-gather receives is not limited by the outbox, and may be larger.
-    for size in _blocks(common, processes, 4 * CHUNK):
-        rounds.append(Round(None, done, size))
-        done += size
+def _common_length(sizes: Sequence[int], route: _Route) -> int:
+    """No length, or that of a payload: whichever costs least."""
+    costs, rests = {}, sum(sizes)
+    for longer, length in zip(range(len(sizes), -1, -1), [0, *sorted(sizes)], strict=True):
+        rests -= length
+        beyond = route.byte_cost * (rests - longer * length) + route.payload_cost * longer
+        costs[length] = len(sizes) * length + beyond
+    return min(costs, key=costs.__getitem__)
+
+
+def _packed(sizes: Sequence[int], done: int, route: _Route) -> list[Packed]:
+    """Rounds for what the payloads have after their first `done` bytes."""
+    processes, rounds = len(sizes), []
     rests = deque((source, done) for source, size in enumerate(sizes) if size > done)
     total = sum(sizes[source] - done for source, _ in rests)
-    for block in _blocks(-(-total // processes), processes, CHUNK):
+    for _, block in _chunks(0, -(-total // processes), route, processes, CHUNK // processes):
         chunk, filled = Packed(block * processes, []), 0
         while rests and filled < chunk.size:
             source, start = rests.popleft()
@@ -100,42 +111,19 @@ def _plan_packed(sizes: Sequence[int]) -> list[Round | Packed]:
     return rounds
 
 
-def _blocks(length: int, processes: int, most_in_all: int) -> Iterator[int]:
-    """Powers of two, of at most three sizes, that cover `length` bytes for each process."""
-    slack = max(length // 4, _FREE // processes)
-    least, most = slot_size(processes), _power_below(most_in_all // processes)
-    while length > 0:
-        size = max(least, 1 << (length - 1).bit_length())
-        if size - length > slack and size > least:
-            size //= 2  # Too much padding: round down, and leave the rest to another block.
-        yield min(size, most)
-        length -= min(size, most)
+def _chunks(
+    start: int, stop: int, route: _Route, processes: int, most: int
+) -> Iterator[tuple[int, int]]:
+    """The (start, size) of chunks that cover the range. Each is a power of two, up to `most`."""
+    slack = max(route.padding * (stop - start), _ROUND // processes)
+    least, most = slot_size(processes), _power_below(most)
+    while (left := stop - start) > 0:
+        size = max(least, 1 << (left - 1).bit_length())
+        if size - left > slack and size > least:
+            size //= 2  # Too much padding: round down, and leave the rest to another chunk.
+        yield start, min(size, most)
+        start += min(size, most)
 
 
 def _power_below(n: int) -> int:
     return 1 << max(0, n.bit_length() - 1)
-
-
-def _common_length(sizes: Sequence[int]) -> int:
-    """The longest payload up to which padding the shorter ones wastes little."""
-    allowed = max(_SLACK * sum(sizes), _FREE * len(sizes))
-    common = below = 0
-    for shorter, size in enumerate(sorted(sizes)):
-        if size * shorter - below > allowed:
-            break
-        common, below = size, below + size
-    return common
-
-
-def _chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """The (start, size) of chunks that cover the range."""
-    slack = max(_SLACK * (stop - start), _FREE)
-    while (left := stop - start) > 0:
-        power = max(SMALLEST, 1 << (left - 1).bit_length())
-        grain = power // 16 if power > _FINE else power
-        size = -(-left // grain) * grain
-        if size - left > slack and power > _FINE:
-            size -= grain  # Too much padding: round down, and leave the rest to another chunk.
-        size = min(size, CHUNK)
-        yield start, size
-        start += size

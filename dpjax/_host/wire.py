@@ -14,12 +14,13 @@ from jax.sharding import PartitionSpec as P
 from dpjax._collectives.rounds import Pairs, broadcast_tree
 from dpjax._core.topology import AXIS
 from dpjax._host import bruck
-from dpjax._host.plan import FEW, SMALLEST
+from dpjax._host.plan import FEW
 from dpjax._host.zero_copy import outbox, outbox_array, writable
 from dpjax._runtime.world import host_mesh, init
 
 Route = Pairs | Literal["all-gather", "all-reduce"]
 """With a chunk's size, all that tells one program from another."""
+_SMALL = 1 << 12
 
 
 def move(size: int, source: int | None, target: int | None) -> np.ndarray:
@@ -61,7 +62,7 @@ def lower(mesh: Mesh | AbstractMesh, size: int, route: Route) -> jax.stages.Lowe
             return bruck.all_gather(bruck.reduce_scatter(chunk))
         if mesh.size > FEW:
             return bruck.all_gather(chunk)
-        if size <= SMALLEST:  # In one hop, where an all-gather goes round a ring.
+        if size <= _SMALL:  # In one hop, where an all-gather goes round a ring.
             return lax.all_to_all(jnp.tile(chunk, mesh.size), AXIS, 0, 0, tiled=True)
         return lax.all_gather(chunk, AXIS, tiled=True)
 

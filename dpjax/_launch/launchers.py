@@ -7,11 +7,12 @@ there are several either yields a `Task` or raises. Nothing here asks a network 
 
 import json
 import re
+import socket
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dpjax._launch.network import join_address, split_address
+from dpjax._launch.network import is_own, join_address, split_address
 
 MOST_TASKS = 100_000
 Environment = Mapping[str, str]
@@ -55,6 +56,8 @@ class _Found(NamedTuple):
     """Rank 0's, or "" if the launcher does not say."""
     identity: str
     port: str = ""
+    is_guess: bool = False
+    """Whether `host` is the launcher's own, on which rank 0 usually runs."""
 
 
 def find_task(env: Environment, coordinator: str | None = None) -> Task | None:
@@ -75,6 +78,12 @@ def find_task(env: Environment, coordinator: str | None = None) -> Task | None:
     port = found.port or str(20000 + zlib.crc32(found.identity.encode()) % 12000)
     named = env.get("DPJAX_COORDINATOR") or env.get("JAX_COORDINATOR_ADDRESS")
     host = found.host or env.get("MASTER_ADDR")
+    if found.is_guess and found.rank == 0 and not (coordinator or named or is_own(found.host)):
+        own = socket.gethostname()
+        raise RuntimeError(
+            f"mpirun runs on {found.host}, where the other ranks look for rank 0, but that runs on "
+            f"{own}. Pass -x DPJAX_COORDINATOR={own}:29400 to mpirun, or start it on that host."
+        )
     coordinator = coordinator or named or (host and join_address(host, port))
     if not coordinator:
         raise RuntimeError(
@@ -126,12 +135,12 @@ def _open_mpi(env: Environment) -> _Found | None:
     if "OMPI_COMM_WORLD_RANK" not in env:
         return None
     rank, size = _place(env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-    # Rank 0 runs on mpirun's host, which Open MPI 4 names in the URI, and 5 in the namespace.
+    # Only mpirun's host is named: by Open MPI 4 in the URI, and by 5 in the namespace.
     uri, namespace = env.get("OMPI_MCA_orte_hnp_uri", ""), env.get("PMIX_NAMESPACE", "")
     named = re.search(r"tcp://([\d.]+)", uri) or re.fullmatch(r"\w+-(.+)-\d+@\d+", namespace)
     is_local = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(size)
     host = "127.0.0.1" if is_local else named[1] if named else ""
-    return _Found(rank, size, host, f"mpirun {namespace} {uri}")
+    return _Found(rank, size, host, f"mpirun {namespace} {uri}", is_guess=bool(named))
 
 
 def _pmi(env: Environment) -> _Found | None:

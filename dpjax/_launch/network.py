@@ -1,17 +1,20 @@
 """Addresses and ports."""
 
 import contextlib
-import errno
 import ipaddress
 import os
 import resource
 import socket
-import sys
 import time
 
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.strip().rpartition(":")
+    if ":" in host and not (host.startswith("[") and host.endswith("]")):
+        raise ValueError(
+            f"the coordinator {address!r} is not HOST:PORT. An IPv6 address needs brackets and a "
+            "port, as in [::1]:29400."
+        )
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(f"the coordinator {address!r} is not HOST:PORT, such as node1:29400")
     return host.strip("[]"), int(port)
@@ -45,22 +48,24 @@ def free_port(host: str) -> int:
         return probe.getsockname()[1]
 
 
-def reserve(host: str, port: int) -> socket.socket:
-    """Keeps other jobs off `port` while the result is open. gRPC would share it with them."""
-    lock = socket.socket(socket.AF_UNIX)
-    try:
-        if sys.platform == "linux":
-            lock.bind(f"\0dpjax-port-{port}")
-        listen(host, port).close()
-    except OSError as error:
-        lock.close()
-        if error.errno != errno.EADDRINUSE:
-            raise
-        raise RuntimeError(
-            f"port {port} is in use, perhaps by another job. "
-            "Give this job its own with DPJAX_COORDINATOR=HOST:PORT."
-        ) from None
-    return lock
+def await_listener(host: str, port: int) -> None:
+    """Waits some seconds at most for this host to listen as `listen(host, port)` does."""
+    own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound := listening_host(host), bound)
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection((own, port), timeout=1):
+            return
+        time.sleep(0.005)
+
+
+def is_own(host: str) -> bool:
+    """Whether it is this host's name, or one of its IPv4 addresses."""
+    if host.partition(".")[0] == socket.gethostname().partition(".")[0]:
+        return True
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.bind((host, 0))
+        return True
+    return False
 
 
 def route_to(host: str) -> tuple[str, str]:

@@ -18,9 +18,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpjax._launch import network
+from dpjax._launch.channel import Message
 from dpjax._launch.faults import PREEMPTED, Fault, say
 from dpjax._launch.job import Job
-from dpjax._launch.nodes.messages import SILENCE_SECONDS, Cluster, Message
+from dpjax._launch.nodes.cluster import SILENCE_SECONDS, Cluster
 from dpjax._launch.nodes.rendezvous import Link
 from dpjax._launch.resources import Share
 from dpjax._launch.terminal import Terminal
@@ -109,7 +110,7 @@ def _ending(event: Message) -> _Ending:
         return _Ending(
             Fault(128 + event["number"], f"the job got {name} on {socket.gethostname()}")
         )
-    return _Ending(Fault(1, event.get("text", "something else listens at --coordinator")))
+    return _Ending(Fault(1, event["text"]))
 
 
 class _Attempt:

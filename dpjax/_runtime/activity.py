@@ -7,6 +7,7 @@ additions. The rest is worked out by `Observer`, in the watchdog's thread.
 
 import contextlib
 import logging
+import statistics
 import threading
 import time
 import weakref
@@ -21,14 +22,12 @@ from dpjax._runtime import stacks
 from dpjax._runtime.compat import CALLBACK_LOGGERS
 from dpjax._runtime.stalls import Doing
 
+_MOST_LOOKS = 10_000  # At one step, which may be a script's last for days.
+
 entered: Counter[str] = Counter()
 """How often each kind of collective call has been entered."""
 last_exchange = [0, 0]
 """The number of the latest host collective, and how many steps came before it."""
-exchange_seconds = 0.0
-"""Spent in host collectives, which is mostly waiting for other processes."""
-program = ""
-"""The name of the latest step."""
 _steps = _progress = 0
 _is_launching = False  # A step may run inside its call, as one with a callback does on the CPU.
 _unfinished = deque[tuple[int, jax.Array]](maxlen=1)
@@ -38,9 +37,9 @@ _open: list[Doing] = []  # `append` and `remove` are atomic, where a counter's `
 
 def enter(name: str) -> None:
     """Records the start of a step's call. `running` or `failed` follows."""
-    global program, _steps, _is_launching
+    global _steps, _is_launching
     entered[name] += 1
-    program, _steps, _is_launching = name, _steps + 1, True
+    _steps, _is_launching = _steps + 1, True
 
 
 def running(result: jax.Array) -> None:
@@ -66,16 +65,10 @@ def _note_failure(step: int, error: BaseException) -> None:
     _failure = _failure if is_known else (step, faults.described(error))
 
 
-def latest_result() -> jax.Array | None:
-    """Of the latest step, unless that is known to have finished."""
+def _has_pending_step() -> bool:
     with contextlib.suppress(IndexError):
-        return _unfinished[-1][1]
-    return None
-
-
-def has_pending_step() -> bool:
-    latest = latest_result()
-    return latest is not None and is_pending(latest)
+        return is_pending(_unfinished[-1][1])
+    return False
 
 
 def advance() -> None:
@@ -87,15 +80,10 @@ def advance() -> None:
 @contextlib.contextmanager
 def exchanging() -> Iterator[None]:
     """Marks a host collective."""
-    global exchange_seconds
     entered["host collective"] += 1
     last_exchange[:] = entered["host collective"], _steps
-    start = time.perf_counter()
-    try:
-        with working(Doing.WAITING):
-            yield
-    finally:
-        exchange_seconds += time.perf_counter() - start
+    with working(Doing.WAITING):
+        yield
 
 
 @contextlib.contextmanager
@@ -123,11 +111,24 @@ class Observer:
         _unfinished = deque(maxlen=1024)  # XLA lets far fewer run ahead.
         self._search_seconds, self._searched = search_seconds, time.monotonic()
         self._own_result: weakref.ref[jax.Array] | None = None
-        self.finished = 0
+        self._finished = 0
         """The number of the last step that is known to have finished, or failed."""
+        self._looked_at, self._looks = 0, list[bool]()
+        self._idleness = 0, 0.0
         _notice_compilation()
         for name in CALLBACK_LOGGERS:
             logging.getLogger(name).addFilter(_on_callback_log)
+
+    def look(self) -> None:
+        """Notes whether the devices wait for the script, at a moment that no step has chosen."""
+        if self._looked_at != _steps:
+            # A step counts once however long it lasts, so that one pause is no slow loader.
+            if self._looks:
+                count, total = self._idleness
+                self._idleness = count + 1, total + statistics.fmean(self._looks)
+            self._looked_at, self._looks = _steps, []
+        if _steps and len(self._looks) < _MOST_LOOKS:
+            self._looks.append(not (_open or _is_launching or _has_pending_step()))
 
     def fields(self) -> dict[str, Any]:
         """Those of a `Status`."""
@@ -142,21 +143,22 @@ class Observer:
             "entered": dict(entered),
             "last_exchange": list(last_exchange),
             "doing": doing,
-            "progress": _progress + self.finished,
+            "progress": _progress + self._finished,
             "waits_for": waits_for,
             "failure": _failure,
+            "idleness": self._idleness,
         }
 
     def _collect_results(self) -> None:
         global _failure
         last = None
         while _unfinished and not is_pending(_unfinished[0][1]):
-            self.finished, last = _unfinished.popleft()
+            self._finished, last = _unfinished.popleft()
             # A callback's error that has not failed its step came from a program of the user's.
-            if _failure and _failure[0] == self.finished and _check(self.finished, last):
+            if _failure and _failure[0] == self._finished and _check(self._finished, last):
                 _failure = None
         if last is not None:
-            _check(self.finished, last)
+            _check(self._finished, last)
         if _unfinished:  # One device may have failed while another waits for it.
             _check(*_unfinished[0])
 
@@ -191,7 +193,7 @@ def _check(step: int, result: jax.Array) -> bool:
 
 def _on_callback_log(record: logging.LogRecord) -> bool:
     """JAX logs a callback's error at once, but raises it only when all local devices have ended."""
-    is_in_step = _is_launching or has_pending_step()
+    is_in_step = _is_launching or _has_pending_step()
     if is_in_step and record.exc_info and (error := record.exc_info[1]):
         _note_failure(_steps, error)
     return True

@@ -78,6 +78,13 @@ def has_mutual_tls() -> bool:
     return "mtls_cert_file" in inspect.signature(jax.distributed.initialize).parameters
 
 
+def cublas_version() -> int | None:
+    """Of the library that JAX has loaded, as 130200 for 13.2.0."""
+    from jax._src.lib import cuda_versions
+
+    return cuda_versions.cublas_get_version() if cuda_versions else None
+
+
 @functools.cache
 def has_compiler_option(name: str, value: Any) -> bool:
     """XLA renames its options between versions, and refuses those that it does not know."""
@@ -104,6 +111,11 @@ def is_tracing() -> bool:
 def has_side_effects(eqn: core.JaxprEqn) -> bool:
     """JAX counts the use of a mesh axis among the effects, and has no public name for that kind."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def computes_on_host(eqn: core.JaxprEqn) -> bool:
+    """Under `compute_on`, which jax 0.10 records in an equation's context."""
+    return "device_host" in (eqn.params.get("compute_type"), getattr(eqn.ctx, "compute_type", None))
 
 
 def scan_layout(eqn: core.JaxprEqn) -> tuple[int, int]:

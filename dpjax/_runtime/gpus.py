@@ -11,7 +11,9 @@ import jax
 
 from dpjax._core.agreement import checksum, require_same
 from dpjax._launch import gpus
+from dpjax._runtime import compat
 
+_FAULTY_CUBLAS = range(120800, 130200)
 _USE_THE_CPU = "To run on the CPU, set JAX_PLATFORMS=cpu."
 
 
@@ -113,6 +115,27 @@ def take(ids: Sequence[int]) -> None:
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, ids)))
 
 
+def keep_nccl_on_loopback() -> None:
+    """For a job on one host, where NCCL would otherwise listen on the network all the same."""
+    os.environ["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or "lo"
+
+
+def refuse_faulty_cublas(devices: Sequence[jax.Device]) -> None:
+    """Some versions free tensor memory twice when a kernel, such as NCCL's, runs beside theirs.
+
+    JAX only logs that. Of NVIDIA's cards, those of compute capability 10 and 11 have such memory.
+    """
+    for device in devices:
+        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        if major in ("10", "11") and (version := compat.cublas_version() or 0) in _FAULTY_CUBLAS:
+            raise RuntimeError(
+                f"{socket.gethostname()} has cuBLAS {version // 10000}.{version // 100 % 100}, "
+                f"which can corrupt results on its {device.device_kind} without an error. Install "
+                "cuBLAS 13.2 or later: uninstall jax-cuda12-plugin and jax-cuda12-pjrt, and "
+                "install 'dpjax[cuda]'."
+            )
+
+
 def refuse_fallback(env: Mapping[str, str]) -> None:
     """JAX only logs it when CUDA fails to start, and goes on with the CPU."""
     if jax.default_backend() != "cpu" or not (gpus.wants_gpus(env) and gpus.installed_gpus()):
@@ -126,6 +149,7 @@ def refuse_fallback(env: Mapping[str, str]) -> None:
     except RuntimeError as error:
         raise RuntimeError(
             f"{has_gpus}: its CUDA plugin failed to start. JAX has logged the reason above, or "
-            "does with JAX_PLATFORMS=cuda. Check the driver, and that the plugin's version is "
-            f"jaxlib's. {_USE_THE_CPU} ({error})"
+            "does with JAX_PLATFORMS=cuda. Check that the plugin's version is jaxlib's, and that "
+            "the driver is 580 or later; for an older one install 'dpjax[cuda12]'. "
+            f"{_USE_THE_CPU} ({error})"
         ) from None

@@ -3,8 +3,8 @@
 Some settings are fixed when a JAX back end starts, yet depend on the other processes: which GPUs to
 take, which address Gloo listens on, and how many threads XLA compiles for. No collective works that
 early, but the key-value store of JAX's *coordinator*, on rank 0, does. Each process posts an
-`Entry` there and reads everyone's, so all derive the same settings. Mixed-up jobs and differing
-versions are refused here, where they would otherwise hang in the first collective.
+`Entry` there and reads everyone's, so all derive the same settings. Differing versions are
+refused here, where they would otherwise hang in the first collective.
 """
 
 import importlib.metadata
@@ -14,8 +14,9 @@ import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dpjax._core.agreement import checksum, require_same
-from dpjax._launch import network
+from dpjax._core.agreement import require_same
+from dpjax._launch import network, secret
+from dpjax._launch.faults import name_ranks
 from dpjax._launch.job import Job, startup_timeout
 from dpjax._runtime.compat import distributed_client
 from dpjax._runtime.gpus import View
@@ -26,7 +27,6 @@ _HOSTS = "dpjax/hosts"
 
 
 class Entry(NamedTuple):
-    identity: str
     versions: dict[str, str]
     route: Sequence[str]
     """This process's address, and the coordinator's as it sees it."""
@@ -57,13 +57,9 @@ def read_posts(topic: str) -> dict[int, Any]:
 
 def rendezvous(job: Job, route: Sequence[str], gpus: View) -> list[Entry]:
     """Every process's entry, in rank order."""
-    post(_TOPIC, job.rank, Entry(checksum(job.identity), versions(), route, gpus, _threads()))
+    post(_TOPIC, job.rank, Entry(versions(), route, gpus, _threads()))
     await_posts(_TOPIC, job)
     entries = [Entry(*fields) for fields in read_posts(_TOPIC).values()]
-    require_same(
-        {rank: {"job": entry.identity} for rank, entry in enumerate(entries)},
-        f"Two jobs have met at {job.coordinator}. Give each its own DPJAX_COORDINATOR.",
-    )
     installed = {rank: entry.versions for rank, entry in enumerate(entries)}
     require_same(installed, "Install the same versions on every host.")
     return [entry._replace(gpus=View(*entry.gpus)) for entry in entries]
@@ -85,11 +81,17 @@ def ranks_at_own_address(entries: Sequence[Entry], rank: int) -> list[int]:
     return [other for other in range(len(entries)) if own_address(entries, other) == own]
 
 
-def ranks_on_this_host(job: Job) -> list[int]:
-    """By the hosts' names, for a job that has joined by itself and so has had no rendezvous."""
-    post(_HOSTS, job.rank, own := socket.gethostname())
+def adopted_rendezvous(job: Job, fingerprint: str) -> list[int]:
+    """The ranks on this host, for a job that has joined by itself and so has passed no gate.
+
+    `fingerprint` stands for this process's secret.
+    """
+    post(_HOSTS, job.rank, [own := socket.gethostname(), fingerprint])
     await_posts(_HOSTS, job)
-    return [rank for rank, name in read_posts(_HOSTS).items() if name == own]
+    posts = read_posts(_HOSTS)
+    if others := [rank for rank, (_, theirs) in posts.items() if theirs != posts[0][1]]:
+        raise RuntimeError(f"the secret of {name_ranks(others)} is not rank 0's. {secret.ADVICE}")
+    return [rank for rank, (host, _) in posts.items() if host == own]
 
 
 def _threads() -> int:

@@ -68,8 +68,8 @@ class Status:
     sigterm: bool = False
     held_at: int | None = None
     """See `preemption.py`."""
-    timings: Any = None
-    """See `stragglers/survey.py`."""
+    idleness: Sequence[float] = (0, 0)
+    """How many steps were looked at, and the sum of the shares of them that the devices idled."""
 
     def place(self) -> Any:
         """What stays the same while the rank is still."""

@@ -4,7 +4,8 @@ When one process dies, hangs or skips a collective, the others block inside XLA,
 interrupt them. So each process has a thread that posts a *heartbeat*, its `Status`, about once a
 second in the key-value store of JAX's coordinator. Rank 0 reads them all, runs the stall detector
 (`stalls.py`), and posts one *verdict* that all act on: fail with a fault, stop for a preemption
-(`preemption.py`), time the next steps (`stragglers/`), or exit because every rank has finished.
+(`preemption.py`), or exit because every rank has finished. It also names a rank whose loader keeps
+the others waiting (`slow_loaders.py`).
 
 The store lives in rank 0, and calls to it may block if that freezes. A second thread, which never
 calls the store, therefore notices when verdicts stop coming, or when the job never forms.
@@ -14,7 +15,7 @@ import atexit
 import contextlib
 import dataclasses
 import json
-import os
+import math
 import socket
 import sys
 import threading
@@ -31,13 +32,13 @@ from dpjax._runtime import activity, stacks
 from dpjax._runtime.compat import distributed_client
 from dpjax._runtime.preemption import preemption
 from dpjax._runtime.rendezvous import await_posts, post, read_posts
+from dpjax._runtime.slow_loaders import SlowLoaderDetector
 from dpjax._runtime.stalls import StallDetector, Status, silence
-from dpjax._runtime.stragglers.detector import StragglerDetector
-from dpjax._runtime.stragglers.survey import Request, survey
 
 _HEARTBEATS, _VERDICT = "dpjax/heartbeats", "dpjax/verdict"
 # Long enough for rank 0 to find which peer was lost, and for its verdict to arrive.
 _VERDICT_SECONDS = 8
+_LOOK_SECONDS = 0.1  # Between looks at whether the devices are idle.
 
 
 class Watchdog:
@@ -49,7 +50,7 @@ class Watchdog:
         self._verdict: dict[str, Any] = {}
         self._heartbeat_thread: threading.Thread | None = None
         self._wake, self._over = threading.Event(), threading.Event()
-        self._stragglers = StragglerDetector(survey)
+        self._find_slow_loaders = SlowLoaderDetector()
         self._notice: str | None = None
         job.note("joining").touch()
         spawn(self._watch_rank_0)
@@ -58,8 +59,6 @@ class Watchdog:
         """Starts the heartbeats, once the job has been joined."""
         self._detect_stall = StallDetector(self._job.timeout, jax.default_backend() == "gpu")
         self._observer = activity.Observer(search_seconds=self._job.timeout / 4)
-        if os.environ.get("DPJAX_FIND_SLOW_RANKS") != "0":
-            survey.enable(self._job.rank, self._job.size, lambda own: self._announce(timings=own))
         self._post()
         await_posts(_HEARTBEATS, self._job)  # Every verdict is then about all ranks.
         self._heartbeat_thread = spawn(self._send_heartbeats)
@@ -92,9 +91,9 @@ class Watchdog:
         if ended := sorted(ranks_with("ended") & set(absent)):
             who = f"{name_ranks(ended)} on {self._status.host}"
             self.end(Fault(STALLED, f"{who} ended without calling dpjax.init()"))
-        # Only a host's own ranks see its notes. The others wait longer, so that the error which
-        # names the absent ranks comes first.
-        if waited > limit + (0 if absent else 3):
+        # Only a host's own ranks see its notes. The others wait longer, so that an error which
+        # names the absent ranks comes first: that one, or the gate's.
+        if waited > limit + (0 if absent else 5):
             who = f"{name_ranks(absent)} on {self._status.host}" if absent else "some process"
             text = (
                 f"{who} did not join the job at {job.coordinator} within {limit:g} s. Every "
@@ -113,9 +112,18 @@ class Watchdog:
                 self._obey(self._decide(elapsed) if self._job.rank == 0 else _read_verdict())
             still = still + elapsed if self._status.place() == before else 0.0
             # A wake-up means that an answer is awaited: poll quickly at first, then back off.
-            pause = 0.005 if self._wake.wait(pause) else min(1.3 * pause, self._interval)
+            pause = 0.005 if self._pause(pause) else min(1.3 * pause, self._interval)
             self._wake.clear()
         self._over.set()
+
+    def _pause(self, seconds: float) -> bool:
+        """Until the next heartbeat is due. True if it was woken early."""
+        looks = math.ceil(seconds / _LOOK_SECONDS)
+        for _ in range(looks):
+            if self._wake.wait(seconds / looks):
+                return True
+            self._observer.look()
+        return False
 
     def _post(self, with_stack: bool = False) -> None:
         callback = stacks.callback_stack() if with_stack else ""
@@ -135,18 +143,15 @@ class Watchdog:
         """On rank 0, makes and posts the verdict."""
         statuses = {rank: Status(**fields) for rank, fields in read_posts(_HEARTBEATS).items()}
         held = [s.held_at for s in statuses.values() if s.held_at is not None]
-        self._stragglers.watch(activity.program, self._observer.finished, time.monotonic())
-        straggler = self._stragglers.notice(statuses)
         verdict = {
             "heartbeat": self._status.heartbeat,
             "host": self._status.host,
             "fault": self._detect_stall(statuses, elapsed),
             "hold": any(s.sigterm for s in statuses.values()),
             "stop_at": max(held) + 1 if len(held) == len(statuses) else None,
-            "survey": self._stragglers.request,
             "finished": all(s.done for s in statuses.values()),
         }
-        notice = straggler or self._detect_stall.notice()
+        notice = self._find_slow_loaders(statuses) or self._detect_stall.notice()
         if notice and notice != self._notice and not verdict["fault"]:
             faults.say(notice)
         self._notice = notice
@@ -162,7 +167,6 @@ class Watchdog:
             self._wake.set()
         if verdict["stop_at"]:
             preemption.stop_at(verdict["stop_at"])
-        survey.request(Request(*verdict["survey"]))
         if verdict["finished"]:
             self._over.set()
 
@@ -178,6 +182,8 @@ class Watchdog:
         """For errors while the job forms. Raising them would block in JAX's exit barrier."""
         try:
             yield
+        except TimeoutError as error:
+            self.end(Fault(STALLED, str(error)))
         except (ValueError, RuntimeError) as error:
             self.end(Fault(1, str(error)))
 

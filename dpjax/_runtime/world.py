@@ -4,25 +4,37 @@ import contextlib
 import dataclasses
 import functools
 import os
+import secrets
 import warnings
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
 from dpjax._core.topology import AXIS
-from dpjax._launch import debugger, network
-from dpjax._launch.gpus import parse_ids
+from dpjax._launch import debugger, gate, network, secret
+from dpjax._launch.credentials import PEER_PREFIX, Credentials
+from dpjax._launch.gpus import has_cuda_plugin, parse_ids, wants_gpus
 from dpjax._launch.job import Job, adopt_job, claim_job, startup_timeout, storage_timeout
-from dpjax._runtime import compat, gpus
+from dpjax._runtime import compat, gpus, numa
 from dpjax._runtime.rendezvous import (
+    adopted_rendezvous,
     own_address,
     ranks_at_own_address,
-    ranks_on_this_host,
     rendezvous,
 )
 from dpjax._runtime.watchdog import Watchdog
 
-_addresses: set[str] = set()  # Of the job's processes, if they met at dpjax's rendezvous.
+
+@dataclasses.dataclass(frozen=True)
+class _Membership:
+    """What a process gets by joining its job. The defaults are those of one that runs alone."""
+
+    watchdog: Watchdog | None = None
+    hosts: int | None = None
+    payload_key: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
+    credentials: Credentials | None = None
+    """Kept, because JAX reads their files again from time to time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,22 +83,10 @@ def init() -> World:
         >>> dpjax.init().size
         1
     """
-    env, watchdog = gpus.settings(), None
-    if jax.distributed.is_initialized():
-        if jax.process_count() > 1:
-            adopted = adopt_job(jax.process_index(), jax.process_count())
-            watchdog = Watchdog(adopted)
-            with watchdog.ending_on_error():
-                adopted.export(ranks_on_this_host(adopted))
-    elif (job := claim_job()) and job.size > 1:
-        watchdog = _join(job, gpus.own_view(env))
-    elif not compat.backends_started():
-        # Only jax.distributed would read the first, and nothing the second.
-        gpus.take(
-            parse_ids(env, "JAX_LOCAL_DEVICE_IDS") or parse_ids(env, "JAX_CUDA_VISIBLE_DEVICES")
-        )
+    env, watchdog = gpus.settings(), _membership().watchdog
     with watchdog.ending_on_error() if watchdog else contextlib.nullcontext():
         gpus.refuse_fallback(env)
+        gpus.refuse_faulty_cublas(jax.local_devices())
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     world = World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
     if watchdog:
@@ -107,7 +107,30 @@ def host_mesh() -> Mesh:
 
 def host_count() -> int | None:
     """How many network addresses the job's processes have, if that is known."""
-    return len(_addresses) or None
+    return _membership().hosts
+
+
+def payload_key() -> bytes:
+    """With which the job's processes sign the objects that they send each other."""
+    return _membership().payload_key
+
+
+@functools.cache
+def _membership() -> _Membership:
+    env = gpus.settings()
+    if jax.distributed.is_initialized():
+        if jax.process_count() > 1:
+            return _adopt(adopt_job(jax.process_index(), jax.process_count()))
+    elif (job := claim_job()) and job.size > 1:
+        return _join(job, gpus.own_view(env))
+    elif not compat.backends_started():
+        # Only jax.distributed would read the first, and nothing the second.
+        gpus.take(
+            parse_ids(env, "JAX_LOCAL_DEVICE_IDS") or parse_ids(env, "JAX_CUDA_VISIBLE_DEVICES")
+        )
+    if wants_gpus(env) and has_cuda_plugin():
+        gpus.keep_nccl_on_loopback()
+    return _Membership()
 
 
 def _warm_up(mesh: Mesh) -> None:
@@ -136,7 +159,50 @@ def _outlast_the_watchdog(timeout: float) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {name}={2 * storage_timeout(timeout):.0f}".strip()
 
 
-def _join(job: Job, view: gpus.View) -> Watchdog:
+def _adopt(job: Job) -> _Membership:
+    watchdog = Watchdog(job)
+    with watchdog.ending_on_error():
+        credentials = Credentials(secret.find())
+        job.export(adopted_rendezvous(job, credentials.key("fingerprint").hex()))
+    return _Membership(watchdog, None, credentials.key(f"payloads of {job.identity}"))
+
+
+def _mutual_tls(credentials: Credentials) -> dict[str, Any]:
+    """Arguments for `jax.distributed.initialize`. Certificates of the user's own win."""
+    if not compat.has_mutual_tls() or jax.config.values["jax_mtls_cert_file"]:
+        return {}
+    return {
+        "mtls_cert_file": credentials.certificate_file,
+        "mtls_key_file": credentials.key_file,
+        "mtls_ca_file": credentials.authority_file,
+        "mtls_peer_uri_prefix": PEER_PREFIX,
+    }
+
+
+def _connect(job: Job, host: str, port: int, credentials: Credentials) -> None:
+    """Joins JAX's coordinator, which rank 0 starts."""
+    # gRPC would send even a loopback connection through http_proxy.
+    bypass = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = f"{bypass},{host}" if bypass else host  # noqa: SIM112
+    _outlast_the_watchdog(job.timeout)
+    jax.config.update("jax_check_proxy_envs", False)
+    jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
+    if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
+        jax.config.update("jax_platforms", jax.config.jax_platforms + ",cpu")  # For dpjax.host.
+    # JAX's timeouts abort without naming a rank, so the watchdog's must expire first.
+    jax.distributed.initialize(
+        network.join_address(host, port),
+        job.size,
+        job.rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=network.join_address(network.listening_host(host), port),
+        initialization_timeout=int(job.timeout) + 60,
+        heartbeat_timeout_seconds=2 * int(job.timeout) + 100,
+        **_mutual_tls(credentials),
+    )
+
+
+def _join(job: Job, view: gpus.View) -> _Membership:
     if compat.backends_started():
         raise RuntimeError(
             "JAX has already computed something in this process, so it can no longer join its "
@@ -146,43 +212,30 @@ def _join(job: Job, view: gpus.View) -> Watchdog:
         raise RuntimeError(
             f"JAX_MTLS_CERT_FILE is set, but jax {jax.__version__} has no mutual TLS. Upgrade it."
         )
-    host, port = network.split_address(job.coordinator)
-    route = network.await_route(host, startup_timeout(job.timeout))
+    credentials = Credentials(secret.find())
+    network.await_route(network.split_address(job.coordinator)[0], startup_timeout(job.timeout))
     network.allow_many_sockets()
     if job.rank and not os.isatty(0):
         debugger.skip_breakpoints(job.rank)
-    # gRPC would send even a loopback connection through http_proxy.
-    bypass = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
-    os.environ["no_grpc_proxy"] = f"{bypass},{host}" if bypass else host  # noqa: SIM112
-    _outlast_the_watchdog(job.timeout)
-    jax.config.update("jax_check_proxy_envs", False)
-    jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
-    if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
-        jax.config.update("jax_platforms", jax.config.jax_platforms + ",cpu")  # For dpjax.host.
-    with network.reserve(host, port) if job.rank == 0 else contextlib.nullcontext():
-        watchdog = Watchdog(job)
-        # JAX's timeouts abort without naming a rank, so the watchdog's must expire first.
-        jax.distributed.initialize(
-            job.coordinator,
-            job.size,
-            job.rank,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=network.join_address(network.listening_host(host), port),
-            initialization_timeout=int(job.timeout) + 60,
-            heartbeat_timeout_seconds=2 * int(job.timeout) + 100,
-        )
+    watchdog = Watchdog(job)
     with watchdog.ending_on_error():
-        entries = rendezvous(job, route, view)
-        _addresses.update(own_address(entries, rank) for rank in range(job.size))
+        host, port = gate.meet(job, credentials)
+        _connect(job, host, port, credentials)
+        entries = rendezvous(job, network.route_to(host), view)
+        addresses = {own_address(entries, rank) for rank in range(job.size)}
         job.export(ranks_at_own_address(entries, job.rank))
+        if all(map(network.is_loopback, addresses)):
+            gpus.keep_nccl_on_loopback()
         views = [entry.gpus for entry in entries]
-        gpus.take(gpus.share_out(views)[job.rank])
+        gpus.take(share := gpus.share_out(views)[job.rank])
+        numa.bind_to(share)
         if job.rank == 0 and (text := gpus.hidden_peers(views)):
-            warnings.warn(text, stacklevel=3)
+            warnings.warn(text, stacklevel=4)
         if not view.usable:
             # A collective blocks its thread. Between hosts that takes long, so keep a second
             # thread to compute meanwhile.
-            least = 2 if len(_addresses) > 1 else 1
+            least = 2 if len(addresses) > 1 else 1
             _compile_alike(max(least, min(entry.threads for entry in entries)))
     compat.bind_gloo(own_address(entries, job.rank))
-    return watchdog
+    key = credentials.key(f"payloads of {job.identity}")
+    return _Membership(watchdog, len(addresses), key, credentials)

@@ -73,6 +73,7 @@ class Step:
         self, function: SpmdFunction, build: Callable[[Mesh], tuple[Init, SpmdFunction]]
     ) -> None:
         self._function, self._build, self._calls = function, build, 0
+        self._options_read: dict[str, Any] | None = None
 
     def __call__(
         self, state: TrainState, batch: PyTree, extra: PyTree = None
@@ -89,7 +90,14 @@ class Step:
         if is_tracing():
             if mesh.is_multi_process:
                 replicas.check_in_program(state, function.specs(state)[0], mesh)
-            return function(state, batch, extra)[0]
+            results, _ = function(state, batch, extra)
+            if self._options_read not in (None, function.compiler_options):
+                raise ValueError(
+                    "this step offloads to the host or has a ragged all-to-all, and the "
+                    "compiler_options that were read before it was traced are not safe for that. "
+                    "Call step.lower(state, batch) before you read step.compiler_options."
+                )
+            return results
         # Before JAX sees it: 0.10 may crash on a deleted array. One leaf tells, at no cost.
         if getattr(state.key, "is_deleted", bool)():
             refuse_donated(state)
@@ -109,7 +117,8 @@ class Step:
     @property
     def compiler_options(self) -> dict[str, Any]:
         """What keeps the buckets apart. Pass it to a `jax.jit` of your own around the step."""
-        return dict(self._function.compiler_options)
+        self._options_read = self._function.compiler_options
+        return dict(self._options_read)
 
     def lower(self, state: TrainState, batch: PyTree, extra: PyTree = None) -> jax.stages.Lowered:
         """JAX's `lower`. The arguments may hold `ShapeDtypeStruct`s."""

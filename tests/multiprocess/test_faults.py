@@ -239,20 +239,21 @@ def test_gloo_waits_longer_than_the_timeout(tmp_path):
     assert output.count("--xla_cpu_collective_timeout_seconds=14400") == 2
 
 
-@pytest.mark.parametrize("cause", ["step", "loader"])
-def test_a_rank_that_is_many_times_slower_is_named(tmp_path, cause):
+@pytest.mark.parametrize("cause", ["loader", "step", "one pause"])
+def test_a_slow_loader_is_named_and_nothing_else(tmp_path, cause):
     source = f"""
-def pause(x, kind="step"):
-    time.sleep(0.1 if kind == {cause!r} and world.rank == 1 else 0)
+def pause(x, kind="step", seconds=0.1):
+    time.sleep(seconds if kind == {cause!r} and world.rank == 1 else 0.01)
     return x
 def loss(w, x):
     return w * jax.pure_callback(pause, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 init, step = dpjax.make_train_step(loss, optax.sgd(1.0), global_batch=False)
-# A warm-up has other shapes, and the script then guards against compiling again.
-for number in range(20 + 250):
-    batch = dpjax.shard(pause(np.ones(1 if number < 20 else 2), "loader"))
-    with jax.no_tracing(number > 22):
-        state, _ = step(state, batch)
+for number in range(80):
+    if number == 20:
+        pause(None, "one pause", 7)
+    state, metrics = step(state, dpjax.shard(pause(np.ones(1), "loader")))
+    float(metrics["loss"])
 """
     output = succeed("-n", 2, write(tmp_path, START + source))
-    assert f"dpjax: rank 1 on {HOST} keeps the others waiting: its {cause}" in output, output
+    named = f"dpjax: rank 1 on {HOST} keeps the others waiting: its loader"
+    assert output.count("waiting") == output.count(named) == (cause == "loader"), output

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dpjax._doctor import traps
+from dpjax._doctor.examine import traps
 from dpjax._launch import gpus, resources
 from dpjax._runtime.gpus import View, hidden_peers, own_view, share_out
 from tests.jobs import DPJAX, finish, start, write

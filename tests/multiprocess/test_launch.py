@@ -78,11 +78,12 @@ def test_no_process_outlives_the_launcher(tmp_path, number):
 @pytest.mark.drill
 def test_two_jobs_at_once_keep_to_themselves_on_loopback(tmp_path):
     source = """
-        import dpjax, psutil, sys
+        import dpjax, os, psutil, sys
         world = dpjax.init()
         print(dpjax.host.all_gather_object(sys.argv[1]), world.device_count)
         sockets = psutil.Process().net_connections()
         assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} == {"127.0.0.1"}, sockets
+        assert os.environ["NCCL_SOCKET_IFNAME"] == "lo"
     """
     script = write(tmp_path, source)
     command = [*DPJAX, "run", "-n", 2, "--devices-per-process", 3, script]
@@ -185,6 +186,8 @@ def test_a_users_own_jax_distributed_is_adopted(tmp_path):
         (["-n", 2, "--devices-per-process", 4096, __file__], "sockets for Gloo"),
         (["--timeout", "0", __file__], "number of seconds"),
         (["--coordinator", "host", __file__], "not HOST:PORT"),
+        (["--coordinator", "::1", __file__], "needs brackets and a port"),
+        (["--coordinator", "[::1]", __file__], "needs brackets and a port"),
     ],
 )
 def test_bad_command_lines(args, message):
@@ -206,10 +209,10 @@ def test_the_mnist_example_learns_as_on_one_device_and_resumes(tmp_path):
 @pytest.mark.drill
 def test_doctor():
     output = succeed("-n", 2, "-m", "dpjax", "doctor", http_proxy="http://127.0.0.1:9")
-    assert output.count(": ok") == 12 and "Gloo" in output and "GB/s" in output
+    assert output.count(": ok") == 16 and "Gloo" in output and "GB/s" in output
     assert "http_proxy is set" in output
     status, output = finish(start(*DPJAX, "doctor", NCCL_SOCKET_IFNAME="nowhere7"))
-    assert status == 1 and "nowhere7 is no interface" in output and output.count(": ok") == 12
+    assert status == 1 and "nowhere7 is no interface" in output and output.count(": ok") == 16
 
 
 @pytest.mark.drill
@@ -217,7 +220,7 @@ def test_a_job_ends_when_the_reader_of_its_output_has(tmp_path):
     script = write(tmp_path, "import time\nwhile True: print('line'); time.sleep(0.01)")
     pipeline = 'set -o pipefail; "$@" | head -n 1'
     status, output = finish(start("bash", "-c", pipeline, "-", *DPJAX, "run", script), timeout=30)
-    assert status == 128 + signal.SIGPIPE and "Traceback" not in output, output
+    assert status == 168 + signal.SIGPIPE and "Traceback" not in output, output
 
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])

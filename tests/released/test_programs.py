@@ -98,7 +98,9 @@ def test_every_name_and_parameter_remains(module):
 def test_every_flag_and_environment_variable_remains():
     for command, flags in RECORDED["flags"].items():
         assert not set(flags) - set(record.flags(command))
-    assert not set(RECORDED["environment"]["variables"]) - set(record.variables())
+    # That one turned off what is now gone, so a program that sets it still gets what it asks for.
+    gone = set(RECORDED["environment"]["variables"]) - set(record.variables())
+    assert gone == {"DPJAX_FIND_SLOW_RANKS"}
 
 
 # What a loss may return

@@ -1,5 +1,6 @@
 """The same script under every launcher, and on two hosts."""
 
+import queue
 import re
 import shutil
 import subprocess
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.hosts import ADDRESSES, two_hosts
-from dpjax._launch.network import free_port, listen, reserve
-from dpjax._launch.nodes import rendezvous
+from dpjax._launch.network import free_port
+from dpjax._launch.nodes.cluster import Cluster
+from dpjax._launch.nodes.rendezvous import Link
 from dpjax._runtime.compat import has_mutual_tls
 from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
 
@@ -81,11 +83,10 @@ def test_pods_make_one_job(tmp_path, variables, launcher):
 
 
 @system
-@pytest.mark.parametrize("flags", [[], ["--kill-on-bad-exit"]])
-def test_slurm_requeues_four_preempted_tasks(tmp_path, flags):
+def test_slurm_requeues_four_preempted_tasks(tmp_path):
     need("slurmd", "slurmctld", "ip", root=True)
     drill = [sys.executable, "-m", "benchmarks.faults.slurm", "--quick", "--out", tmp_path]
-    _, output = finish(start(*drill, *flags, cwd=ROOT))
+    _, output = finish(start(*drill, cwd=ROOT))
     assert "| saved, status 75, requeued | 2 |" in output, output
 
 
@@ -217,47 +218,39 @@ def test_two_jobs_with_one_coordinator_never_mix(tmp_path, identical):
     assert sum("its own port" in output for _, _, output in results) >= 2
 
 
-def test_a_twin_that_greets_the_rendezvous_server_first_ends_node_0(monkeypatch):
-    cluster = rendezvous.Cluster(2, 0, "127.0.0.1", free_port("127.0.0.1"), "job", 0, 10)
-
-    def listen_and_meet_twin(host, port):
-        server = listen(host, port)
-        monkeypatch.undo()
-        with pytest.raises(RuntimeError, match="its own port"):
-            rendezvous.connect(cluster, 1)
-        return server
-
-    monkeypatch.setattr(rendezvous.network, "listen", listen_and_meet_twin)
-    with rendezvous.connect(cluster, 1) as link:
-        link.settimeout(20)
-        assert b"two launchers claim to be node 0" in link.recv(1000)
+def test_a_twin_that_greets_the_rendezvous_server_first_ends_node_0():
+    cluster = Cluster(2, 0, "127.0.0.1", free_port("127.0.0.1"), "job", 0, 10)
+    Link(cluster, 1, (messages := queue.Queue()).put)
+    with pytest.raises(RuntimeError, match="its own port"):
+        Link(cluster, 1, print)
+    assert "two launchers claim to be node 0" in str(messages.get(timeout=20))
 
 
 def test_a_rendezvous_server_that_fails_says_so():
-    with rendezvous.connect(rendezvous.Cluster(1, 0, "127.0.0.1", 0, "job", 0, 10), 1) as link:
-        link.settimeout(20)
-        assert b"start" in link.recv(1000)
-        rendezvous.send(link, "result")
-        assert b"launcher failed: KeyError" in link.recv(1000)
+    link = Link(Cluster(1, 0, "127.0.0.1", 0, "job", 0, 10), 1, (messages := queue.Queue()).put)
+    assert messages.get(timeout=20)["kind"] == "start"
+    link.send("result")
+    assert "launcher failed: KeyError" in str(messages.get(timeout=20))
 
 
 def test_processes_of_two_jobs_refuse_each_other(tmp_path):
     shared = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
     shared["DPJAX_COORDINATOR"] = f"127.0.0.1:{free_port('127.0.0.1')}"
     script = write(tmp_path, SCRIPT)
-    jobs = [start(sys.executable, script, **shared, SLURM_PROCID=i, SLURM_JOB_ID=i) for i in "01"]
-    for status, output in map(finish, jobs):
-        assert status == 1 and "Two jobs have met" in output and "result" not in output, output
 
+    def task(rank, job):
+        return start(sys.executable, script, **shared, SLURM_PROCID=rank, SLURM_JOB_ID=job)
 
-def test_a_port_is_reserved_for_one_job():
-    port = free_port("127.0.0.1")
-    with reserve("127.0.0.1", port), pytest.raises(RuntimeError, match="in use"):
-        reserve("127.0.0.1", port)
+    first = task("0", "1")
+    for rank, text in [("1", "two jobs have met"), ("0", "its own port")]:
+        status, output = finish(task(rank, "2"))
+        assert status == 1 and text in output and "result" not in output, output
+    for status, output in map(finish, [task("1", "1"), first]):
+        assert status == 0 and "result -2.0 of 2" in output, output
 
 
 @system
-def test_mutual_tls(tmp_path):
+def test_certificates_of_the_users_own(tmp_path):
     need("openssl")
     request = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=job -addext"
     command = ["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"]

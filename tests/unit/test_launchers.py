@@ -1,10 +1,13 @@
 """Whatever says that there are several tasks makes one job, or is refused."""
 
+import socket
+
 import pytest
 
 from dpjax._launch.job import find_job
 from tests.jobs import ROOT, run
 
+HOST = socket.gethostname()
 SLURM = "SLURM_JOB_ID=7 SLURM_PROCID=3 SLURM_NTASKS=8"
 STEP = f"{SLURM} SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=gpu[07-09,12]-ib,login"
 MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2"
@@ -14,6 +17,9 @@ JOBS = {
     STEP: (3, 8, "gpu07-ib:"),
     f"{STEP} {MPI} OMPI_MCA_orte_hnp_uri=9.0;tcp://192.0.2.5,192.0.2.6:1": (1, 4, "192.0.2.5:"),
     f"{MPI} PMIX_NAMESPACE=prterun-node-a-123@1": (1, 4, "node-a:"),
+    f"{MPI} OMPI_COMM_WORLD_RANK=0 OMPI_MCA_orte_hnp_uri=9.0;tcp://127.0.0.2:1": (0, 4, "127"),
+    f"{MPI} OMPI_COMM_WORLD_RANK=0 PMIX_NAMESPACE=prterun-{HOST}-123@1": (0, 4, HOST),
+    f"{MPI} OMPI_COMM_WORLD_RANK=0 PMIX_NAMESPACE=p-login-1@1 DPJAX_COORDINATOR=a:1": (0, 4, "a:1"),
     f"{STEP} {TORCH} {MASTER}": (2, 4, "first:"),
     f"{STEP} RANK=0 WORLD_SIZE=8 {MASTER}": (3, 8, "gpu07-ib:"),  # Exported by the batch script.
     f"RANK=2 WORLD_SIZE=4 {MASTER}": (2, 4, "first:29500"),
@@ -40,6 +46,7 @@ ALONE = [
     f"RANK=0 WORLD_SIZE=8 PET_NODE_RANK=0 PET_NNODES=1 PET_NPROC_PER_NODE=8 {MASTER}",
 ]
 REFUSED = {
+    f"{MPI} OMPI_COMM_WORLD_RANK=0 OMPI_MCA_orte_hnp_uri=9.0;tcp://192.0.2.5:1": "mpirun runs on",
     "RANK=1 WORLD_SIZE=2": "which host runs rank 0",
     "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2": "which host runs rank 0",
     f"RANK=2 WORLD_SIZE=2 {MASTER}": "rank 2 of 2",
@@ -92,11 +99,18 @@ def test_the_kubernetes_manifest_fits_its_schema_and_makes_one_job():
     import kubernetes_validate
     import yaml
 
-    service, job = yaml.safe_load_all((ROOT / "examples/train.k8s.yaml").read_text())
-    for resource in (service, job):
+    secret, policy, service, job = yaml.safe_load_all(
+        (ROOT / "examples/train.k8s.yaml").read_text()
+    )
+    for resource in (secret, policy, service, job):
         kubernetes_validate.validate(resource, "1.34", strict=True)
     pod = job["spec"]["template"]["spec"]
-    env = {own["name"]: own["value"] for own in pod["containers"][0]["env"]}
+    env = {x["name"]: x.get("value") or x["valueFrom"] for x in pod["containers"][0]["env"]}
+    assert env.pop("DPJAX_SECRET")["secretKeyRef"]["name"] == secret["metadata"]["name"]
+    assert not {"data", "stringData"} & secret.keys()  # A published value would be no secret.
+    own_pods = {"matchLabels": service["spec"]["selector"]}
+    assert policy["spec"]["podSelector"] == own_pods
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": own_pods}]}]
     found = find_job(env | {"JOB_COMPLETION_INDEX": "3"})
     assert (found.rank, found.size) == (3, job["spec"]["completions"])
     assert pod["subdomain"] == service["metadata"]["name"]

@@ -6,15 +6,15 @@ That uses up none of `--max-restarts`, which counts failures of the script.
 """
 
 import secrets
-import socket
 import time
 from typing import Any, NamedTuple
 
 from dpjax._launch import network
+from dpjax._launch.channel import QUIET_SECONDS
 from dpjax._launch.faults import PREEMPTED, Fault, name_numbers
 from dpjax._launch.job import startup_timeout
+from dpjax._launch.nodes.cluster import PING_SECONDS, Cluster
 from dpjax._launch.nodes.members import Ended, Member, Members
-from dpjax._launch.nodes.messages import PING_SECONDS, Cluster, Message, send
 
 # How long the first attempt waits for a further node, once it could start.
 _LATECOMER_SECONDS = 10.0
@@ -31,10 +31,8 @@ class _Result(NamedTuple):
 
 
 class RendezvousServer:
-    def __init__(
-        self, cluster: Cluster, server: socket.socket | None, own: socket.socket, hello: Message
-    ) -> None:
-        self._cluster, self._members = cluster, Members(cluster, server, own, hello)
+    def __init__(self, cluster: Cluster, members: Members) -> None:
+        self._cluster, self._members = cluster, members
         self._restarts = 0
         # Of the current attempt:
         self._token, self._is_growing = "", False
@@ -59,7 +57,7 @@ class RendezvousServer:
     def _broadcast(self, kind: str, **fields: Any) -> None:
         # Node 0 is told last, because the server dies when that launcher exits.
         for member in reversed(self._members.present()):
-            send(member.link, kind, **fields)
+            member.link.send(kind, **fields)
 
     def _gather(self) -> None:
         """Waits until enough nodes are ready, and none is still ending its workers."""
@@ -74,13 +72,16 @@ class RendezvousServer:
             can_start = len(ready) >= least and len(ready) == len(present)
             if can_start and (len(ready) == cluster.nodes or not is_first):
                 return
-            if len(present) < least and not (is_first or has_told):
+            is_quiet = is_first and time.monotonic() < since + QUIET_SECONDS
+            if len(present) < least and not (is_quiet or has_told):
                 absent = self._missing({member.node for member in present})
                 has_told, text = True, f"waiting up to {limit:g} s for {absent}"
                 self._broadcast("notice", text=f"{text}, as the job needs {least} nodes")
             deadline = since + (min(limit, _LATECOMER_SECONDS) if can_start else limit)
+            if not can_start and (refusal := self._members.refusal()):
+                raise Ended(f"{self._missing(ready)} did not join: {refusal}")
             if time.monotonic() < deadline:
-                self._members.receive(deadline)
+                self._members.receive(min(deadline, time.monotonic() + PING_SECONDS))
             elif can_start:
                 return
             else:
@@ -104,7 +105,7 @@ class RendezvousServer:
             self._broadcast("notice", text=f"running on {nodes} ({count})")
         for member in self._active:
             member.is_ready = False
-            send(member.link, "start", first=first, size=size, port=port, token=self._token)
+            member.link.send("start", first=first, size=size, port=port, token=self._token)
             first += member.workers
 
     def _receive(self) -> None:
@@ -125,7 +126,7 @@ class RendezvousServer:
                 return
             if not self._is_growing and any(m.is_ready for m in self._members.present()):
                 self._is_growing = True
-                send(self._active[0].link, "grow")
+                self._active[0].link.send("grow")
                 self._broadcast("notice", text=_GROWS)
             self._receive()
         # Workers may notice that a node is gone before its link does. So before their failure

@@ -1,4 +1,4 @@
-"""`dpjax doctor`: what this job runs on, whether its collectives are right, and how fast."""
+"""The doctor's report: what this job runs on, whether its results are right, and how fast."""
 
 import functools
 import os
@@ -20,6 +20,7 @@ from dpjax._collectives.all_reduce import all_reduce
 from dpjax._collectives.ragged import all_gather_ragged
 from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
 from dpjax._core.topology import AXIS
+from dpjax._doctor import speed, training
 from dpjax._launch import gpus, network
 from dpjax._launch.job import claim_job
 from dpjax._runtime.mesh import by_rows
@@ -27,12 +28,16 @@ from dpjax._runtime.rendezvous import versions
 from dpjax._runtime.world import init
 
 _LARGE = 16 << 20
+_DEPRECATED = {
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "Set XLA_CLIENT_MEM_FRACTION in its place.",
+    "NCCL_LAUNCH_MODE": "Start one process for each GPU in its place, as `dpjax run` does.",
+}
 
 
 def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
     """Common mistakes in this process's setup: whether each is a fault, and what to do."""
     if gpus.installed_gpus() and not gpus.has_cuda_plugin():
-        text = "this host has a GPU, but jaxlib is CPU-only. Install 'jax[cuda12]'."
+        text = "this host has a GPU, but jaxlib is CPU-only. Install 'dpjax[cuda]'."
         yield gpus.wants_gpus(env), text
     elif gpus.installed_gpus() and not gpus.wants_gpus(env):
         yield False, "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides this host's GPUs."
@@ -53,6 +58,9 @@ def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
     found = (name in names if wanted[:1] == "=" else name.startswith(names) for name in interfaces)
     if wanted[:1] != "^" and not any(found):
         yield True, f"NCCL_SOCKET_IFNAME={wanted} is no interface here. Choose from {interfaces}."
+    for name, advice in _DEPRECATED.items():
+        if env.get(name):
+            yield False, f"{name} is deprecated. {advice}"
     if "GLOO_SOCKET_IFNAME" in env:
         text = (
             "JAX ignores GLOO_SOCKET_IFNAME. dpjax uses the interface that leads to the "
@@ -92,7 +100,7 @@ def examine() -> int:
         f"back end: {kind}, collectives by {between.get(kind, 'XLA')}",
         *(f"rank {rank} on {text}" for rank, text in enumerate(host.all_gather_object(own))),
     ]
-    for name, right in _checks():
+    for name, right in (*_checks(), *training.checks()):
         right = all(host.all_gather_object(bool(right)))
         lines.append(f"{name}: {'ok' if right else 'FAULT: a wrong result'}")
         failed |= not right
@@ -101,6 +109,10 @@ def examine() -> int:
         sent = 2 * _LARGE * (1 - 1 / world.device_count)  # By each device, in a ring all-reduce.
         lines.append(f"all-reduce latency: {latency * 1e6:,.0f} us")
         lines.append(f"all-reduce bandwidth: {sent / seconds / 1e9:.2f} GB/s from each device")
+    where = f"of rank {world.rank} on {socket.gethostname()}"
+    timed = {f"device {device.id} {where}": speed.device_seconds(device) for device in devices}
+    everyone = {name: x for own in host.all_gather_object(timed) for name, x in own.items()}
+    lines += [f"note: {text}" for text in speed.slow_devices(everyone)]
     failed = any(host.all_gather_object(failed))
     if world.is_main:
         print(*lines, "Faults were found." if failed else "No faults were found.", sep="\n")

@@ -1,20 +1,14 @@
 """What both ends of a launcher's link share. `rendezvous.py` lists the messages."""
 
-import contextlib
 import dataclasses
-import json
-import socket
-import threading
-from collections.abc import Callable
-from typing import Any
 
-Message = dict[str, Any]
+from dpjax._launch.job import startup_timeout
+
 OWN_PORT = "Give each job its own port in --coordinator."
 PING_SECONDS = 0.5
 # A node that loses power closes no socket, so silence must count as loss, and soon. A launcher does
 # no work that could delay its pings, and a node that is dropped by mistake comes back by itself.
 SILENCE_SECONDS = 8.0
-_sending = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,19 +33,12 @@ class Cluster:
         return self.least is not None
 
     @property
-    def silence(self) -> float | None:
+    def silence(self) -> float:
         """After how many seconds without a message a link counts as lost."""
-        return SILENCE_SECONDS if self.is_elastic else None
+        # A job of a fixed size cannot go on without the node, so it waits for the whole timeout.
+        # Its watchdog, which names the rank, comes first.
+        return SILENCE_SECONDS + (0 if self.is_elastic else startup_timeout(self.timeout))
 
-
-def send(link: socket.socket, kind: str, **fields: Any) -> None:
-    with _sending, contextlib.suppress(OSError):  # `read` reports a lost link.
-        link.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
-
-
-def read(link: socket.socket, deliver: Callable[[Message], None]) -> None:
-    """Delivers each message, and then "lost" when the link closes or carries anything else."""
-    with contextlib.suppress(OSError, ValueError, TypeError), link.makefile("rb") as lines:
-        while line := lines.readline(1 << 20):
-            deliver({"kind": "unknown", **json.loads(line)})
-    deliver({"kind": "lost"})
+    @property
+    def ping_seconds(self) -> float:
+        return PING_SECONDS if self.is_elastic else SILENCE_SECONDS / 2

@@ -1,0 +1,1 @@
+"""`dpjax doctor`: checks of the setup, the collectives and the devices of a job."""

@@ -1,0 +1,53 @@
+"""The job's secret: what a process must know to join. `credentials.py` derives keys from it."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+VARIABLE = "DPJAX_SECRET"
+_FILE = "~/.dpjax/secret"
+ADVICE = f"Set {VARIABLE} to one long random value on every host, or copy {_FILE} to all of them."
+
+
+def find() -> str:
+    """The variable, or else the file in the user's home, which is made on first use."""
+    if secret := _from_environment():
+        return secret
+    path = Path(os.path.expanduser(_FILE))
+    try:
+        if not path.is_absolute():
+            raise OSError("this user has no home")
+        if not path.exists():
+            _create(path)
+        secret, mode = path.read_text("utf-8-sig", "surrogateescape").strip(), path.stat().st_mode
+    except OSError as error:
+        raise RuntimeError(
+            f"the job's secret cannot be kept in {path} ({error}). Set {VARIABLE} to one long "
+            "random value for every process."
+        ) from None
+    if mode & 0o077:
+        raise RuntimeError(f"other users have access to the job's secret. Run `chmod 600 {path}`.")
+    if not secret:
+        raise RuntimeError(f"the job's secret in {path} is empty. Delete the file for a new one.")
+    return secret
+
+
+def make_up() -> None:
+    """Gives this process's children a new secret, unless the user has set one."""
+    os.environ[VARIABLE] = _from_environment() or secrets.token_hex()
+
+
+def _from_environment() -> str:
+    return os.environ.get(VARIABLE, "").strip()
+
+
+def _create(path: Path) -> None:
+    """All of a job's processes may do this at once. The first link wins, and its file is whole."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(secrets.token_hex(), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)

@@ -1,1 +1,0 @@
-"""Finding the rank that keeps the others waiting."""
