@@ -156,8 +156,15 @@ def export(params: Any, args: argparse.Namespace) -> None:
         for name in "config.json", "tokenizer.json":
             (args.output / name).write_bytes((find(args.model) / name).read_bytes())
     else:
-        config = {"peft_type": "LORA", "base_model_name_or_path": args.model, "r": args.rank}
-        config |= {"lora_alpha": args.rank, "target_modules": ["c_attn"], "fan_in_fan_out": True}
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": args.model,
+            "r": args.rank,
+            "lora_alpha": args.rank,
+            "target_modules": ["c_attn"],
+            "fan_in_fan_out": True,
+        }
         (args.output / "adapter_config.json").write_text(json.dumps(config), "utf-8")
 
 

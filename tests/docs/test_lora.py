@@ -1,5 +1,6 @@
 """The LoRA example, for a few steps, on the real distilgpt2."""
 
+import json
 import re
 
 import numpy as np
@@ -32,6 +33,9 @@ def test_nnx_adapters_on_two_processes_are_those_of_one(tmp_path):
     assert len(a) == 12 and all(x.any() for x in a.values())
     for name, x in a.items():
         assert np.linalg.norm(b[name] - x) < 0.01 * np.linalg.norm(x)
+    # Without it, PEFT's AutoPeftModelForCausalLM refuses the folder.
+    config = json.loads((tmp_path / "1" / "adapter_config.json").read_text())
+    assert config["task_type"] == "CAUSAL_LM"
 
 
 def test_nnx_with_all_weights_sharded(tmp_path):
