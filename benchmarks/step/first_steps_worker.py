@@ -1,5 +1,6 @@
 """The two variants of `first_steps`: 120 layers of width 64, with Adam."""
 
+import gc
 from time import perf_counter
 from typing import Any
 
@@ -42,6 +43,8 @@ def build() -> None:
     variants["pmean"] = [plain, (theirs.params, theirs.opt_state), batch.data]
     for name in variants:
         time(name, 1)
+    # Compiling leaves a full collection due, which would cost either variant eight steps' time.
+    gc.collect()
 
 
 def time(name: str, count: int) -> dict[str, float]:

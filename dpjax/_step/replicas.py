@@ -5,6 +5,10 @@ it is, and the replicas then drift apart. Each leaf is compared by a few sums, a
 tolerance, since two GPUs may round one operation differently.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +23,7 @@ from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, listing, named_leaves
 from dpjax._execute.replicate import digest
 from dpjax._host.exchange import agree
+from dpjax._host.objects import to_host
 from dpjax._runtime.mesh import using
 
 _SAME_VALUES = (
@@ -26,41 +31,66 @@ _SAME_VALUES = (
     "dpjax.host.broadcast_object. A learning rate must not depend on the rank."
 )
 _TOLERANCE = 1e-3
-_FIRST_FULL_CHECK, _CHECK_EVERY = 8, 128
+_FIRST_COMPARISON, _CHECK_EVERY = 8, 128
+_MOST_LEAVES = 64  # In one check. Reading hundreds takes as long as a step of a small model.
+_SMALL = 1 << 14  # A leaf of up to so many elements is summed on the host, which compiles nothing.
 _SAMPLED = 16
+_EXACT_IN_FLOAT32 = 2**24 - 3
+
+Sums = list[tuple[float, float]]
+"""A leaf's projection and norm, on one or all of this process's devices."""
 
 
 def check_when_due(state: PyTree, calls: int) -> None:
     """Before a step's call of that number: at 1, 2, 4 and so on, and then at every 128th."""
     if calls % _CHECK_EVERY and calls & (calls - 1):
         return
-    if calls >= _FIRST_FULL_CHECK:
-        return require_equal(state, "state")
-    # So that a short run compiles no check, the first look only at what no step has made.
-    own = {name: x for name, x in named_leaves(state, "state").items() if _is_process_local(x)}
-    return agree(lambda: {name: f"checksum {digest(x)}" for name, x in own.items()}, _SAME_VALUES)
+    leaves = jax.tree.leaves(state)
+    if calls < _FIRST_COMPARISON:
+        # Replicas need some steps to drift apart, so these look only at what no step has made.
+        named = named_leaves(state, "state") if any(map(_is_process_local, leaves)) else {}
+        own = {name: x for name, x in named.items() if _is_process_local(x)}
+        return agree(lambda: {k: f"checksum {digest(x)}" for k, x in own.items()}, _SAME_VALUES)
+    stride = -(-len(leaves) // _MOST_LEAVES)
+    share = slice(calls // _CHECK_EVERY % stride, None, stride)
+    if apart := _apart(leaves[share], _cheapest_sums):
+        names = list(named_leaves(state, "state"))[share]
+        raise _unequal([names[i] for i in apart])
 
 
 def _is_process_local(x: object) -> bool:
     return getattr(x, "is_fully_addressable", True)
 
 
-def require_equal(tree: PyTree, root: str) -> None:
-    """Raises on every process if the copies of a leaf differ by more than rounding."""
-    named = named_leaves(tree, root)
-    with jax.set_mesh(None):
-        sums = _sums(list(named.values()))
-    own = [np.asarray(shard.data) for shard in sums.addressable_shards]
-    copies = np.stack([x for process in host.all_gather_object(own) for x in process])
-    limits = np.array(list(map(_tolerance, named.values())))
-    with np.errstate(invalid="ignore"):
-        is_apart = np.ptp(copies[..., 0], axis=0) > limits * copies[..., 1].max(0)
-    is_apart |= np.ptp(np.isfinite(copies[..., 0]).astype(int), axis=0) > 0
-    if names := [name for name, apart in zip(named, is_apart, strict=True) if apart]:
-        raise ValueError(
-            f"these leaves differ between devices that should hold equal copies:{listing(names)}"
-            f"{_SAME_VALUES} If they are computed alike, a device may be faulty."
-        )
+def require_equal(leaf: jax.Array, name: str) -> None:
+    """Raises on every process if any two copies of `leaf` differ by more than rounding."""
+    if _apart([leaf], _sums_on_devices):
+        raise _unequal([name])
+
+
+def _unequal(names: list[str]) -> ValueError:
+    return ValueError(
+        f"these leaves differ between devices that should hold equal copies:{listing(names)}"
+        f"{_SAME_VALUES} If they are computed alike, a device may be faulty."
+    )
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _apart(leaves: list[Any], summed: Callable[[Any], Sums]) -> list[int]:
+    """The indices of the leaves whose sums differ within this process or from another's."""
+    sums = list(map(summed, leaves))
+    own = np.empty((max(map(len, sums)), len(leaves), 2), np.float32)
+    for i, of_leaf in enumerate(sums):
+        own[:, i] = of_leaf
+    copies = np.concatenate(host.all_gather_object(own))
+    projections, norms = copies[..., 0], copies[..., 1]
+    gaps, is_finite = np.ptp(projections, axis=0), np.isfinite(projections)
+    is_broken = is_finite.any(0) & ~is_finite.all(0)
+    return [
+        i
+        for i in np.flatnonzero(is_broken | (gaps > 0)).tolist()
+        if is_broken[i] or gaps[i] > _tolerance(leaves[i]) * norms[:, i].max()
+    ]
 
 
 def _tolerance(leaf: object) -> float:
@@ -68,11 +98,30 @@ def _tolerance(leaf: object) -> float:
     return max(_TOLERANCE, float(jnp.finfo(x.dtype).eps)) if is_inexact(x) else 0.0
 
 
+def _cheapest_sums(leaf: Any) -> Sums:
+    if np.size(leaf) > _SMALL or not getattr(leaf, "is_fully_replicated", True):
+        return _sums_on_devices(leaf)
+    value = to_host(leaf)
+    x = value.real.astype(np.float64).ravel()
+    projection = x @ _signs()[: x.size]
+    if value.dtype.kind in "iu":
+        projection %= _EXACT_IN_FLOAT32
+    return [(projection, (x @ x) ** 0.5)]
+
+
+@functools.cache
+def _signs() -> np.ndarray:
+    return np.random.RandomState(0).choice([-1.0, 1.0], 4 * _SMALL)  # A key has up to four words.
+
+
+def _sums_on_devices(leaf: Any) -> Sums:
+    """One leaf at a time, so that leaves of one shape share a program."""
+    with jax.set_mesh(None):
+        sums = _projection_and_norm(leaf)
+    return [shard.data.tolist() for shard in sums.addressable_shards]
+
+
 @jax.jit
-def _sums(leaves: list[jax.Array]) -> jax.Array:
-    return jnp.stack(list(map(_projection_and_norm, leaves)))
-
-
 def _projection_and_norm(x: jax.Array) -> jax.Array:
     """With random signs, a difference changes the sum by about its own norm."""
     x = jax.random.key_data(x) if is_key(x) else x
@@ -81,7 +130,7 @@ def _projection_and_norm(x: jax.Array) -> jax.Array:
         places = (places + lax.broadcasted_iota(jnp.uint32, x.shape, axis)) * np.uint32(0x9E3779B1)
     if not is_inexact(x):
         total = (x.astype(jnp.uint32) * (2 * places + 1)).sum(dtype=jnp.uint32)
-        return jnp.array([total % np.uint32(2**24 - 3), 0], jnp.float32)  # Exact in float32.
+        return jnp.array([total % np.uint32(_EXACT_IN_FLOAT32), 0], jnp.float32)
     x = x.real.astype(jnp.float32)
     return jnp.stack([jnp.where(places >> 31, -x, x).sum(), jnp.sqrt((x * x).sum())])
 

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import dpjax
+from dpjax._step import replicas
 from tests.data.test_data import real
 from tests.oracle import assert_close, mesh_of, mine
 
@@ -205,6 +206,28 @@ def test_values_that_differ_by_process_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"(?s)differ between devices.*state\.params"):
         for _ in range(5):
             state, _ = step(state, np.ones(2))
+
+
+@everywhere
+@pytest.mark.several
+@pytest.mark.parametrize("size", [3, 20_000])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+def test_each_of_many_leaves_is_compared_in_its_turn(size, dtype):
+    world = dpjax.init()
+
+    def copies(value):
+        on_devices = [jax.device_put(value, device) for device in world.mesh.local_devices]
+        sharding = jax.NamedSharding(world.mesh, jax.P())
+        return jax.make_array_from_single_device_arrays(value.shape, sharding, on_devices)
+
+    equal = np.ones(size, jnp.dtype(dtype))
+    state = [copies(equal)] * 150
+    for calls in (8, 128, 256):
+        replicas.check_when_due(state, calls)
+    state[101] = copies(np.where(np.arange(size) == 1, 1 + 9 * world.rank, 1).astype(equal.dtype))
+    with pytest.raises(ValueError, match=r"state\[101\]"):
+        for calls in (8, 128, 256):
+            replicas.check_when_due(state, calls)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
