@@ -43,8 +43,9 @@ def build() -> None:
     variants["pmean"] = [plain, (theirs.params, theirs.opt_state), batch.data]
     for name in variants:
         time(name, 1)
-    # Compiling leaves a full collection due, which would cost either variant eight steps' time.
-    gc.collect()
+    # A full collection of what compiling left takes eight steps' time, in whichever variant's turn
+    # it falls. What the steps themselves allocate is still collected, and timed.
+    gc.freeze()
 
 
 def time(name: str, count: int) -> dict[str, float]:
