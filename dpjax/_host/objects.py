@@ -5,10 +5,10 @@ sizes of the large buffers and their number; the signature; and the buffers, ali
 are not signed. They only become the elements of arrays, as gradients do.
 """
 
-import io
 import pickle
 import struct
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -50,7 +50,9 @@ def encode(obj: Any) -> Segments:
             buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return small
 
-    stream = io.BytesIO()
+    # The pickler hands over large `bytes` as they are, so a list saves the copy into a stream.
+    signed: list[bytes] = []
+    stream = SimpleNamespace(write=signed.append)
     try:
         _Pickler(stream, protocol=5, buffer_callback=in_band).dump(obj)
     except Exception as error:
@@ -58,11 +60,10 @@ def encode(obj: Any) -> Segments:
             f"the value cannot be pickled ({error}). Send plain data: numbers, strings, arrays, "
             "containers, and instances of classes defined at the top of a module."
         ) from error
-    stream.write(np.array([*map(len, buffers), len(buffers)], _NUMBER.format).tobytes())
-    signed = stream.getbuffer()
-    head = _NUMBER.pack(len(signed)), signed, signatures.sign(signed)
-    segments = [np.frombuffer(part, np.uint8) for part in head]
-    end = sum(map(len, segments))
+    signed.append(b"".join(map(_NUMBER.pack, [*map(len, buffers), len(buffers)])))
+    head = [_NUMBER.pack(sum(map(len, signed))), *signed, signatures.sign(signed)]
+    end = sum(map(len, head))
+    segments = [np.frombuffer(x, np.uint8) for x in (head if end > _SMALL else [b"".join(head)])]
     for buffer in buffers:
         segments += [_PADDING[: -end % _ALIGNMENT], buffer]
         end += -end % _ALIGNMENT + buffer.size
@@ -73,7 +74,7 @@ def decode(payload: np.ndarray) -> Any:
     data = payload.data
     end = _NUMBER.size + int.from_bytes(data[: _NUMBER.size], "little")
     signed = data[_NUMBER.size : end]
-    signature = bytes(data[end : end + signatures.size_for(len(signed))])
+    signature = bytes(data[end : end + signatures.SIZE])
     signatures.verify(signed, signature)
     end += len(signature)
     (count,) = _NUMBER.unpack(signed[-_NUMBER.size :])

@@ -1,9 +1,9 @@
 """Plans the rounds that move payloads of different sizes between processes.
 
-Each size of transfer is a compiled program, so payloads are cut into *chunks* whose sizes are
-powers of two, and the last is padded. A *round* moves one chunk. An all-gather moves a chunk of
-every process in one round, but pads short payloads to the longest. So only a *common length* is
-all-gathered, the one that costs least. The longer payloads' *rests* follow by one of two routes:
+Each size of transfer is a compiled program, so payloads are cut into *chunks* of a few fixed sizes,
+and the last is padded. A *round* moves one chunk. An all-gather moves a chunk of every process in
+one round, but pads short payloads to the longest. So only a *common length* is all-gathered, the
+one that costs least. The longer payloads' *rests* follow by one of two routes:
 
 - Among few processes each is sent on its own, in *direct* rounds. That sends the fewest bytes, but
   takes a program for each size, source and hop.
@@ -22,6 +22,7 @@ FEW = 4
 # A gather's direct rounds have one hop each, and save more: only the target receives.
 _FEW_FOR_GATHER = 8
 CHUNK = 1 << 22
+_LARGE = 1 << 18  # Up to here, the sizes of chunks are powers of two.
 _ROUND = 1 << 16  # A round costs each process as much time as receiving so many bytes.
 
 
@@ -63,14 +64,22 @@ class _Route(NamedTuple):
     """Of each payload that has a rest, in the same unit."""
     padding: float
     """The share of a length that may be padding, to save a round and a program."""
+    free_padding: int
+    """The bytes that may always be padding."""
+    finest: int
+    """Large chunks are multiples of a power of two divided by this. A payload that fits one chunk
+    is received without a copy, but each size is a program."""
 
 
 def plan_rounds(sizes: Sequence[int], to_all: bool) -> list[Round | Packed]:
     """All-gathers the length that the payloads have in common, then sends each one's rest."""
     processes = len(sizes)
     is_direct = processes <= (FEW if to_all else _FEW_FOR_GATHER)
-    direct = _Route(byte_cost=1 if to_all else 1 / processes, payload_cost=_ROUND, padding=0.04)
-    route = direct if is_direct else _Route(byte_cost=2, payload_cost=0, padding=0.25)
+    if is_direct:
+        byte_cost = 1 if to_all else 1 / processes
+        route = _Route(byte_cost, payload_cost=_ROUND, padding=0.04, free_padding=_ROUND, finest=16)
+    else:
+        route = _Route(2, payload_cost=0, padding=0.25, free_padding=_ROUND // processes, finest=1)
     # What an all-gather receives is not limited by the outbox, and may be larger.
     most = min(CHUNK, 4 * CHUNK // processes)
     common = _chunks(0, _common_length(sizes, route), route, processes, most)
@@ -114,13 +123,16 @@ def _packed(sizes: Sequence[int], done: int, route: _Route) -> list[Packed]:
 def _chunks(
     start: int, stop: int, route: _Route, processes: int, most: int
 ) -> Iterator[tuple[int, int]]:
-    """The (start, size) of chunks that cover the range. Each is a power of two, up to `most`."""
-    slack = max(route.padding * (stop - start), _ROUND // processes)
+    """The (start, size) of chunks that cover the range. None is larger than `most`."""
+    slack = max(route.padding * (stop - start), route.free_padding)
     least, most = slot_size(processes), _power_below(most)
     while (left := stop - start) > 0:
-        size = max(least, 1 << (left - 1).bit_length())
+        power = max(least, 1 << (left - 1).bit_length())
+        grain = power // route.finest if power > _LARGE else power
+        size = -(-left // grain) * grain
         if size - left > slack and size > least:
-            size //= 2  # Too much padding: round down, and leave the rest to another chunk.
+            # Too much padding: round down, and leave the rest to another chunk.
+            size -= min(grain, power // 2)
         yield start, min(size, most)
         start += min(size, most)
 

@@ -1,44 +1,42 @@
 """Signing what is sent as a pickle, since unpickling runs code and Gloo authenticates nobody.
 
-The signature is a GMAC: AES-GCM with nothing to encrypt. It is several times as fast as HMAC.
+Short data is signed with keyed BLAKE2, which takes a microsecond to start. Long data is signed with
+GMAC, which is AES-GCM with nothing to encrypt, and reads several times as fast.
 """
 
-import functools
+import hashlib
 import hmac
 import os
-import struct
+from collections.abc import Sequence
 
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from dpjax._runtime.world import payload_key
 
 _NONCE, _TAG = 12, 16
-_PIECE = 1 << 30  # The library takes less than 2 GiB at a time.
+SIZE = _NONCE + _TAG
+_SHORT = 1 << 14
+_PIECE = 1 << 30  # OpenSSL takes less than 2 GiB at a time.
 
 
-def size_for(length: int) -> int:
-    """Of the signature of so many bytes."""
-    return _NONCE + _TAG * max(1, -(-length // _PIECE))
-
-
-def sign(data: memoryview, nonce: bytes | None = None) -> bytes:
-    """A nonce, and a tag for each piece of `data`."""
-    parts = [nonce or os.urandom(_NONCE)]
-    for start in range(0, max(1, len(data)), _PIECE):
-        # With its place and the whole length, so that pieces cannot be swapped or dropped.
-        own = parts[0] + struct.pack("<qq", start, len(data))
-        parts.append(_cipher().encrypt(own, b"", data[start : start + _PIECE]))
-    return b"".join(parts)
+def sign(parts: Sequence[bytes | memoryview], nonce: bytes | None = None) -> bytes:
+    """`SIZE` bytes, which do not depend on how the data is divided into parts."""
+    key = payload_key()  # Each algorithm has its own half.
+    if sum(map(len, parts)) <= _SHORT:
+        return hashlib.blake2b(b"".join(parts), key=key[:16], digest_size=SIZE).digest()
+    nonce = nonce or os.urandom(_NONCE)
+    mac = Cipher(algorithms.AES(key[16:]), modes.GCM(nonce)).encryptor()
+    for part in map(memoryview, parts):
+        for start in range(0, len(part), _PIECE):
+            mac.authenticate_additional_data(part[start : start + _PIECE])
+    mac.finalize()
+    return nonce + mac.tag
 
 
 def verify(data: memoryview, signature: bytes) -> None:
-    if not hmac.compare_digest(sign(data, signature[:_NONCE]), signature):
+    nonce = signature[:_NONCE].ljust(_NONCE)  # A forged payload may end early.
+    if not hmac.compare_digest(sign([data], nonce), signature):
         raise RuntimeError(
             "a value from another process was not signed with this job's secret, so it was not "
             "unpickled. It was damaged on its way, or its sender does not belong to the job."
         )
-
-
-@functools.cache
-def _cipher() -> AESGCM:
-    return AESGCM(payload_key())

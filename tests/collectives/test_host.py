@@ -98,7 +98,7 @@ def test_the_plan_sends_every_byte_once_and_little_more(sizes):
     for rank, size in enumerate(sizes):
         end = 0
         for chunk in (r for r in rounds if r.source in (None, rank)):
-            assert chunk.start == end and chunk.size.bit_count() == 1 and chunk.size <= plan.CHUNK
+            assert chunk.start == end and chunk.size.bit_count() <= 4 and chunk.size <= plan.CHUNK
             end += chunk.size
         assert end >= size
         sent += end

@@ -129,13 +129,17 @@ def test_a_payload_with_any_byte_of_its_pickle_changed_is_not_unpickled(data):
         objects.decode(payload)
 
 
-def test_a_large_pickle_is_signed_in_pieces(monkeypatch):
-    monkeypatch.setattr(signatures, "_PIECE", 100)
-    payload = np.concatenate(objects.encode(bytes(1000)))
-    assert objects.decode(payload) == bytes(1000)
-    payload[950] = 1
-    with pytest.raises(RuntimeError, match="not signed"):
-        objects.decode(payload)
+@pytest.mark.parametrize("size", [100_000, 20_000])
+@pytest.mark.parametrize("kind", [bytes, bytearray, lambda size: "é" * size, lambda n: [1.5] * n])
+def test_a_large_pickle_is_signed_in_pieces(monkeypatch, kind, size):
+    monkeypatch.setattr(signatures, "_PIECE", 1000)
+    payload = np.concatenate(objects.encode(kind(size)))
+    assert objects.decode(payload) == kind(size)
+    for place in (1, 950, size, -1, -signatures.SIZE):
+        changed = payload.copy()
+        changed[place] ^= 1
+        with pytest.raises(RuntimeError, match="not signed"):
+            objects.decode(changed)
 
 
 @drill
@@ -148,7 +152,7 @@ def test_a_payload_of_another_secret_runs_no_code_and_the_job_goes_on(tmp_path):
             def __reduce__(self):
                 return os.mkdir, ("made",)
         if dpjax.init().rank == 1:
-            with mock.patch.object(signatures, "_cipher", lambda: signatures.AESGCM(bytes(32))):
+            with mock.patch.object(signatures, "payload_key", lambda: bytes(32)):
                 dpjax.host.gather_object(MakesAFolder())
         else:
             with pytest.raises(RuntimeError, match="not signed"):
