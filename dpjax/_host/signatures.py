@@ -26,9 +26,9 @@ def sign(parts: Sequence[bytes | memoryview], nonce: bytes | None = None) -> byt
         return hashlib.blake2b(b"".join(parts), key=key[:16], digest_size=SIZE).digest()
     nonce = nonce or os.urandom(_NONCE)
     mac = Cipher(algorithms.AES(key[16:]), modes.GCM(nonce)).encryptor()
-    for part in map(memoryview, parts):
+    for part in parts:
         for start in range(0, len(part), _PIECE):
-            mac.authenticate_additional_data(part[start : start + _PIECE])
+            mac.authenticate_additional_data(memoryview(part)[start : start + _PIECE])
     mac.finalize()
     return nonce + mac.tag
 

@@ -6,6 +6,7 @@ tolerance, since two GPUs may round one operation differently.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -106,7 +107,7 @@ def _cheapest_sums(leaf: Any) -> Sums:
     projection = x @ _signs()[: x.size]
     if value.dtype.kind in "iu":
         projection %= _EXACT_IN_FLOAT32
-    return [(projection, (x @ x) ** 0.5)]
+    return [(projection, math.sqrt(x @ x))]
 
 
 @functools.cache
