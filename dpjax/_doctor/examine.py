@@ -1,6 +1,7 @@
 """The doctor's report: what this job runs on, whether its results are right, and how fast."""
 
 import functools
+import itertools
 import os
 import platform
 import shutil
@@ -21,8 +22,10 @@ from dpjax._collectives.ragged import all_gather_ragged
 from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
 from dpjax._core.topology import AXIS
 from dpjax._doctor import speed, training
+from dpjax._execute.xla_options import SCHEDULING_SWITCH
 from dpjax._launch import gpus, network
 from dpjax._launch.job import claim_job
+from dpjax._runtime.compat import has_mutual_tls
 from dpjax._runtime.mesh import by_rows
 from dpjax._runtime.rendezvous import versions
 from dpjax._runtime.world import init
@@ -95,27 +98,37 @@ def examine() -> int:
         own += f", reaching {job.coordinator} from {address}"
     kind = devices[0].platform
     between = {"gpu": "NCCL", "cpu": "Gloo" if world.size > 1 else "shared memory"}
-    lines = [
+
+    def show(*lines: str) -> None:
+        """At once, so that a check that hangs or crashes loses nothing."""
+        for line in lines if world.is_main else ():
+            print(line, flush=True)
+
+    show(
         ", ".join([f"Python {platform.python_version()}", *map(" ".join, versions().items())]),
         f"back end: {kind}, collectives by {between.get(kind, 'XLA')}",
         *(f"rank {rank} on {text}" for rank, text in enumerate(host.all_gather_object(own))),
-    ]
-    for name, right in (*_checks(), *training.checks()):
+    )
+    if world.size > 1 and not has_mutual_tls():
+        show("note: this JAX's coordinator admits anyone. From jax 0.11.2 on, it needs the secret.")
+    wrong = []
+    for name, right in itertools.chain(_checks(), training.checks()):
         right = all(host.all_gather_object(bool(right)))
-        lines.append(f"{name}: {'ok' if right else 'FAULT: a wrong result'}")
-        failed |= not right
+        show(f"{name}: {'ok' if right else 'FAULT: a wrong result'}")
+        wrong += [] if right else [name]
+    if wrong and all(name.endswith("scheduling on") for name in wrong):
+        show(f"Only dpjax's scheduling is at fault here. Set {SCHEDULING_SWITCH}=0 to turn it off.")
     if world.device_count > 1:
         latency, seconds = _all_reduce_seconds(4, 50), _all_reduce_seconds(_LARGE, 5)
         sent = 2 * _LARGE * (1 - 1 / world.device_count)  # By each device, in a ring all-reduce.
-        lines.append(f"all-reduce latency: {latency * 1e6:,.0f} us")
-        lines.append(f"all-reduce bandwidth: {sent / seconds / 1e9:.2f} GB/s from each device")
+        show(f"all-reduce latency: {latency * 1e6:,.0f} us")
+        show(f"all-reduce bandwidth: {sent / seconds / 1e9:.2f} GB/s from each device")
     where = f"of rank {world.rank} on {socket.gethostname()}"
     timed = {f"device {device.id} {where}": speed.device_seconds(device) for device in devices}
     everyone = {name: x for own in host.all_gather_object(timed) for name, x in own.items()}
-    lines += [f"note: {text}" for text in speed.slow_devices(everyone)]
-    failed = any(host.all_gather_object(failed))
-    if world.is_main:
-        print(*lines, "Faults were found." if failed else "No faults were found.", sep="\n")
+    show(*(f"note: {text}" for text in speed.slow_devices(everyone)))
+    failed = any(host.all_gather_object(failed or bool(wrong)))
+    show("Faults were found." if failed else "No faults were found.")
     host.barrier()
     return int(failed)
 

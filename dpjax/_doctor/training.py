@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from dpjax._collectives.shards import unpadded
 from dpjax._data.shard import shard
-from dpjax._execute.xla_options import SCHEDULING_SWITCH
+from dpjax._execute.xla_options import SCHEDULING_SWITCH, scheduling_is_on
 from dpjax._runtime.mesh import replicated
 from dpjax._runtime.world import init
 from dpjax._step.train_step import make_train_step
@@ -42,8 +43,9 @@ def checks() -> Iterator[tuple[str, bool]]:
         "replicated": {"bucket_bytes": weights[0, 0].nbytes},
         "sharded": {"shard_params": True},
     }
+    switches = {"0": "off", "1": "on"} if scheduling_is_on() else {"0": "off"}
     for name, options in layouts.items():
-        for switch, word in (("1", "on"), ("0", "off")):
+        for switch, word in switches.items():
             with mock.patch.dict(os.environ, {SCHEDULING_SWITCH: switch}):
                 found = _gradients(params, rows_of(world.rank), options)
             is_right = all(jax.tree.leaves(jax.tree.map(_is_close, found, expected)))
@@ -73,7 +75,8 @@ def _gradients(params: Params, rows: np.ndarray, options: dict[str, Any]) -> Par
     state, batch = init_state(params), shard(rows)
     for _ in range(_STEPS):
         state, _ = step(state, batch)
-    return jax.jit(lambda x: x, out_shardings=replicated(init().mesh))(state.opt_state[0])
+    mesh = init().mesh
+    return jax.jit(lambda x: x, out_shardings=replicated(mesh))(unpadded(state.opt_state[0], mesh))
 
 
 def _plain_gradients(params: Params, batch: np.ndarray) -> Params:

@@ -84,7 +84,11 @@ def safe_for(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
 
     def is_at_risk(eqn: core.JaxprEqn) -> bool:
         spaces = (getattr(x.aval, "memory_space", None) for x in (*eqn.invars, *eqn.outvars))
-        offloads = jax.memory.Space.Host in spaces or computes_on_host(eqn)
+        # A sharding in a parameter, as of an inner `jit`, moves a value and leaves its type alone.
+        params = jax.tree.leaves(list(eqn.params.values()))
+        kinds = (getattr(x, "memory_kind", None) for x in params)
+        names_host = not {"pinned_host", "unpinned_host"}.isdisjoint(kinds)
+        offloads = jax.memory.Space.Host in spaces or names_host or computes_on_host(eqn)
         return offloads or eqn.primitive is lax.ragged_all_to_all_p
 
     is_for_gpus = any(name.startswith("xla_gpu") for name in options)

@@ -6,6 +6,7 @@ Mutual TLS does the proving, so no byte of a stranger's reaches the JSON parser.
 import contextlib
 import errno
 import json
+import os
 import select
 import socket
 import ssl
@@ -166,10 +167,27 @@ def dial(host: str, port: int, context: ssl.SSLContext) -> Channel:
         raise
 
 
+def await_route(host: str, limit: float) -> None:
+    """Raises if there is none. It waits on Kubernetes, where only a started pod's name resolves."""
+    start, has_told = time.monotonic(), False
+    while True:
+        try:
+            network.route_to(host)
+            return
+        except RuntimeError:
+            waited = time.monotonic() - start
+            if waited > limit or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                raise
+            if waited > QUIET_SECONDS and not has_told:
+                say(f"waiting up to {limit - waited:.0f} s more for the pod {host} to start")
+                has_told = True
+            time.sleep(1)
+
+
 def await_answer(who: str, host: str, port: int, context: ssl.SSLContext, limit: float) -> Channel:
     """Dials until `who` answers. After `limit` seconds it raises `TimeoutError`."""
     address, start, has_told = network.join_address(host, port), time.monotonic(), False
-    network.await_route(host, limit)
+    await_route(host, limit)
     while True:
         try:
             return dial(host, port, context)

@@ -1,8 +1,8 @@
 """The gate: where the ranks of a job prove that they belong to it, before JAX connects them.
 
-JAX's coordinator cannot say why it refuses a process, and on jax 0.10 it refuses none: one with a
-rank that is taken ends the job. So the job's known address is not the coordinator's, but a gate on
-rank 0. Each other rank opens a channel to it, and waits there until all have come:
+JAX's coordinator cannot say why it refuses a process, and before jax 0.11.2 it refuses none: one
+with a rank that is taken ends the job. So the job's known address is not the coordinator's, but a
+gate on rank 0. Each other rank opens a channel to it, and waits there until all have come:
 
     rank: hello {identity, rank, size, host}
     gate: start {host, port}    of JAX's coordinator; no host means the gate's

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import os
 import resource
 import socket
 import time
@@ -81,16 +80,6 @@ def route_to(host: str) -> tuple[str, str]:
             f"{socket.gethostname()} has no route to the coordinator {host!r} ({error}). Name rank "
             "0's host by an address that all hosts reach, in --coordinator or DPJAX_COORDINATOR."
         ) from None
-
-
-def await_route(host: str, seconds: float) -> tuple[str, str]:
-    """`route_to`. On Kubernetes it waits, as a pod's name resolves only once it has started."""
-    deadline = time.monotonic() + (seconds if "KUBERNETES_SERVICE_HOST" in os.environ else 0)
-    while time.monotonic() < deadline:
-        with contextlib.suppress(RuntimeError):
-            return route_to(host)
-        time.sleep(1)
-    return route_to(host)
 
 
 def allow_many_sockets() -> None:

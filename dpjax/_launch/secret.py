@@ -17,9 +17,13 @@ def find() -> str:
         return secret
     path = Path(os.path.expanduser(_FILE))
     try:
-        if not path.is_absolute():
-            raise OSError("this user has no home")
-        if not path.exists():
+        if not _is_kept_in(path):
+            # As in a container with no home. That serves the processes of one host.
+            path = Path(tempfile.gettempdir(), f"dpjax-{os.getuid()}", "secret")
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            folder = path.parent.lstat()
+            if folder.st_uid != os.getuid() or folder.st_mode & 0o077:
+                raise OSError("other users have access to its folder")
             _create(path)
         secret, mode = path.read_text("utf-8-sig", "surrogateescape").strip(), path.stat().st_mode
     except OSError as error:
@@ -43,8 +47,18 @@ def _from_environment() -> str:
     return os.environ.get(VARIABLE, "").strip()
 
 
+def _is_kept_in(path: Path) -> bool:
+    """Whether the file exists, or could be made."""
+    with contextlib.suppress(OSError):
+        if path.is_absolute():
+            _create(path)
+    return path.is_absolute() and os.path.lexists(path)
+
+
 def _create(path: Path) -> None:
     """All of a job's processes may do this at once. The first link wins, and its file is whole."""
+    if path.exists():
+        return
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(secrets.token_hex(), file=draft, flush=True)

@@ -120,6 +120,12 @@ def keep_nccl_on_loopback() -> None:
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or "lo"
 
 
+def let_nccl_leave_loopback() -> None:
+    """A job of several hosts inherits that setting if a one-host program has submitted it."""
+    if os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
+        del os.environ["NCCL_SOCKET_IFNAME"]
+
+
 def refuse_faulty_cublas(devices: Sequence[jax.Device]) -> None:
     """Some versions free tensor memory twice when a kernel, such as NCCL's, runs beside theirs.
 
@@ -131,8 +137,8 @@ def refuse_faulty_cublas(devices: Sequence[jax.Device]) -> None:
             raise RuntimeError(
                 f"{socket.gethostname()} has cuBLAS {version // 10000}.{version // 100 % 100}, "
                 f"which can corrupt results on its {device.device_kind} without an error. Install "
-                "cuBLAS 13.2 or later: uninstall jax-cuda12-plugin and jax-cuda12-pjrt, and "
-                "install 'dpjax[cuda]'."
+                "cuBLAS 13.2 or later: pip install --upgrade 'dpjax[cuda]' nvidia-cublas. If you "
+                "have jax-cuda12-plugin and jax-cuda12-pjrt, uninstall those first."
             )
 
 

@@ -194,7 +194,8 @@ class StallDetector:
             return None
         missed = self._ahead - Counter(self._statuses[absent[0]].entered)
         others = name_ranks(self._where(lambda rank, _: rank not in self._behind))
-        call = f"the {next(iter(missed)).partition(' #')[0]} that {others} entered"
+        kind = min(missed, key=lambda kind: kind == "host collective")  # A step may open with one.
+        call = f"the {kind.partition(' #')[0]} that {others} entered"
         advice = "Every process must make the same calls."
         if ended:
             return Fault(STALLED, f"{self._named(ended)} ended without entering {call}. {advice}")

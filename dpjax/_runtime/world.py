@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from dpjax._core.topology import AXIS
-from dpjax._launch import debugger, gate, network, secret
+from dpjax._launch import channel, debugger, gate, network, secret
 from dpjax._launch.credentials import PEER_PREFIX, Credentials
 from dpjax._launch.gpus import has_cuda_plugin, parse_ids, wants_gpus
 from dpjax._launch.job import Job, adopt_job, claim_job, startup_timeout, storage_timeout
@@ -213,7 +213,7 @@ def _join(job: Job, view: gpus.View) -> _Membership:
             f"JAX_MTLS_CERT_FILE is set, but jax {jax.__version__} has no mutual TLS. Upgrade it."
         )
     credentials = Credentials(secret.find())
-    network.await_route(network.split_address(job.coordinator)[0], startup_timeout(job.timeout))
+    channel.await_route(network.split_address(job.coordinator)[0], startup_timeout(job.timeout))
     network.allow_many_sockets()
     if job.rank and not os.isatty(0):
         debugger.skip_breakpoints(job.rank)
@@ -226,6 +226,8 @@ def _join(job: Job, view: gpus.View) -> _Membership:
         job.export(ranks_at_own_address(entries, job.rank))
         if all(map(network.is_loopback, addresses)):
             gpus.keep_nccl_on_loopback()
+        elif len(addresses) > 1:
+            gpus.let_nccl_leave_loopback()
         views = [entry.gpus for entry in entries]
         gpus.take(share := gpus.share_out(views)[job.rank])
         numa.bind_to(share)

@@ -7,6 +7,7 @@ tolerance, since two GPUs may round one operation differently.
 
 import functools
 import math
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from dpjax._core.trees import PyTree, listing, named_leaves
 from dpjax._execute.replicate import digest
 from dpjax._host.exchange import agree
 from dpjax._host.objects import to_host
+from dpjax._runtime import activity
 from dpjax._runtime.mesh import using
 
 _SAME_VALUES = (
@@ -46,6 +48,7 @@ def check_when_due(state: PyTree, calls: int) -> None:
     """Before a step's call of that number: at 1, 2, 4 and so on, and then at every 128th."""
     if calls % _CHECK_EVERY and calls & (calls - 1):
         return
+    activity.entered["step #check"] += 1  # So that a rank which stays away has missed a step.
     leaves = jax.tree.leaves(state)
     if calls < _FIRST_COMPARISON:
         # Replicas need some steps to drift apart, so these look only at what no step has made.
@@ -53,8 +56,11 @@ def check_when_due(state: PyTree, calls: int) -> None:
         own = {name: x for name, x in named.items() if _is_process_local(x)}
         return agree(lambda: {k: f"checksum {digest(x)}" for k, x in own.items()}, _SAME_VALUES)
     stride = -(-len(leaves) // _MOST_LEAVES)
-    share = slice(calls // _CHECK_EVERY % stride, None, stride)
-    if apart := _apart(leaves[share], _cheapest_sums):
+    # Each check takes the next share of the leaves, and after the last share the next device.
+    number = min(calls, _CHECK_EVERY - 1).bit_length() + calls // _CHECK_EVERY
+    device, first = divmod(number, stride)
+    share = slice(first, None, stride)
+    if apart := _apart(leaves[share], functools.partial(_cheapest_sums, device)):
         names = list(named_leaves(state, "state"))[share]
         raise _unequal([names[i] for i in apart])
 
@@ -84,9 +90,9 @@ def _apart(leaves: list[Any], summed: Callable[[Any], Sums]) -> list[int]:
     for i, of_leaf in enumerate(sums):
         own[:, i] = of_leaf
     copies = np.concatenate(host.all_gather_object(own))
-    projections, norms = copies[..., 0], copies[..., 1]
-    gaps, is_finite = np.ptp(projections, axis=0), np.isfinite(projections)
-    is_broken = is_finite.any(0) & ~is_finite.all(0)
+    # The norms count too, since the signs may cancel a difference that is the same everywhere.
+    gaps, is_finite = np.ptp(copies, axis=0).max(1), np.isfinite(copies).all(2)
+    is_broken, norms = is_finite.any(0) & ~is_finite.all(0), copies[..., 1]
     return [
         i
         for i in np.flatnonzero(is_broken | (gaps > 0)).tolist()
@@ -99,20 +105,22 @@ def _tolerance(leaf: object) -> float:
     return max(_TOLERANCE, float(jnp.finfo(x.dtype).eps)) if is_inexact(x) else 0.0
 
 
-def _cheapest_sums(leaf: Any) -> Sums:
+def _cheapest_sums(device: int, leaf: Any) -> Sums:
+    """Of a small leaf, only the copy on one of this process's devices is read."""
     if np.size(leaf) > _SMALL or not getattr(leaf, "is_fully_replicated", True):
         return _sums_on_devices(leaf)
+    if isinstance(leaf, jax.Array):
+        leaf = leaf.addressable_data(device % len(leaf.sharding.addressable_devices))
     value = to_host(leaf)
+    if value.dtype.kind in "biu":
+        return [(zlib.crc32(value.tobytes()) % _EXACT_IN_FLOAT32, 0)]
     x = value.real.astype(np.float64).ravel()
-    projection = x @ _signs()[: x.size]
-    if value.dtype.kind in "iu":
-        projection %= _EXACT_IN_FLOAT32
-    return [(projection, math.sqrt(x @ x))]
+    return [(x @ _signs()[: x.size], math.sqrt(x @ x))]
 
 
 @functools.cache
 def _signs() -> np.ndarray:
-    return np.random.RandomState(0).choice([-1.0, 1.0], 4 * _SMALL)  # A key has up to four words.
+    return np.random.RandomState(0).choice([-1.0, 1.0], _SMALL)
 
 
 def _sums_on_devices(leaf: Any) -> Sums:
@@ -150,8 +158,9 @@ def check_in_program(tree: PyTree, specs: PyTree, mesh: Mesh) -> None:
 
     def compare(leaves: list[jax.Array]) -> None:
         own = jnp.stack([_projection_and_norm(_sample(x)) for x in leaves])
-        total, negated, norm = lax.pmax(jnp.stack([own[:, 0], -own[:, 0], own[:, 1]]), AXIS)
-        is_apart = total + negated > np.array(list(map(_tolerance, leaves)), np.float32) * norm
+        most, negated = lax.pmax(jnp.stack([own, -own]), AXIS)
+        limits = np.array(list(map(_tolerance, leaves)), np.float32) * most[:, 1]
+        is_apart = (most + negated).max(1) > limits
         text = "the parameters or the optimizer's state differ between processes."
         raise_if(is_apart.any(), f"{text} {_SAME_VALUES}")
 

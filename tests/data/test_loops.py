@@ -210,7 +210,7 @@ def test_values_that_differ_by_process_are_refused(tmp_path):
 
 @everywhere
 @pytest.mark.several
-@pytest.mark.parametrize("size", [3, 20_000])
+@pytest.mark.parametrize("size", [3, 20_479])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
 def test_each_of_many_leaves_is_compared_in_its_turn(size, dtype):
     world = dpjax.init()
@@ -226,8 +226,11 @@ def test_each_of_many_leaves_is_compared_in_its_turn(size, dtype):
         replicas.check_when_due(state, calls)
     state[101] = copies(np.where(np.arange(size) == 1, 1 + 9 * world.rank, 1).astype(equal.dtype))
     with pytest.raises(ValueError, match=r"state\[101\]"):
-        for calls in (8, 128, 256):
+        for calls in (8, 16, 32):
             replicas.check_when_due(state, calls)
+    # A difference that is the same in every element.
+    with pytest.raises(ValueError, match=r"state\[0\]"):
+        replicas.check_when_due([copies(np.full(size + 1, 1 + world.rank, equal.dtype))], 8)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8])

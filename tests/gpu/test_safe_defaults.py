@@ -19,7 +19,7 @@ import dpjax
 from dpjax._doctor import speed, training
 from dpjax._execute import xla_options
 from dpjax._runtime import compat, gpus
-from tests.jobs import finish, start, write
+from tests.jobs import finish, start, succeed, write
 
 LIMIT = "xla_gpu_experimental_parallel_collective_overlap_limit"
 DOUBLE_BUFFERING = "xla_gpu_enable_while_loop_double_buffering"
@@ -110,6 +110,25 @@ def test_so_do_ragged_all_to_alls_and_computing_on_the_host():
     for fn in (ragged, on_host, jnp.sin):
         jaxpr = jax.make_jaxpr(fn, axis_env=[("i", 2)])(np.ones(4))
         assert xla_options.safe_for(options, jaxpr)[DOUBLE_BUFFERING] == (fn is jnp.sin)
+
+
+def test_so_does_a_sharding_that_names_the_hosts_memory():
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
+    options = xla_options.compiler_options("gpu", 8)
+    for kind in ("pinned_host", "unpinned_host", "device"):
+        place = jax.NamedSharding(mesh, jax.P(), memory_kind=kind)
+        for fn in (
+            jax.jit(jnp.sin, out_shardings=place),
+            lambda x, place=place: lax.with_sharding_constraint(x, place),
+            lambda x, place=place: jax.device_put(x, place),
+        ):
+            jaxpr = jax.make_jaxpr(fn)(np.ones(4))
+            assert xla_options.safe_for(options, jaxpr)[DOUBLE_BUFFERING] == (kind == "device")
+
+
+@pytest.mark.drill
+def test_the_doctor_on_devices_that_do_not_divide_its_model():
+    assert "No faults were found" in succeed("--devices-per-process", 3, "-m", "dpjax", "doctor")
 
 
 @pytest.mark.slow

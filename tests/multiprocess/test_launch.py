@@ -117,7 +117,7 @@ def test_processes_with_different_numbers_of_cores(tmp_path):
         import dpjax, numpy as np, optax, os, sys
         from dpjax._launch.job import claim_job
         os.environ["PJRT_NPROC"] = sys.argv[1 + claim_job().rank]
-        init, step = dpjax.make_train_step(lambda w, x: (w * x[0])[None], optax.sgd(2**20))
+        init, step = dpjax.make_train_step(lambda w, x: w * x[:, None], optax.sgd(2**20))
         print("moved", step(init(np.zeros(2**20)), np.ones(1))[0].params.mean())
     """
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
@@ -220,7 +220,7 @@ def test_a_job_ends_when_the_reader_of_its_output_has(tmp_path):
     script = write(tmp_path, "import time\nwhile True: print('line'); time.sleep(0.01)")
     pipeline = 'set -o pipefail; "$@" | head -n 1'
     status, output = finish(start("bash", "-c", pipeline, "-", *DPJAX, "run", script), timeout=30)
-    assert status == 168 + signal.SIGPIPE and "Traceback" not in output, output
+    assert status == 128 + signal.SIGPIPE and "Traceback" not in output, output
 
 
 @pytest.mark.parametrize("closed", [">&-", "2>&-", "<&- >&- 2>&-"])

@@ -62,11 +62,31 @@ def test_the_secret_as_people_save_it(home, monkeypatch):
     file.chmod(0o644)
     with pytest.raises(RuntimeError, match="chmod 600"):
         secret.find()
-    monkeypatch.setenv("HOME", str(home / "missing"))
-    with pytest.raises(RuntimeError, match="Set DPJAX_SECRET"):
-        secret.find()
     monkeypatch.setenv("DPJAX_SECRET", " sésame\n")
     assert secret.find() == "sésame"
+
+
+def test_a_user_without_a_home_gets_a_private_temporary_file(home, monkeypatch):
+    monkeypatch.setenv("HOME", str(home / "missing"))
+    monkeypatch.setattr(secret.tempfile, "tempdir", str(home))
+    assert secret.find() == secret.find()
+    (file,) = home.glob("dpjax-*/secret")
+    assert file.read_text().strip() == secret.find()
+    file.parent.chmod(0o777)
+    with pytest.raises(RuntimeError, match="other users.*Set DPJAX_SECRET"):
+        secret.find()
+
+
+def test_the_wait_for_a_pod_is_announced_and_ends(monkeypatch, capfd):
+    def no_route(host):
+        raise RuntimeError("no route")
+
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "set")
+    monkeypatch.setattr(channel, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(channel.network, "route_to", no_route)
+    with pytest.raises(RuntimeError, match="no route"):
+        channel.await_route("train-0", 0.5)
+    assert "for the pod train-0" in capfd.readouterr().err
 
 
 def test_a_one_host_job_makes_up_a_secret(home):

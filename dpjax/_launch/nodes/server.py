@@ -78,7 +78,8 @@ class RendezvousServer:
                 has_told, text = True, f"waiting up to {limit:g} s for {absent}"
                 self._broadcast("notice", text=f"{text}, as the job needs {least} nodes")
             deadline = since + (min(limit, _LATECOMER_SECONDS) if can_start else limit)
-            if not can_start and (refusal := self._members.refusal()):
+            # The nodes of an elastic job may come at any time, so a refusal tells nothing of them.
+            if not (can_start or cluster.is_elastic) and (refusal := self._members.refusal()):
                 raise Ended(f"{self._missing(ready)} did not join: {refusal}")
             if time.monotonic() < deadline:
                 self._members.receive(min(deadline, time.monotonic() + PING_SECONDS))
