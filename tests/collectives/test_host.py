@@ -134,8 +134,12 @@ def test_a_batch_takes_one_handshake_however_many_leaves_it_has(ran):
     ragged = [("a", np.ones((1, 9 + RANK % 2, 3))), ("b", np.ones((1, 40 - RANK % 2)))]
     rows.update(ragged[:: 1 if RANK % 2 else -1])
     batches = list(dpjax.shard_batches([rows] * 3, pad={"a": 0, "b": 0}))
-    assert ran == programs([0] * SIZE) * 4  # The last finds that all loaders have ended.
+    # One more opens the pass, one finds that all loaders have ended, and one compares their rows.
+    assert ran == programs([0] * SIZE) * (3 + 3)
     assert [batches[0].data[name].shape[1:] for name in "ab"] == [(16, 3), (64,)]
+    ran.clear()
+    list(dpjax.shard_batches([rows] * 5, pad={"a": 0, "b": 0}))
+    assert ran == programs([0] * SIZE) * (5 + 3)
 
 
 @everywhere
