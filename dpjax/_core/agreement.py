@@ -37,6 +37,14 @@ def require_same(terms: Mapping[int, Mapping[str, str]], advice: str) -> None:
         raise ValueError(f"the processes disagree:{listing(lines)}{advice}")
 
 
+def described(error: Exception) -> tuple[str, str]:
+    """Its type's name and its message. A kind of `ValueError`, say, is caught as one everywhere."""
+    own = type(error).__name__
+    kind = next((base.__name__ for base in type(error).__mro__ if base.__name__ in _ERRORS), own)
+    is_ours = type(error).__module__.startswith("dpjax.")
+    return kind, str(error) if kind == own or is_ours else f"{own}: {error}"
+
+
 def shared_failure(failures: Mapping[int, Sequence[str]]) -> Exception:
     """One error for all, from the (type name, message) of each rank that failed."""
     kind, message = first = next(iter(failures.values()))

@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from dpjax._core.agreement import require_same, shared_failure
+from dpjax._core.agreement import described, require_same, shared_failure
 from dpjax._host.objects import Segments, decode, encode
 from dpjax._host.plan import Packed, Round, plan_rounds, slot_size
 from dpjax._host.wire import merge, move
@@ -143,7 +143,7 @@ def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:
 
 def _raise_everywhere(terms: Mapping[str, str], failure: Exception | None, advice: str) -> None:
     """The handshake showed only that something is wrong. A second exchange finds out what."""
-    mine = [dict(terms), failure and [type(failure).__name__, str(failure)], advice]
+    mine = [dict(terms), failure and described(failure), advice]
     reports = list(map(decode, exchange(lambda: ({}, encode(mine)))))
     failures = {rank: report[1] for rank, report in enumerate(reports) if report[1]}
     if failures:

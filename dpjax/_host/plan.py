@@ -77,9 +77,9 @@ def plan_rounds(sizes: Sequence[int], to_all: bool) -> list[Round | Packed]:
     is_direct = processes <= (FEW if to_all else _FEW_FOR_GATHER)
     if is_direct:
         byte_cost = 1 if to_all else 1 / processes
-        route = _Route(byte_cost, payload_cost=_ROUND, padding=0.04, free_padding=_ROUND, finest=16)
+        route = _Route(byte_cost, _ROUND, padding=0.04, free_padding=_LARGE // 2, finest=16)
     else:
-        route = _Route(2, payload_cost=0, padding=0.25, free_padding=_ROUND // processes, finest=1)
+        route = _Route(2, 0, padding=0.25, free_padding=_ROUND // processes, finest=1)
     # What an all-gather receives is not limited by the outbox, and may be larger.
     most = min(CHUNK, 4 * CHUNK // processes)
     common = _chunks(0, _common_length(sizes, route), route, processes, most)
