@@ -66,7 +66,8 @@ def stable(output):
     """The lines without what varies, by rank: only each rank's own order is fixed."""
     for pattern, replacement in VARYING.items():
         output = re.sub(pattern, replacement, output, flags=re.MULTILINE)
-    lines = [line.rstrip() for line in output.splitlines()]
+    # The doctor's notes depend on the version of JAX, and on what else the machine does.
+    lines = [line.rstrip() for line in output.splitlines() if not line.startswith("[0] note: ")]
     return sorted(lines, key=lambda line: re.match(r"(\[\d\])?", line)[0])
 
 
