@@ -179,6 +179,11 @@ class Directory:
         return False
 
 
+def draft_of(folder: epath.Path, attempt: str) -> epath.Path:
+    """Where one attempt writes what is then renamed to `folder`."""
+    return folder.with_name(f"{folder.name}{_UNFINISHED}-{attempt}")
+
+
 def _of_run(manifests: Manifests, run: str) -> Manifests:
     return {step: x for step, x in manifests.items() if run_of(x) == run}
 
@@ -189,9 +194,9 @@ def _is_finished(folder: epath.Path) -> bool:
 
 def _unfinished(path: epath.Path, pattern: re.Pattern[str]) -> Iterator[epath.Path]:
     for name in names_in(path):
-        if pattern.fullmatch(name.removesuffix(_UNFINISHED)):
+        if pattern.fullmatch(name.partition(_UNFINISHED)[0]):
             is_begun = not _is_finished(path / name) and (path / name / "state").exists()
-            if is_begun or name.endswith(_UNFINISHED):
+            if is_begun or _UNFINISHED in name:
                 yield path / name
 
 

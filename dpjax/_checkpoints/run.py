@@ -23,6 +23,7 @@ class _Room(NamedTuple):
     is_beside_another_run: bool
     frozen_name: str | None
     has_frozen: bool
+    attempt: str
 
 
 class Run:
@@ -49,6 +50,7 @@ class Run:
         self._room = room = location.on_main(
             "Checkpoints.save", lambda: self._make_room(step, manifest, notes, origin)
         )
+        self._writer.attempt = room.attempt
         if room.is_beside_another_run:
             warnings.warn(
                 f"{self._directory} holds earlier checkpoints that this run did not resume from, "
@@ -94,7 +96,7 @@ class Run:
             name = None  # The checkpoint that is there has its frozen leaves elsewhere.
         has_frozen = bool(name and directory.has_frozen(name))
         is_beside = bool(newest) and not (is_continued or has_state)
-        return _Room(run, policy, has_state, is_beside, name, has_frozen)
+        return _Room(run, policy, has_state, is_beside, name, has_frozen, new_name())
 
     def _expired(self, run: str, policy: dict[str, Any]) -> Manifests:
         return self._directory.expired(run, policy) if self._removes else {}

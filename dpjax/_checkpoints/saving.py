@@ -16,7 +16,9 @@ from etils import epath
 
 from dpjax._checkpoints import checksums
 from dpjax._checkpoints import format as contents
+from dpjax._checkpoints.directory import draft_of
 from dpjax._checkpoints.format import Keys, Manifest, name_of
+from dpjax._checkpoints.location import is_bucket
 from dpjax._collectives.shards import is_shard
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, by_path, listing
@@ -118,6 +120,8 @@ class Writer:
     def __init__(self, directory: epath.Path) -> None:
         self._directory = directory
         self._orbax: ocp.AsyncCheckpointer | None = None
+        self.attempt = ""
+        """A new name for each save, which all processes share."""
 
     @property
     def is_open(self) -> bool:
@@ -148,7 +152,25 @@ class Writer:
             manifest=ocp.JsonCheckpointHandler(),
         )
         handler = ocp.CompositeCheckpointHandler(handler_registry=registry)
-        return ocp.AsyncCheckpointer(handler, timeout_secs=_WRITE_SECONDS)
+        drafts = None if is_bucket(self._directory) else self._drafts()
+        return ocp.AsyncCheckpointer(
+            handler, timeout_secs=_WRITE_SECONDS, temporary_path_class=drafts
+        )
+
+    def _drafts(self) -> Any:
+        """Gives each save a folder of its own to write in, where Orbax has one for each step.
+
+        A node that was frozen during a save goes on writing when it wakes, and by then the others
+        may be saving that step again.
+        """
+        writer = self
+
+        class Draft(ocp.path.atomicity.AtomicRenameTemporaryPath):
+            @classmethod
+            def from_final(cls, final_path: epath.Path, **options: Any) -> Any:
+                return cls(draft_of(final_path, writer.attempt), final_path, **options)
+
+        return Draft
 
     def wait(self) -> None:
         # Only this process raises. The others may be blocked inside Orbax, and could not agree.

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import dpjax
-from dpjax._checkpoints import lease, reading, retries
+from dpjax._checkpoints import lease, reading, retries, saving
 from tests.checkpoints.test_checkpoints import assert_same
 from tests.checkpoints.test_checkpoints import fresh as every_kind
 from tests.checkpoints.test_choosing import state_of, tuned
@@ -437,3 +437,24 @@ class Directory(RuleBasedStateMachine):
 quiet = pytest.mark.filterwarnings("ignore:.*(is restored|holds a NaN)")
 TestDirectory = pytest.mark.slow(quiet(Directory.TestCase))
 TestDirectory.settings = settings(phases=[Phase.generate], max_examples=12, stateful_step_count=12)
+
+
+def test_a_node_that_wakes_up_cannot_write_into_a_later_save_of_its_step(folder, monkeypatch):
+    drafts, draft_of = [], saving.draft_of
+
+    def with_a_late_writer(*args):
+        for earlier in drafts:
+            (earlier / "state").mkdir(parents=True, exist_ok=True)
+            (earlier / "state/late").write_text("")
+        drafts.append(draft_of(*args))
+        return drafts[-1]
+
+    monkeypatch.setattr(saving, "draft_of", with_a_late_writer)
+    init, _ = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(1.0))
+    with dpjax.Checkpoints(folder) as checkpoints:
+        checkpoints.save(init(1.0))
+    shutil.rmtree(folder / "0")  # As if the first job had not finished it.
+    with dpjax.Checkpoints(folder) as checkpoints:
+        checkpoints.save(init(2.0))
+    assert len(set(drafts)) == len(drafts) == 2 and not list(folder.rglob("late"))
+    assert dpjax.Checkpoints(folder).restore(init(0.0)).params == 2
