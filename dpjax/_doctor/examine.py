@@ -115,7 +115,8 @@ def examine() -> int:
     for name, right in itertools.chain(_checks(), training.checks()):
         right = all(host.all_gather_object(bool(right)))
         show(f"{name}: {'ok' if right else 'FAULT: a wrong result'}")
-        wrong += [] if right else [name]
+        if not right:
+            wrong.append(name)
     if wrong and all(name.endswith("scheduling on") for name in wrong):
         show(f"Only dpjax's scheduling is at fault here. Set {SCHEDULING_SWITCH}=0 to turn it off.")
     if world.device_count > 1:

@@ -49,10 +49,11 @@ def _from_environment() -> str:
 
 def _is_kept_in(path: Path) -> bool:
     """Whether the file exists, or could be made."""
+    if not path.is_absolute():  # This user has no home.
+        return False
     with contextlib.suppress(OSError):
-        if path.is_absolute():
-            _create(path)
-    return path.is_absolute() and os.path.lexists(path)
+        _create(path)
+    return os.path.lexists(path)
 
 
 def _create(path: Path) -> None:
