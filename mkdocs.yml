@@ -29,6 +29,7 @@ nav:
   - Reference:
       - api.md
       - performance.md
+      - benchmarks.md
       - architecture.md
 
 validation:

@@ -11,7 +11,7 @@ from benchmarks.harness import driver
 
 # For each timing: about a quarter of a second on a core.
 STEPS = {"deep": 30, "wide": 3, "cnn": 6, "gpt": 1, "resnext": 1, "gpt-2": 1}
-# SE-ResNeXt amplifies rounding (see docs/performance.md), and GPT-2 computes in bfloat16.
+# SE-ResNeXt amplifies rounding (see docs/benchmarks.md), and GPT-2 computes in bfloat16.
 _TOLERANCES = {"resnext": 0.2, "gpt-2": 0.05}
 _UNLIKE = ("no communication", "alone", "sockets", "forward", "gradient")
 
