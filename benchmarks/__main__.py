@@ -6,10 +6,11 @@ import subprocess
 import sys
 
 from benchmarks.harness import driver
-from dpjax._launch.gpus import has_cuda_plugin
+from dpjax._launch.visible_gpus import has_cuda_plugin
 
 COMPILED_FOR_GPUS = [
-    f"gpu.{name}" for name in ("schedules", "xla_estimate", "scaling", "sharded", "checkpoints")
+    f"gpu.{name}"
+    for name in ("schedules", "xla_estimate", "scaling", "sharded", "compiling", "checkpoints")
 ]
 AS_ROOT = ["step.links", "faults", "faults.elastic", "faults.slurm"]
 NAMES = [

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from dpjax._data.shard_batches import shard_batches
     from dpjax._execute.evaluate import evaluate, predict
     from dpjax._loss.types import Context, Output
+    from dpjax._partition.rows.rowwise import rowwise
     from dpjax._progress import progress
     from dpjax._reducers.powersgd import PowerSGD
-    from dpjax._rows.rules.rowwise import rowwise
     from dpjax._runtime.world import World, init
     from dpjax._step.train_step import make_train_step
     from dpjax._step.value_and_grad import value_and_grad
@@ -47,7 +47,7 @@ _HOMES = {
     "make_train_step": "_step.train_step",
     "predict": "_execute.evaluate",
     "progress": "_progress",
-    "rowwise": "_rows.rules.rowwise",
+    "rowwise": "_partition.rows.rowwise",
     "shard": "_data.shard",
     "shard_batches": "_data.shard_batches",
     "sparse_all_reduce": "_collectives.sparse_rows",

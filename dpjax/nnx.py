@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from dpjax._core.dtypes import is_inexact, is_key
-from dpjax._core.filters import FROZEN, slash_names
+from dpjax._core.filters import PartlyFrozenLoss, slash_names
 from dpjax._core.placement import stored_shards
 from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
@@ -79,8 +79,7 @@ def split(
             return out
         return out._replace(model_state=nnx.state(model, lambda path, _: path in carried))
 
-    setattr(loss_fn, FROZEN, frozenset(frozen))
-    return loss_fn, params, model_state
+    return PartlyFrozenLoss(loss_fn, frozenset(frozen)) if frozen else loss_fn, params, model_state
 
 
 def _alternatives(wrt: Any) -> list[Any]:

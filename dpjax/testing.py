@@ -22,12 +22,11 @@ from dpjax._data.shard import shard
 from dpjax._embeddings.lazy_update import touched
 from dpjax._execute.replicate import digest, on_mesh, placed_extra
 from dpjax._host.objects import to_host
-from dpjax._jaxpr.interpret import equations
-from dpjax._jaxpr.primitives import is_collective
+from dpjax._jaxpr.primitives import equations, is_collective
 from dpjax._loss.micro_batches import row_keys
 from dpjax._loss.padding import PaddingError
 from dpjax._loss.types import Context, as_output, call
-from dpjax._rows.rules.rowwise import declared_operands
+from dpjax._partition.rows.rowwise import declared_operands
 from dpjax._runtime.compat import is_tracing, tracing_a_loss
 from dpjax._runtime.mesh import data_mesh, replicated, using
 from dpjax._step.plan import Options, Update, plan_step

@@ -29,7 +29,7 @@ from dpjax._execute.replicate import as_array, mesh_of
 from dpjax._host.exchange import agree
 from dpjax._runtime.mesh import by_rows, data_mesh, replicated, using
 
-Step = int | Literal["best"] | None
+WantedStep = int | Literal["best"] | None
 Shape = jax.ShapeDtypeStruct
 _MAY_WIDEN = ("opt_state", "model_state")
 
@@ -71,7 +71,7 @@ def _is_state(node: Any) -> bool:
     return isinstance(node, TrainState)
 
 
-def outline(tree: PyTree) -> PyTree:
+def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=x.sharding), tree)
 
 
@@ -191,7 +191,7 @@ def _reshaper(shape: tuple[int, ...], flattens: bool, sharding: Any) -> Any:
 
 
 def load_params(
-    directory: str | os.PathLike[str], like: PyTree, *, step: Step = None, strict: bool = True
+    directory: str | os.PathLike[str], like: PyTree, *, step: WantedStep = None, strict: bool = True
 ) -> PyTree:
     """A checkpoint's parameters alone, for inference or a warm start. Every process calls it.
 

@@ -175,7 +175,7 @@ class Checkpoints:
         return [] if self._off else self._run.steps()
 
     def restore(
-        self, state: _State, *, step: loading.Step = None, skip_damaged: bool = False
+        self, state: _State, *, step: loading.WantedStep = None, skip_damaged: bool = False
     ) -> _State:
         """A checkpoint, laid out like `state`, or `state` itself if there is none.
 

@@ -122,7 +122,7 @@ def target_of(state: PyTree) -> Target:
     if not isinstance(state, TrainState):
         return Target(host_leaves.kinds(state))
     has_position, state = state.position is not None, _on_its_mesh(state)
-    return Target(loading.outline(state), state.compression, has_position)
+    return Target(loading.shapes_of(state), state.compression, has_position)
 
 
 def load(directory: Directory, step: int, manifest: Manifest, target: Target) -> PyTree:

@@ -65,7 +65,7 @@ def own_shard(x: jax.Array, dim: int | None, groups: Groups) -> Shard:
     return Shard(data, x.shape, dim)
 
 
-def outline(tree: PyTree) -> PyTree:
+def whole_shapes(tree: PyTree) -> PyTree:
     """The shapes of the whole arrays."""
 
     def one(x: Any) -> jax.ShapeDtypeStruct:
@@ -87,7 +87,7 @@ def all_gather_shards(
     shards: Mapping[Any, Shard], groups: Groups, limits: BucketLimits
 ) -> dict[Any, jax.Array]:
     """The whole arrays, on every device, by one all-gather for each bucket."""
-    shapes = {key: outline(x) for key, x in shards.items()}
+    shapes = {key: whole_shapes(x) for key, x in shards.items()}
     results = {}
     for bucket in plan_buckets(shapes, limits):
         own = [shards[key].data[None] for key in bucket.leaves]

@@ -1,4 +1,4 @@
-"""The two ways in which splitting a function over devices can end without a program."""
+"""The ways in which splitting a function over devices can end without a program."""
 
 import textwrap
 
@@ -14,6 +14,10 @@ class CannotSplit(Exception):
         """`reason` is a clause that names the source line, and `advice` a sentence."""
         super().__init__(f"{reason}. {advice}")
         self.reason, self.advice = reason, advice
+
+
+class NeedsNoMesh(Exception):
+    """The function must be traced again, outside the mesh. It never reaches the user."""
 
 
 def summary_of(error: BaseException) -> str:

@@ -1,8 +1,11 @@
 """Choosing leaves of the parameters, by the paths that users write or by a tree of booleans."""
 
+import dataclasses
 import difflib
+import functools
+import inspect
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +13,24 @@ import numpy as np
 
 from dpjax._core.trees import Path, PyTree, by_path, listing
 
-FROZEN = "_dpjax_frozen"
-"""An attribute of a loss function, with the paths of the parameters that it does not train."""
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PartlyFrozenLoss:
+    """A loss function that does not train all of its parameters."""
+
+    fn: Callable[..., Any]
+    frozen: frozenset[Path]
+
+    def __call__(self, params: PyTree, batch: PyTree, ctx: Any) -> Any:
+        return self.fn(params, batch, ctx)
+
+
+def frozen_by(loss_fn: Any) -> frozenset[Path]:
+    """The parameters that a loss does not train, seen through `functools.partial` and `wraps`."""
+    loss_fn = inspect.unwrap(loss_fn)
+    if isinstance(loss_fn, functools.partial):
+        return frozen_by(loss_fn.func)
+    return loss_fn.frozen if isinstance(loss_fn, PartlyFrozenLoss) else frozenset()
 
 
 def slash_names(params: PyTree) -> dict[Path, str]:

@@ -1,4 +1,4 @@
-"""How a leaf of the training state is stored on the devices."""
+"""Placements: how a value is spread over the devices, in the state and inside a step."""
 
 import dataclasses
 import itertools
@@ -17,24 +17,45 @@ _LONG_AXIS = 256  # Longer than any usual stack of layers.
 
 @dataclasses.dataclass(frozen=True)
 class Replicated:
-    """Every device has the whole leaf."""
+    """Every device has the whole value."""
 
     def spec(self, topology: Topology) -> P:
         return P()
 
 
 @dataclasses.dataclass(frozen=True)
-class Sharded:
-    """Every device has one shard, cut along `dim`. With None, the leaf is flattened and padded."""
+class Split:
+    """Every device has one shard of the value, cut along `axis`."""
 
-    dim: int | None
+    axis: int
+    inner: int | None = 1
+    """For the batch axis, how many consecutive entries belong to one row.
+
+    After a reshape the axis may stand for (outer, rows, inner), flattened. None means that the
+    value is constant along the axis, so that any reading is right.
+    """
 
     def spec(self, topology: Topology) -> P | NamedSharding:
         """A spec of the step's mesh cannot describe groups, so those get a whole sharding."""
-        before = [None] * (self.dim or 0)
+        before = [None] * self.axis
         if topology.shards == topology.replicas:
             return P(*before, AXIS)
         return NamedSharding(topology.hybrid_mesh, P(*before, HYBRID_AXES[1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Flattened:
+    """No axis of the value divides evenly, so it is flattened, padded and then split."""
+
+    def spec(self, topology: Topology) -> P | NamedSharding:
+        return Split(0).spec(topology)
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """Every device has one term of the value, and the terms combine by `op`."""
+
+    op: str = "sum"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +66,20 @@ class PerDevice:
         return P(topology.replica_axis)
 
 
-Placement = Replicated | Sharded | PerDevice
-REPLICATED = Replicated()
+Stored = Replicated | Split | Flattened | PerDevice
+"""The placements of the state's leaves."""
+Placement = Replicated | Split | Flattened | Partial
+"""The placements of values inside a step."""
+REPLICATED, FLATTENED = Replicated(), Flattened()
+
+
+def axis_of(placement: Stored | Placement) -> int | None:
+    """The axis that a value is split along, if it has one."""
+    return placement.axis if isinstance(placement, Split) else None
+
+
+def split_along(dim: int | None) -> Split | Flattened:
+    return FLATTENED if dim is None else Split(dim)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,16 +97,16 @@ class ShardingRule:
     other_shapes: frozenset[tuple[int, ...]] = frozenset()
     """Of parameters that are no tables, and may be as long as one by chance."""
 
-    def __call__(self, x: Any) -> Placement:
+    def __call__(self, x: Any) -> Stored:
         shape = tuple(x.shape)
         dims = [dim for dim, length in enumerate(shape) if length % self.shards == 0]
         if shape and shape[0] in self.table_lengths and shape not in self.other_shapes:
-            return Sharded(0) if 0 in dims else REPLICATED
+            return Split(0) if 0 in dims else REPLICATED
         if not is_inexact(x) or math.prod(shape) < self.smallest:
             return REPLICATED
         if self.avoids_layers:
             dims.sort(key=lambda dim: -min(shape[dim], _LONG_AXIS))
-        return Sharded(dims[0] if dims else None)
+        return Split(dims[0]) if dims else FLATTENED
 
 
 def smallest_sharded(sizes: Iterable[int], shards: int) -> int:
@@ -85,7 +118,7 @@ def smallest_sharded(sizes: Iterable[int], shards: int) -> int:
 
 
 def stored_shards(x: Any) -> tuple[int, int] | None:
-    """(axis, number of shards) if `x` has a sharding that `Sharded` could have given it."""
+    """(axis, number of shards) if `x` has a sharding that `Split` could have given it."""
     sharding = getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return None

@@ -23,7 +23,7 @@ from dpjax._collectives.sparse_rows import SparseRows, sparse_all_reduce
 from dpjax._core.topology import AXIS
 from dpjax._doctor import speed, training
 from dpjax._execute.xla_options import SCHEDULING_SWITCH
-from dpjax._launch import gpus, network
+from dpjax._launch import network, visible_gpus
 from dpjax._launch.job import claim_job
 from dpjax._runtime.compat import has_mutual_tls
 from dpjax._runtime.mesh import by_rows
@@ -39,14 +39,18 @@ _DEPRECATED = {
 
 def traps(env: Mapping[str, str]) -> Iterator[tuple[bool, str]]:
     """Common mistakes in this process's setup: whether each is a fault, and what to do."""
-    if gpus.installed_gpus() and not gpus.has_cuda_plugin():
+    if visible_gpus.installed_gpus() and not visible_gpus.has_cuda_plugin():
         text = "this host has a GPU, but jaxlib is CPU-only. Install 'dpjax[cuda]'."
-        yield gpus.wants_gpus(env), text
-    elif gpus.installed_gpus() and not gpus.wants_gpus(env):
+        yield visible_gpus.wants_gpus(env), text
+    elif visible_gpus.installed_gpus() and not visible_gpus.wants_gpus(env):
         yield False, "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides this host's GPUs."
-    elif gpus.installed_gpus() and not shutil.which("nvidia-smi"):
+    elif visible_gpus.installed_gpus() and not shutil.which("nvidia-smi"):
         yield False, "nvidia-smi is missing, so the GPUs were counted through the driver's library."
-    elif gpus.has_cuda_plugin() and gpus.wants_gpus(env) and not gpus.installed_gpus():
+    elif (
+        visible_gpus.has_cuda_plugin()
+        and visible_gpus.wants_gpus(env)
+        and not visible_gpus.installed_gpus()
+    ):
         yield False, "JAX has its CUDA plugin, and neither nvidia-smi nor the driver lists a GPU."
     if proxies := [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if env.get(name)]:
         text = (

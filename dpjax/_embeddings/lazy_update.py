@@ -8,7 +8,7 @@ The optimizer sees those as the shards of one array.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,15 +16,13 @@ import jax.numpy as jnp
 import optax
 
 from dpjax._collectives.groups import Groups
-from dpjax._collectives.shards import Shard, is_shard, outline
+from dpjax._collectives.shards import Shard, is_shard, whole_shapes
 from dpjax._collectives.sparse_rows import SparseRows, is_sparse
 from dpjax._core.trees import Path, PyTree, by_path, from_paths
 from dpjax._data.batch import on_rows
 from dpjax._embeddings.cpu_cache import after_loading, chunk_rows, in_chunks
 from dpjax._embeddings.optimizer_check import check_optimizer
-
-ApplyGradients = Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
-"""(grads, params, opt_state) -> (params, opt_state)."""
+from dpjax._partition.shards.optimizer import ApplyGradients
 
 
 def touched(rows: jax.Array) -> jax.Array:
@@ -46,7 +44,7 @@ def lazily(
         given |= {path: owned_rows(given[path], stored[path]) for path in tables}
         counts = {path: _seen(given[path], stored[path]).shape[0] for path in tables}
         chunks = {p: size for p in tables if chunked and (size := chunk_rows(given[p]))}
-        like = outline(params)
+        like = whole_shapes(params)
         of_state, divisible = check_optimizer(optimizer, plain, like, tables, counts, chunks)
         leaves = by_path((params, opt_state), is_shard)
         structure = jax.tree.structure((params, opt_state), is_shard)

@@ -7,7 +7,6 @@ across rows. One kind is allowed: a sum to which *idle* rows, those without a gr
 as in clipping by global norm.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -19,9 +18,14 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from dpjax._core.optimizers import states_of
+from dpjax._core.placement import Split
 from dpjax._core.trees import Path, PyTree, by_path, from_paths
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
+from dpjax._jaxpr.atoms import dtype_of, open_jaxpr, shape_of
+from dpjax._jaxpr.control_flow import Analysis
+from dpjax._jaxpr.primitives import Trait, has
+from dpjax._partition.reshard import neutral
+from dpjax._partition.strategies import by_labels
 
 # These apply a gradient at a later step, which may not show the optimizer that row.
 _DEFERRING = (optax.MultiStepsState, optax.ApplyEvery, optax.ScaleByRpropState)
@@ -29,7 +33,6 @@ _LINE_SEARCHES = (optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLin
 _SAM = (
     "optax.contrib.sam moves the parameters away and back, over gradients that may touch other rows"
 )
-_NEUTRAL = {lax.reduce_sum_p: 0, lax.reduce_or_p: False, lax.reduce_and_p: True}
 
 
 class _Kind(NamedTuple):
@@ -91,22 +94,23 @@ def check_optimizer(
     kinds = [_Kind(path, 0) if path in tables else _Kind() for path in leaves]
     kinds += [_Kind(kind.table) for kind in kinds] + [_Kind(path) for path in owners]
     full = trace(resized({}))
-    takes_norms = _check(full, kinds, tables)
+    rows = _Rows(tables)
+    rows.run(full, kinds)
     if difference := _first_difference(full, trace(resized(counts))):
         reason = "the optimizer depends on the number of rows"
         _refuse("', '".join(tables.values()), reason, difference[0])
-    if takes_norms or full.effects or not chunks:
+    if rows.takes_norms or full.effects or not chunks:
         return owners, False
     return owners, not _first_difference(full, trace(resized(counts | chunks)))
 
 
 def _first_difference(*jaxprs: Any) -> tuple[Any, ...] | None:
-    """The line of `_outline` at which two traces part, if they do."""
-    pairs = itertools.zip_longest(*map(_outline, jaxprs))
+    """The line of `_lines` at which two traces part, if they do."""
+    pairs = itertools.zip_longest(*map(_lines, jaxprs))
     return next((a or b for a, b in pairs if not a or not b or a[1:] != b[1:]), None)
 
 
-def _outline(jaxpr: Any, outer: Any = None) -> Iterator[tuple[Any, ...]]:
+def _lines(jaxpr: Any, outer: Any = None) -> Iterator[tuple[Any, ...]]:
     """The operations, their constants and their wiring, without shapes. Each has its equation."""
     jaxpr = open_jaxpr(jaxpr)
     made = [v for eqn in jaxpr.eqns for v in eqn.outvars]
@@ -118,7 +122,7 @@ def _outline(jaxpr: Any, outer: Any = None) -> Iterator[tuple[Any, ...]]:
     for eqn in jaxpr.eqns:
         yield outer or eqn, eqn.primitive, named(eqn.invars)
         for inner in primitives.inner_jaxprs(eqn):
-            yield from _outline(inner, outer or eqn)
+            yield from _lines(inner, outer or eqn)
     yield outer, named(jaxpr.outvars)
 
 
@@ -146,36 +150,40 @@ def _refuse(table: str, reason: str, eqn: core.JaxprEqn | None = None) -> NoRetu
     )
 
 
-def _check(jaxpr: Any, kinds: list[_Kind], tables: Mapping[Path, str]) -> bool:
-    """Refuses what mixes rows, but for a reduction of the gradient. Tells if there is one."""
-    reductions = []
+class _Rows(Analysis[_Kind]):
+    """This analysis refuses what mixes a table's rows, but for a reduction of the gradient."""
 
-    def constant(value: Any) -> _Kind:
+    def __init__(self, tables: Mapping[Path, str]) -> None:
+        self.tables, self.takes_norms = tables, False
+        self._outermost: core.JaxprEqn | None = None
+        """Errors name its line, since JAX keeps inner traces with those of an earlier call."""
+
+    def constant(self, value: Any) -> _Kind:
         known = not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0
         return _Kind(idle=value if known else None)
 
-    def rule(eqn: core.JaxprEqn, args: list[_Kind], outer: Any = None) -> list[_Kind]:
-        def enter(jaxpr: Any, args: list[_Kind]) -> list[_Kind]:
-            # JAX keeps inner traces, whose source lines may be those of an earlier call.
-            return interpret(jaxpr, args, functools.partial(rule, outer=outer or eqn), constant)
+    def join(self, a: _Kind, b: _Kind) -> _Kind:
+        return _either([a, b])
 
-        if eqn.primitive is lax.cond_p:
-            branches = zip(*(enter(x, args[1:]) for x in eqn.params["branches"]), strict=True)
-            return [_either(results) for results in branches]
-        if (inner := primitives.callee(eqn)) is not None:
-            return enter(inner, args)
-        kind = _through(eqn, args)
+    def chosen_by(self, condition: _Kind, value: _Kind) -> _Kind:
+        return value
+
+    def equation(self, eqn: core.JaxprEqn, args: list[_Kind]) -> list[_Kind]:
+        before, self._outermost = self._outermost, self._outermost or eqn
+        is_loop = eqn.primitive in (lax.scan_p, lax.while_p)  # It may run over the rows.
+        results = self.operation(eqn, args) if is_loop else super().equation(eqn, args)
+        self._outermost = before
+        return results
+
+    def operation(self, eqn: core.JaxprEqn, args: list[_Kind]) -> list[_Kind]:
         read = [arg.table for arg in args if arg.table is not None]
+        kind = _with_rows(eqn, args) if read else _without_rows(eqn, args)
         if kind is None:
             reason = f"the optimizer mixes rows or treats them by position, in {eqn.primitive}"
             advice = "(a norm over rows must be a sum over the bare gradient)"
-            _refuse(tables[read[0]], f"{reason} {advice}", outer or eqn)
-        if kind.table is None and read:
-            reductions.append(eqn)
+            _refuse(self.tables[read[0]], f"{reason} {advice}", self._outermost)
+        self.takes_norms |= kind.table is None and bool(read)
         return [kind] * len(eqn.outvars)
-
-    interpret(jaxpr, kinds, rule, constant)
-    return bool(reductions)
 
 
 def _either(kinds: Any) -> _Kind:
@@ -184,33 +192,41 @@ def _either(kinds: Any) -> _Kind:
     return _Kind(table, kinds[0].idle if same else None, all(kind.even for kind in kinds))
 
 
-def _through(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
-    """The kind of the result, or None if rows with a gradient depend on rows without."""
-    primitive, params, shapes = eqn.primitive, eqn.params, list(map(shape_of, eqn.invars))
-    tables = {arg.table for arg in args} - {None}
-    even = [arg.even or shape[:1] in ((), (1,)) for arg, shape in zip(args, shapes, strict=True)]
-    if primitive.name in primitives.ELEMENTWISE:
-        if not tables:
-            return _Kind(None, _idle(eqn, args), all(even))
-        fits = all(flat or arg.table is not None for arg, flat in zip(args, even, strict=True))
-        return _Kind(tables.pop(), _idle(eqn, args)) if fits and len(tables) == 1 else None
-    if primitive is lax.broadcast_in_dim_p:
-        in_place = 0 in params["broadcast_dimensions"]
-        if not tables:
-            return args[0]._replace(even=even[0] or not in_place)
-        return args[0] if in_place else None
-    if not tables:
-        return _Kind()
-    if primitive in (lax.reshape_p, lax.squeeze_p):
-        moved = 0 in params["dimensions"] if primitive is lax.squeeze_p else params["dimensions"]
-        same = shape_of(eqn.outvars[0])[:1] == shapes[0][:1]
-        return args[0] if same and not moved else None
-    if primitive.name in primitives.REDUCTIONS and not primitives.is_collective(eqn):
-        if 0 not in params["axes"]:
-            stays_zero = args[0].idle == 0 and primitive is lax.reduce_sum_p
-            return _Kind(args[0].table, 0 if stays_zero else None)
-        return _Kind() if primitive in _NEUTRAL and args[0].idle == _NEUTRAL[primitive] else None
-    return None
+def _is_even(kind: _Kind, atom: Any) -> bool:
+    return kind.even or shape_of(atom)[:1] in ((), (1,))
+
+
+def _without_rows(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind:
+    even = all(map(_is_even, args, eqn.invars))
+    if has(eqn, Trait.ELEMENTWISE):
+        return _Kind(None, _idle(eqn, args), even)
+    if eqn.primitive is lax.broadcast_in_dim_p:
+        return args[0]._replace(even=even or 0 not in eqn.params["broadcast_dimensions"])
+    return _Kind()
+
+
+def _with_rows(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
+    """The kind of the results, or None if rows with a gradient depend on rows without."""
+    table, *others = {arg.table for arg in args} - {None}
+    splits = [None if arg.table is None else Split(0) for arg in args]
+    # Any subset of the rows must do, as if each row were a shard.
+    length = next(shape_of(v)[0] for v, split in zip(eqn.invars, splits, strict=True) if split)
+    strategy = by_labels(eqn, splits, length)
+    if others or not strategy:
+        return None
+    for kind, atom, given, wanted in zip(args, eqn.invars, splits, strategy.operands, strict=True):
+        if given != wanted and (given or wanted != Split(0) or not _is_even(kind, atom)):
+            return None
+    if strategy.op:
+        with jax.core.eval_context():
+            nothing = neutral(strategy.op, dtype_of(eqn.invars[0])).item()
+        return _Kind() if has(eqn, Trait.REDUCES) and args[0].idle == nothing else None
+    if any(split != Split(0) for split in strategy.results):
+        return None
+    if has(eqn, Trait.ELEMENTWISE):
+        return _Kind(table, _idle(eqn, args))
+    stays = has(eqn, Trait.REARRANGES) or (has(eqn, Trait.LINEAR) and args[0].idle == 0)
+    return _Kind(table, args[0].idle if stays else None)
 
 
 def _idle(eqn: core.JaxprEqn, args: list[_Kind]) -> Any:
@@ -222,5 +238,5 @@ def _idle(eqn: core.JaxprEqn, args: list[_Kind]) -> Any:
     if any(value is None for value in values):
         return None
     with jax.core.eval_context():
-        scalars = [np.asarray(x, v.aval.dtype) for x, v in zip(values, eqn.invars, strict=True)]  # type: ignore[attr-defined]
+        scalars = [np.asarray(x, dtype_of(v)) for x, v in zip(values, eqn.invars, strict=True)]
         return np.asarray(eqn.primitive.bind(*scalars, **eqn.params)).item()

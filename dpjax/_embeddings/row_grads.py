@@ -22,9 +22,11 @@ from dpjax._core.dtypes import is_floating
 from dpjax._core.trees import Path, PyTree, by_path, from_paths
 from dpjax._embeddings.cpu_cache import after_loading
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, interpret, recheckpoint, rescan
-from dpjax._runtime.compat import remat_params, scan_layout
-from dpjax._sharded.interpret import Gatherer
+from dpjax._jaxpr.control_flow import bodies, rebuild
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.primitives import Trait, has
+from dpjax._partition.shards.gatherer import Gatherer
+from dpjax._runtime.compat import scan_layout
 
 LookupSites = dict[tuple[int, Path], Any]
 """By (order in a jaxpr, table): ids and a probe as `SparseRows`, or a nested jaxpr's sites."""
@@ -48,7 +50,7 @@ class NotOnlyLookedUp(Exception):
 
 
 def find_sites(jaxpr: Any, args: tuple[PyTree, ...], tables: Collection[Path]) -> LookupSites:
-    """Their shapes. The first of `args` is the parameters."""
+    """The shapes of the lookup sites. The first of `args` is the parameters."""
 
     def sites(params: PyTree, *rest: PyTree) -> LookupSites:
         return _follow(jaxpr, _marked(by_path(params), tables, rest), None)[1]
@@ -63,7 +65,7 @@ def grad_with_rows(
     tables: Collection[Path],
     frozen: Collection[Path],
     gatherer: Gatherer,
-    keep: Any,
+    has_weight: Any,
 ) -> tuple[dict[Path, Any], PyTree]:
     """As `jax.grad(has_aux=True)` of `objective(jaxpr(*args))`, with `SparseRows` for `tables`."""
     params, whole = by_path(args[0]), gatherer.whole(args[0])
@@ -74,7 +76,7 @@ def grad_with_rows(
             marked = _marked(by_path(own), tables, args[1:], prefetch=not gatherer.is_needed)
             return _follow(jaxpr, marked, probes)
 
-        outputs, sites = gatherer.call(follow, from_paths(args[0], params | dense), keep)
+        outputs, sites = gatherer.call(follow, from_paths(args[0], params | dense), has_weight)
         value, aux = objective(outputs)
         return value, (aux, sites)
 
@@ -137,10 +139,11 @@ def _run(
             return [table]
         if primitive is lax.stop_gradient_p:
             return [functools.reduce(lax.convert_element_type, table.casts, table.array)]
-        follow = _call if primitives.is_plain_call(eqn) else _RULES.get(primitive)
+        is_nested = primitives.is_plain_call(eqn) or primitive is lax.scan_p
+        follow = _nested if is_nested else _RULES.get(primitive)
         if follow is None:
             raise NotOnlyLookedUp(table, f"used whole, by {primitive}")
-        key = len(sites), _NESTED if follow in (_call, _scan) else table.path
+        key = len(sites), _NESTED if is_nested else table.path
         results, sites[key] = follow(eqn, args, None if probes is None else probes[key])
         return results
 
@@ -204,22 +207,17 @@ def _static_slice(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[lis
     return _probed(eqn, args, ids, probes, lambda rows: rows)
 
 
-def _call(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[list[Any], LookupSites]:
-    if remat_params(eqn):
-        return recheckpoint(eqn, functools.partial(_follow, primitives.callee(eqn), args))(probes)
-    return _run(primitives.callee(eqn), args, probes)
-
-
-def _scan(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[list[Any], LookupSites]:
-    for x in args[scan_layout(eqn)[0] :]:
+def _nested(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[list[Any], LookupSites]:
+    """A call or a scan. Only an inlined call may return a table."""
+    for x in args[scan_layout(eqn)[0] :] if eqn.primitive is lax.scan_p else ():
         if isinstance(x, Table):
             raise NotOnlyLookedUp(x, "carried or scanned over by scan")
-    return rescan(eqn, args, functools.partial(_follow, eqn.params["jaxpr"]), probes)
+    run = _run if has(eqn, Trait.PLAIN_CALL) else _follow
+    return rebuild(eqn, args, lambda i, own, probes: run(bodies(eqn)[i], own, probes), probes)
 
 
 _RULES: dict[core.Primitive, Callable[..., tuple[list[Any], Any]]] = {
     lax.gather_p: _gather,
     lax.dynamic_slice_p: _slice,
     lax.slice_p: _static_slice,
-    lax.scan_p: _scan,
 }

@@ -20,15 +20,15 @@ from dpjax._data.rows import row_types
 from dpjax._data.shard_batches import shard_batches
 from dpjax._data.stream import Stream
 from dpjax._data.torch_samplers import is_data_loader
+from dpjax._execute.head_and_tail import HeadAndTail, head_and_tail_for
 from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
 from dpjax._execute.row_results import RowResults
 from dpjax._execute.spmd_function import Report, signature
-from dpjax._execute.stages import Stages, stages_for
 from dpjax._execute.summaries import RESULT, Devices
 from dpjax._loss.means import Mean, either, is_mean
+from dpjax._partition.shards.gatherer import Gatherer
 from dpjax._runtime.mesh import by_rows, using
-from dpjax._sharded.interpret import Gatherer
 
 # How many batches the devices may be ahead of the host, which reads only results that old.
 _SUMS_AHEAD = 256
@@ -169,28 +169,28 @@ def _in_two_stages(run: "_Run", batches: Iterator[Batch], name: str) -> tuple[Py
     if not expected and are_all:  # There is nothing to keep, and every batch has the same results.
         return _added_up(run, [first[0]])
     expected = max(expected, 1)
-    used: dict[Any, tuple[Batch, Stages]] = {}
+    used: dict[Any, tuple[Batch, HeadAndTail]] = {}
 
     def head(given: PyTree, batch: Batch, extra: PyTree, _: None) -> tuple[PyTree, Report]:
         nonlocal rows
         if (shapes := signature(batch)) not in used:
-            used[shapes] = batch, run.stages(batch, expected)
+            used[shapes] = batch, run.programs(batch, expected)
             _refuse_unless_alike([own for _, own in used.values()], name)
-        stages, rows = used[shapes][1], rows + int(_real_rows(batch))
-        if stages.bytes_per_row * max(rows, expected) > _MOST_BYTES_KEPT:
+        programs, rows = used[shapes][1], rows + int(_real_rows(batch))
+        if programs.bytes_per_row * max(rows, expected) > _MOST_BYTES_KEPT:
             raise ValueError(
-                f"{name} needs all rows at once, and fn leaves {stages.bytes_per_row:,} bytes of "
+                f"{name} needs all rows at once, and fn leaves {programs.bytes_per_row:,} bytes of "
                 f"each to keep for that. evaluate keeps at most {_MOST_BYTES_KEPT >> 30} GiB. "
                 f"{_KEEP_LESS}"
             )
-        return stages.head(given, batch, extra)
+        return programs.head(given, batch, extra)
 
-    ops, totals, kept = run.stages(first[0], expected).ops, None, RowResults()
+    ops, totals, kept = run.programs(first[0], expected).ops, None, RowResults()
     placed = itertools.chain((first.popleft() for _ in range(len(first))), batches)
     for mask, (terms, values), _ in run.over(placed, head):
         kept.add(values, mask)
         totals = _with_batch(ops, totals, terms)
-    final = [run.stages(batch, max(rows, 1)) for batch, _ in used.values()]
+    final = [run.programs(batch, max(rows, 1)) for batch, _ in used.values()]
     if not all(new.has_head_of(old) for new, (_, old) in zip(final, used.values(), strict=True)):
         raise _depends_on_count(rows)
     _refuse_unless_alike(final, name)
@@ -233,8 +233,8 @@ def _depends_on_shape(name: str) -> ValueError:
     return ValueError(f"{name} depends on the shape of the rows. {_ONE_SHAPE}")
 
 
-def _refuse_unless_alike(stages: list[Stages], name: str) -> None:
-    if not all(x.has_tail_of(stages[0]) for x in stages[1:]):
+def _refuse_unless_alike(programs: list[HeadAndTail], name: str) -> None:
+    if not all(x.has_tail_of(programs[0]) for x in programs[1:]):
         raise ValueError(
             f"{name} needs all rows at once, and what fn computes from them depends on the shape "
             f"of their batches. {_ONE_SHAPE}"
@@ -311,8 +311,8 @@ class _Run:
     def report(self, batch: Batch) -> Report:
         return self.function.report((self.given, np.uint32(0), np.uint32(0)), batch, self.extra)
 
-    def stages(self, batch: Batch, count: int) -> Stages:
-        return stages_for(self._fn, self._devices, self.given, batch, self.extra, count)
+    def programs(self, batch: Batch, count: int) -> HeadAndTail:
+        return head_and_tail_for(self._fn, self._devices, self.given, batch, self.extra, count)
 
     def joined(self, batches: Iterator[Batch], name: str) -> Batch:
         """All `batches` as one, for the result `name`."""

@@ -23,16 +23,17 @@ from dpjax._execute.spmd_function import Call, Report, Specs, SpmdFunction
 from dpjax._execute.summaries import RESULT, Devices, Summary
 from dpjax._fallback import policy, whole_batch
 from dpjax._fallback.whole_batch import RealRows
-from dpjax._jaxpr.propagate import Dependence
+from dpjax._jaxpr.control_flow import Dependence
 from dpjax._jaxpr.taint import label
-from dpjax._loss.global_batch import Setting
+from dpjax._loss.decide import Setting
 from dpjax._loss.means import check_rows
-from dpjax._loss.micro_batches import last_of, micro_batches, prepare, row_keys
+from dpjax._loss.micro_batches import last_of, micro_batches, prepared_for, row_keys
+from dpjax._loss.rewrite import rewrite
 from dpjax._loss.row_values import read_carried
-from dpjax._loss.trace import Results, TracedLoss, trace_loss
+from dpjax._loss.sums import Results, TracedLoss, trace_loss
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output, as_output, call, checked_metrics, checked_output
-from dpjax._sharded.interpret import Gatherer
+from dpjax._partition.shards.gatherer import Gatherer
 
 Kept = tuple[tuple[PyTree, PyTree], Summary | None]
 """The sums and the rows that the devices hand to the host, and what that needs to read them."""
@@ -177,10 +178,10 @@ def compiled(
         micro = micro._replace(row_keys=keys_at(micro.part.places))
         setting = Setting(global_batch, mesh.size, given.real_rows or mesh.size * len(mask))
         whole = gatherer.whole(params)
-        partial, micro = prepare(read, whole, ctx, micro, setting)
-        own = last_of(micro)
+        rewritten = rewrite(read, last_of(micro).args(whole, ctx), setting)
+        own = last_of(prepared_for(rewritten, micro))
         args = own.args(whole, ctx)
-        loss = trace_loss(partial, args, own.part, task.root)
+        loss = trace_loss(rewritten, args, own.part, task.root)
 
         def run(params: PyTree) -> list[Any]:
             return core.jaxpr_as_fun(loss.jaxpr)(*jax.tree.leaves((params, args[1:], own.part)))
@@ -188,8 +189,8 @@ def compiled(
         results = loss.unflatten(gatherer.call(run, params))
         kept, summary = task.keep(loss, results, devices, args[2])
         carried = carried if carried and _reads_carried(loss.jaxpr, args, own.part) else None
-        holds_for = None if partial.decision.gathers else partial.holds_for
-        return kept, Report(loss.hazards, partial.decision.warnings, holds_for, summary, carried)
+        holds_for = None if rewritten.decision.gathers else rewritten.holds_for
+        return kept, Report(loss.hazards, rewritten.decision.warnings, holds_for, summary, carried)
 
     def under_plain_jit(given: Call, why: CannotSplit) -> tuple[PyTree, Report]:
         (ctx, keys_at), batch = context_of(given.state, given.extra), given.batch

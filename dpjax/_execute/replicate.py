@@ -12,7 +12,7 @@ from dpjax._collectives.shards import unpadded
 from dpjax._core.agreement import checksum
 from dpjax._core.checks import narrow
 from dpjax._core.dtypes import is_inexact, is_key, strongly_typed
-from dpjax._core.placement import Sharded, stored_shards
+from dpjax._core.placement import Split, stored_shards
 from dpjax._core.state import TrainState
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, listing, map_named, named_leaves
@@ -134,7 +134,7 @@ def keeping_shards(mesh: Mesh, params: PyTree) -> tuple[PyTree, tuple[int | None
     def one(x: Any, dim: int | None) -> Any:
         if dim is None:
             return next(placed)
-        return jax.device_put(x, shardings_of(mesh, Sharded(dim).spec(sharded)))
+        return jax.device_put(x, shardings_of(mesh, Split(dim).spec(sharded)))
 
     return structure.unflatten(map(one, leaves, dims)), dims, shards
 

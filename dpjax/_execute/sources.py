@@ -49,13 +49,13 @@ def source_of(given: PyTree, root: str) -> Source:
         if callable(given):
             error.add_note(f"If this is a function that makes {root}, wrap it in a lambda.")
         raise
-    shapes = jax.tree.map(_outline, tree)
+    shapes = jax.tree.map(_shape_and_dtype, tree)
     return Source(shapes, describe(shapes, root), functools.partial(_place, tree, root))
 
 
 def _function(make: Callable[[], PyTree], root: str) -> Source:
     traced = jax.jit(lambda: map_named(_result, make(), root)).trace()
-    shapes = jax.tree.map(_outline, traced.out_info)
+    shapes = jax.tree.map(_shape_and_dtype, traced.out_info)
     terms = describe(shapes, root)
     if init().size > 1:
         terms[f"the function for {root}, with its seed"] = fingerprint(traced)
@@ -84,7 +84,7 @@ def _checked(name: str, x: Any) -> Any:
     return x if is_mapped(x) else as_array(name, x)
 
 
-def _outline(x: Any) -> jax.ShapeDtypeStruct:
+def _shape_and_dtype(x: Any) -> jax.ShapeDtypeStruct:
     dtype = narrow("", np.empty(0, x.dtype)).dtype if isinstance(x, np.ndarray) else x.dtype
     return jax.ShapeDtypeStruct(x.shape, dtype)
 

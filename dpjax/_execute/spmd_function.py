@@ -14,7 +14,7 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax import host
 from dpjax._core.agreement import checksum
-from dpjax._core.errors import CannotSplit
+from dpjax._core.errors import CannotSplit, NeedsNoMesh
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree, describe, map_named
 from dpjax._data.batch import Batch, fill_padding, local_blocks
@@ -37,7 +37,7 @@ from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program, safe_for
 from dpjax._fallback.policy import lowering_failure
 from dpjax._host.exchange import agree
-from dpjax._jaxpr.interpret import constants
+from dpjax._jaxpr.interpret import constants, outside_mesh
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, refuse_padding
 from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
@@ -116,9 +116,14 @@ class _Variant:
             count_rows(dataclasses.replace(batch, position=None), "batch")
             whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
 
-            @tracing_a_loss(AXIS)
-            def body(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
+            def run(state: PyTree, batch: Batch, extra: PyTree) -> tuple[PyTree, Report]:
                 return function.body(Call(state, fill_padding(batch), extra, count, whole))
+
+            @tracing_a_loss(AXIS)
+            def body(*args: Any) -> tuple[PyTree, Report]:
+                with suppress(NeedsNoMesh):
+                    return run(*args)
+                return outside_mesh(run, *args)
 
             reason = why
             try:
@@ -186,6 +191,7 @@ class SpmdFunction:
         """By the arguments' shapes, and by the number of real rows."""
         self._latest: dict[Any, _Variant] = {}
         self._warned: set[str] = set()
+        self._compiled_cuts: set[int] = set()
         self._rows = by_rows(mesh)
         self._is_limited = in_flight.needs_limit(mesh)
         self.sizes: RowCounts | None = {}
@@ -257,7 +263,7 @@ class SpmdFunction:
     def _finished(self, results: PyTree, report: Report, batch: Batch) -> tuple[PyTree, Report]:
         if report.lists_rows:
             with using(self.mesh):
-                results = without_padding(results, batch, self.mesh)
+                results = without_padding(results, batch, self.mesh, self._compiled_cuts)
         return results, report
 
     def place(self, batch: PyTree) -> Batch:

@@ -11,18 +11,18 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._core.checks import narrow
 from dpjax._core.per_row import take_out
-from dpjax._core.placement import Sharded
+from dpjax._core.placement import Split
 from dpjax._core.trees import PyTree, named_leaves
 from dpjax._execute.per_device import per_device
 from dpjax._execute.xla_options import compiler_options
 from dpjax._jaxpr import overflow
-from dpjax._loss.global_batch import How
+from dpjax._loss.decide import Assembly
 from dpjax._loss.means import Mean, is_mean
-from dpjax._loss.trace import TracedLoss
+from dpjax._loss.sums import TracedLoss
 from dpjax._loss.types import Context, is_pair
-from dpjax._rows.parts import Term
+from dpjax._partition.rows.parts import Term
+from dpjax._partition.shards.gatherer import Gatherer
 from dpjax._runtime.mesh import topology_of, using
-from dpjax._sharded.interpret import Gatherer
 
 RESULT = "the result"
 OVERFLOW = (
@@ -41,7 +41,7 @@ class Devices(NamedTuple):
         if not self.gatherer.is_needed:
             return specs
         topology = topology_of(self.mesh, self.gatherer.shards)
-        own = (P() if dim is None else Sharded(dim).spec(topology) for dim in self.gatherer.dims)
+        own = (P() if dim is None else Split(dim).spec(topology) for dim in self.gatherer.dims)
         return specs | {"params": jax.tree.structure(given["params"]).unflatten(own)}
 
     @property
@@ -104,7 +104,7 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
     fn, has_loss = loss.fn, loss.fn.results.loss is not None
     numbers, sites = sorted(loss.shapes.terms), sorted(fn.reported, key=lambda site: site.number)
     results = named_leaves(named(fn.results, has_loss), RESULT)
-    rowless = {name: x for name, x in results.items() if x.how is not How.ROWS}
+    rowless = {name: x for name, x in results.items() if x.assembly is not Assembly.PER_ROW}
     nothing, like = (
         jax.tree.map(lambda _: None, means, is_leaf=is_mean),
         jax.tree.map(lambda _: 0, ctx),
@@ -128,7 +128,7 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
         return per_device(on_each_device, devices.mesh, specs, P())(given, *rest)
 
     def finish(given: PyTree, extra: PyTree, terms: list[Term], rows: Any) -> PyTree:
-        if not any(x.how is How.TOTAL for x in rowless.values()):
+        if not any(x.assembly is Assembly.FROM_TOTALS for x in rowless.values()):
             return nothing
         totals = totals_of(terms, [loss.shapes.terms[n].value for n in numbers])
         rows = narrow("the number of rows", np.asarray(rows))
@@ -141,7 +141,11 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
     # Batches add up only if no row sees another, and the program completes no sum by itself.
     is_per_batch = any(fn.decision.coupling) or fn.repeats_draws
     from_rows = {name: x for name, x in rowless.items() if x.coupled or (x.fact and x.fact.sites)}
-    per_batch = (name for name, x in from_rows.items() if is_per_batch or x.how is How.AS_IS)
+    per_batch = (
+        name
+        for name, x in from_rows.items()
+        if is_per_batch or x.assembly is Assembly.AVERAGE_PER_DEVICE
+    )
     # As in `(x - x.mean()) ** 2`. In-batch negatives, which gather rows, are meant to be per batch.
     is_by_sums = any(fn.decision.coupling) and not (fn.decision.gathers or fn.is_per_device)
     from_totals = iter(results if is_by_sums and fn.setting.global_batch else ())

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._core.topology import GPUS_PER_HOST
-from dpjax._jaxpr.interpret import equations
+from dpjax._jaxpr.primitives import equations
 from dpjax._runtime.compat import computes_on_host, has_compiler_option, scan_layout
 
 SCHEDULING_SWITCH = "DPJAX_SCHEDULING"

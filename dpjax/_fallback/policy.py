@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from dpjax._core.errors import CannotSplit, Refusal, summary_of
+from dpjax._core.errors import CannotSplit, NeedsNoMesh, Refusal, summary_of
 from dpjax._core.topology import AXIS
-from dpjax._jaxpr.primitives import foreign_primitive
-from dpjax._loss.global_batch import PER_PART, code_at
-from dpjax._rows.sources import failing_line
+from dpjax._jaxpr.primitives import foreign_primitives
+from dpjax._jaxpr.source_lines import failing_line
+from dpjax._loss.decide import PER_PART, code_at
 
 _PLAIN_JAX = "To avoid that, write that code with JAX's own functions."
 
@@ -22,7 +22,7 @@ def rewriting(exact: bool) -> Iterator[None]:
     """
     try:
         yield
-    except (CannotSplit, Refusal, Warning):
+    except (CannotSplit, NeedsNoMesh, Refusal, Warning):
         raise
     except Exception as error:
         if not exact:
@@ -33,7 +33,7 @@ def rewriting(exact: bool) -> Iterator[None]:
 
 def lowering_failure(traced: jax.stages.Traced) -> CannotSplit | None:
     """Another library's primitive may trace again as it is lowered, and fail under `shard_map`."""
-    if not any(map(foreign_primitive, traced.jaxpr.eqns)):
+    if not any(any(foreign_primitives(eqn)) for eqn in traced.jaxpr.eqns):
         return None
     try:
         traced.lower()
@@ -81,8 +81,9 @@ def notice(
             f"plain jit: {why.reason}. {why.advice} Or leave out {' and '.join(options)}, or pass "
             f"{PER_PART}."
         ) from why.__cause__
-    return (
+    warning = (
         f"this function runs under plain jit with a sharded batch, because {why.reason}. The "
         "result is exact. But XLA may repeat work on every device, gradients do not travel in "
-        f"dpjax's buckets, and each new number of real rows compiles again. {why.advice}",
-    ) * (devices > 1)
+        f"dpjax's buckets, and each new number of real rows compiles again. {why.advice}"
+    )
+    return (warning,) if devices > 1 else ()

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from dpjax._core.checks import check_count
 from dpjax._core.topology import AXIS, GPUS_PER_HOST
-from dpjax._launch.gpus import has_cuda_plugin
+from dpjax._launch.visible_gpus import has_cuda_plugin
 
 MEMORY_BYTES = 84_942_979_072  # As in h100.txtpb.
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}

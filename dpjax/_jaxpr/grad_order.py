@@ -14,8 +14,9 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._core.dtypes import is_floating
-from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import interpret, open_jaxpr
+from dpjax._jaxpr.atoms import atoms_of, open_jaxpr
+from dpjax._jaxpr.interpret import interpret
+from dpjax._jaxpr.primitives import Trait, callee, has, is_plain_call
 from dpjax._runtime.compat import scan_layout
 
 
@@ -27,23 +28,23 @@ class Origin(NamedTuple):
 
 
 def origins(jaxpr: Any) -> list[Origin]:
-    """Of each of the program's results."""
+    """The origin of each of the program's results."""
     clock, scans = itertools.count(1), itertools.count()
 
     def run(jaxpr: Any, args: Sequence[Origin], reachable: bool) -> list[Origin]:
         return interpret(jaxpr, args, lambda e, a: rule(e, a, reachable), lambda _: Origin())
 
     def rule(eqn: core.JaxprEqn, args: list[Origin], reachable: bool) -> list[Origin]:
-        name, count = eqn.primitive.name, len(eqn.outvars)
-        if primitives.is_plain_call(eqn):
-            return run(primitives.callee(eqn), args, reachable and name in primitives.PLAIN_CALLS)
+        count = len(eqn.outvars)
+        if is_plain_call(eqn):
+            return run(callee(eqn), args, reachable and has(eqn, Trait.PLAIN_CALL))
         if eqn.primitive is lax.scan_p and reachable:
             time, scan, carried = next(clock), next(scans), scan_layout(eqn)[1]
             return [Origin(time, (scan, i) if i >= carried else None) for i in range(count)]
         is_cast = eqn.primitive is lax.convert_element_type_p
-        if is_cast and all(is_floating(v.aval) for v in (*eqn.invars, *eqn.outvars)):
+        if is_cast and all(is_floating(v.aval) for v in atoms_of(eqn)):
             return args
-        if name in primitives.REARRANGING or name in primitives.ELEMENTWISE:
+        if has(eqn, Trait.REARRANGES | Trait.ELEMENTWISE):
             return [Origin(max(arg.time for arg in args))] * count
         return [Origin(next(clock))] * count
 

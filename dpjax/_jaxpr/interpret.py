@@ -2,40 +2,20 @@
 
 import collections
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from dpjax._jaxpr.primitives import FUSIBLE, inner_jaxprs
-from dpjax._runtime.compat import INLINE_WHILE_TRACING, remat_params, scan_layout
+from dpjax._core.trees import PyTree
+from dpjax._jaxpr.atoms import open_jaxpr
+from dpjax._jaxpr.primitives import Trait, has
+from dpjax._runtime.compat import INLINE_WHILE_TRACING
 
 _OFTEN = 4  # Repeats from which a `jit` saves more time than tracing it takes.
-
-
-def open_jaxpr(jaxpr: Any) -> core.Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
-def shape_of(atom: Any) -> tuple[int, ...]:
-    """Of a variable or literal. A token has none."""
-    return getattr(atom.aval, "shape", ())
-
-
-def nbytes(atoms: Iterable[Any]) -> int:
-    """Of variables and literals, scalars aside."""
-    return sum(math.prod(shape_of(x)) * x.aval.dtype.itemsize for x in atoms if shape_of(x))
-
-
-def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    """Every equation, nested ones too."""
-    for eqn in open_jaxpr(jaxpr).eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from equations(inner)
 
 
 def constants(jaxpr: Any) -> Iterator[Any]:
@@ -88,14 +68,14 @@ def interpret(
 
 
 def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
-    """Like `jaxpr_as_fun`, but several times as quick to differentiate if layers repeat.
+    """The jaxpr as a function that is quick to differentiate where layers repeat.
 
     JAX derives each equation's derivative anew, and remembers only those of a `jit`. So an equation
     that occurs often runs under one, which is inlined and leaves no trace in the program.
     """
 
     def signature(eqn: core.JaxprEqn) -> Any:
-        if eqn.primitive.name not in FUSIBLE and eqn.primitive is not lax.dot_general_p:
+        if not has(eqn, Trait.FUSIBLE) and eqn.primitive is not lax.dot_general_p:
             return None
         return eqn.primitive, tuple(eqn.params.items()), *(x.aval for x in eqn.invars)
 
@@ -112,28 +92,28 @@ def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
     return lambda *args: interpret(jaxpr, args, rule)
 
 
-def rescan(
-    eqn: core.JaxprEqn,
-    args: Sequence[Any],
-    run: Callable[[list[Any], Any], tuple[list[Any], Any]],
-    extra: Any,
-) -> tuple[list[Any], Any]:
-    """A scan's results with `run(operands, extra) -> (results, more)` as its body, and `more`."""
-    consts, carried = scan_layout(eqn)
-
-    def body(carry: list[Any], xs: Any) -> tuple[list[Any], Any]:
-        results, more = run([*args[:consts], *carry, *xs[0]], xs[1])
-        return results[:carried], (results[carried:], more)
-
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    xs = args[consts + carried :], extra
-    carry, (ys, more) = lax.scan(body, list(args[consts : consts + carried]), xs, **options)
-    return [*carry, *ys], more
+def traced(fn: Callable[[], PyTree]) -> tuple[Callable[[], PyTree], PyTree]:
+    """`fn`, traced once so that calling it runs no Python of its own, and its results' shapes."""
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    return lambda: jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(jaxpr)()), shapes
 
 
-def recheckpoint(eqn: core.JaxprEqn, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` under the equation's `jax.checkpoint`."""
-    params: Any = remat_params(eqn)
-    # `prevent_cse` may be given for each operand, and those have changed.
-    prevent_cse = params["prevent_cse"] is not False
-    return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=params["policy"])
+def no_mesh() -> AbstractContextManager[Any]:
+    """Inside `shard_map`, traces as for one device. The names of mapped axes stay bound."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def without_sharding(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+
+
+def outside_mesh(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`fn(*args)`, traced on types that know of no mesh.
+
+    Under a mesh, arguments and constants differ in their sharding. Libraries that compare the types
+    of their values then refuse them, as Equinox's backward rules do.
+    """
+    types = jax.tree.map(lambda x: without_sharding(jax.typeof(x)), args)
+    with no_mesh():
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
+    return jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))

@@ -16,12 +16,13 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from dpjax._jaxpr import primitives
-from dpjax._jaxpr.propagate import Analysis
+from dpjax._jaxpr.atoms import atoms_of, is_kind
+from dpjax._jaxpr.control_flow import Analysis
+from dpjax._jaxpr.primitives import Trait, has, rule_of
 
 
 class Form(enum.Enum):
-    """With S the sums, n the row count, and a and b anything that depends on neither."""
+    """The form of a value. S is the sums, n the row count, and a and b depend on neither."""
 
     ZERO = "0"
     CONSTANT = "a"
@@ -59,33 +60,30 @@ def _multiplied(a: Form, b: Form) -> Form:
 
 
 def form_of(eqn: core.JaxprEqn, args: Sequence[Form]) -> Form:
-    """Of the results of an operation that calls no jaxpr."""
-    name = eqn.primitive.name
-    if name in primitives.ADDING or name in primitives.IDENTITIES:
+    """The form of the results of an operation that calls no jaxpr."""
+    if has(eqn, Trait.ADDS | Trait.IDENTITY):
         return functools.reduce(added, args)
-    if name in primitives.MULTIPLYING:
+    if has(eqn, Trait.BILINEAR):
         return _multiplied(*args)
-    if eqn.primitive is lax.div_p and _is_kind(eqn.outvars[0], jnp.inexact):
+    if eqn.primitive is lax.div_p and is_kind(eqn.outvars[0], jnp.inexact):
         inverses = dict.fromkeys(_FIXED, Form.CONSTANT) | {Form.COUNT: Form.INVERSE}
         return _multiplied(args[0], inverses.get(args[1], Form.OTHER))
-    if eqn.primitive is lax.select_n_p and args[0] in _FIXED:
+    if has(eqn, Trait.SELECTS) and args[0] in _FIXED:
         return functools.reduce(added, args[1:])
-    scatters = primitives.SCATTERS.get(name) == "sum" or eqn.primitive is lax.scatter_p
+    scatters = has(eqn, Trait.SCATTERS) and (
+        rule_of(eqn).op == "sum" or eqn.primitive is lax.scatter_p
+    )
     if scatters and args[1] in _FIXED:
         return added(args[0], args[2])
     if eqn.primitive is lax.dynamic_update_slice_p and all(x in _FIXED for x in args[2:]):
         return added(*args[:2])
-    linear = name in primitives.LINEAR_IN_FIRST or primitives.REDUCTIONS.get(name) == "sum"
+    linear = has(eqn, Trait.LINEAR)
     if eqn.primitive is lax.convert_element_type_p:
-        integers = all(_is_kind(v, jnp.integer) for v in (*eqn.invars, *eqn.outvars))
-        linear = integers or _is_kind(eqn.outvars[0], jnp.inexact)
+        integers = all(is_kind(v, jnp.integer) for v in atoms_of(eqn))
+        linear = integers or is_kind(eqn.outvars[0], jnp.inexact)
     if linear and all(x in _FIXED for x in args[1:]):
         return args[0]
     return Form.CONSTANT if all(x in _FIXED for x in args) else Form.OTHER
-
-
-def _is_kind(atom: Any, kind: Any) -> bool:
-    return jax.dtypes.issubdtype(atom.aval.dtype, kind)
 
 
 class Forms(Analysis[Form]):
@@ -99,6 +97,6 @@ class Forms(Analysis[Form]):
         return value if condition in _FIXED else Form.OTHER
 
     def operation(self, eqn: core.JaxprEqn, args: list[Form]) -> list[Form]:
-        if eqn.primitive.name in primitives.IDENTITIES:
+        if has(eqn, Trait.IDENTITY):
             return args
         return [form_of(eqn, args)] * len(eqn.outvars)

@@ -13,17 +13,19 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._core.trees import PyTree
-from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, interpret, rescan, shape_of
+from dpjax._jaxpr.atoms import shape_of
+from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.primitives import Trait, callee, has, is_plain_call, with_nested
 from dpjax._runtime.compat import scan_layout
 
 
 def estimate(eqn: core.JaxprEqn, operands: Sequence[Any]) -> jax.Array | None:
     """The result in float32, if the equation is integer arithmetic that can wrap."""
-    if eqn.primitive.name not in primitives.WRAPPING or not _is_integer(eqn.outvars[0].aval):
+    if not has(eqn, Trait.WRAPS) or not _is_integer(eqn.outvars[0].aval):
         return None
     floats = [jnp.asarray(x, jnp.float32) for x in operands]
-    if eqn.primitive.name in primitives.SCATTERS:
+    if has(eqn, Trait.SCATTERS):
         sign = 1 if eqn.primitive is lax.scatter_add_p else -1
         dimensions, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
         return lax.scatter_add(floats[0], operands[1], sign * floats[2], dimensions, mode=mode)
@@ -55,27 +57,29 @@ def _run(jaxpr: Any, args: Sequence[_Value], rows: int | None) -> tuple[list[Any
     found = [jnp.array(False)]
 
     def rule(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
-        if primitives.is_plain_call(eqn):
-            return interpret(primitives.callee(eqn), operands, rule, _Value)
+        if is_plain_call(eqn):
+            return interpret(callee(eqn), operands, rule, _Value)
         arrays, marks = [x.array for x in operands], [x.is_checked for x in operands]
-        if not any(marks) and not any(_spans(x, rows) for x in primitives.with_nested(eqn)):
+        if not any(marks) and not any(_spans(x, rows) for x in with_nested(eqn)):
             return list(map(_Value, bind(eqn, arrays)))
         if eqn.primitive is lax.scan_p:
             start, carried = scan_layout(eqn)
             marks[start : start + carried] = [True] * carried
+        if eqn.primitive in (lax.scan_p, lax.cond_p):
 
-            def round_(own: list[Any], _: None) -> tuple[list[Any], jax.Array]:
-                return _run(eqn.params["jaxpr"], list(map(_Value, own, marks)), rows)
+            def body(i: int, own: list[Any], _: None) -> tuple[list[Any], Reports]:
+                # A cond's first operand is not passed to its branches.
+                given = list(map(_Value, own, marks[len(marks) - len(own) :]))
+                results, overflows = _run(bodies(eqn)[i], given, rows)
+                return results, {"overflows": overflows}
 
-            results, overflows = rescan(eqn, arrays, round_, None)
-        elif eqn.primitive is lax.cond_p:
-            branches = [lambda x=x: _run(x, operands[1:], rows) for x in eqn.params["branches"]]
-            results, overflows = lax.switch(arrays[0], branches)
+            results, reports = rebuild(eqn, arrays, body)
+            overflows = reports["overflows"]
         else:
             results = bind(eqn, arrays)
             overflows = _overflows(eqn, arrays, results)
         found.append(jnp.any(overflows))
-        is_random = eqn.primitive.name in primitives.RANDOM
+        is_random = has(eqn, Trait.RANDOM)
         return [_Value(x, not is_random) for x in results]
 
     results = interpret(jaxpr, args, rule, _Value)
@@ -93,7 +97,7 @@ def _spans(eqn: core.JaxprEqn, rows: int | None) -> bool:
     if eqn.primitive in (lax.iota_p, lax.cumsum_p):
         axis = eqn.params["dimension" if eqn.primitive is lax.iota_p else "axis"]
         return shape_of(eqn.outvars[0])[axis] % rows == 0
-    return eqn.primitive.name in primitives.WRAPPING and axes(eqn.outvars) < axes(eqn.invars)
+    return has(eqn, Trait.WRAPS) and axes(eqn.outvars) < axes(eqn.invars)
 
 
 def _overflows(eqn: core.JaxprEqn, operands: Sequence[Any], results: Sequence[Any]) -> Any:

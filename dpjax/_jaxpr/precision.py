@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import open_jaxpr
+from dpjax._jaxpr.atoms import open_jaxpr
+from dpjax._jaxpr.control_flow import Analysis
 from dpjax._jaxpr.linearity import Form, form_of_constant
-from dpjax._jaxpr.propagate import Analysis
+from dpjax._jaxpr.primitives import Trait, has, is_identity
 
 
 class _Precision(enum.IntEnum):
@@ -26,7 +26,7 @@ class _Precision(enum.IntEnum):
 
 
 def computed_in_bfloat16(jaxpr: Any) -> list[bool]:
-    """For each of the program's results."""
+    """Whether that holds for each of the program's results."""
     args = [_Precision.HIGHER] * len(open_jaxpr(jaxpr).invars)
     return [x is _Precision.BFLOAT16 for x in _Precisions().run(jaxpr, args)]
 
@@ -42,13 +42,13 @@ class _Precisions(Analysis[_Precision]):
         return value
 
     def operation(self, eqn: core.JaxprEqn, args: list[_Precision]) -> list[_Precision]:
-        name, result = eqn.primitive.name, _Precision.HIGHER
-        if name in primitives.IDENTITIES and len(args) == len(eqn.outvars):
+        result = _Precision.HIGHER
+        if is_identity(eqn):
             return args
-        adds_zero = name in primitives.ADDING and _Precision.ZERO in args
+        adds_zero = has(eqn, Trait.ADDS) and _Precision.ZERO in args
         if eqn.primitive is lax.convert_element_type_p:
             result = _Precision.BFLOAT16 if _is_bfloat16(eqn.invars[0]) else args[0]
-        elif name in primitives.REARRANGING or name in primitives.JOINING or adds_zero:
+        elif has(eqn, Trait.REARRANGES | Trait.JOINS) or adds_zero:
             result = max(args)
         elif eqn.primitive is lax.select_n_p:
             result = max(args[1:])

@@ -1,169 +1,277 @@
-"""The one table of JAX's primitives, for every interpreter.
+"""The one table of rules: all that dpjax knows about each primitive.
 
-An interpreter recognises a single primitive by its public object, as in `eqn.primitive is
-lax.scan_p`, and a kind of them by a set here, as in `eqn.primitive.name in ELEMENTWISE`. It must
-treat a primitive that is in none of these sets as able to do anything.
+To teach dpjax a primitive, add its name to one entry of `_TABLE`. The entry's axis labels tell
+every partitioner how to run it on shards, and its traits serve the other analyses. A primitive
+without labels runs on whole arrays.
 
-The sets are built from JAX's public objects: the word `scatter_add` stands for `lax.scatter_add_p`.
-They hold the objects' names, because JAX exports no object for a few, which `compat` lists.
+A word in the table stands for JAX's public object where there is one, as `scatter_add` stands for
+`lax.scatter_add_p`, and is otherwise the primitive's own name. A test checks that each exists.
 """
 
+import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives as extended
 
 from dpjax._core.topology import AXIS
-from dpjax._runtime.compat import (
-    UNEXPORTED_PRIMITIVES,
-    custom_call,
-    expansion,
-    hidden_jaxprs,
-    remat_params,
-)
+from dpjax._jaxpr import axes
+from dpjax._jaxpr.atoms import dtype_of, is_kind, open_jaxpr
+from dpjax._jaxpr.axes import Axes, AxisLabels
+from dpjax._runtime.compat import custom_call, expansion, hidden_jaxprs, remat_params
 
-_EXPORTED = {
+
+class Trait(enum.IntFlag):
+    NONE = 0
+    ELEMENTWISE = enum.auto()
+    """Each entry of the result comes from the same entry of each operand."""
+    IDENTITY = enum.auto()
+    """Result i is operand i."""
+    REARRANGES = enum.auto()
+    """It moves or repeats the entries of one operand, and computes nothing."""
+    JOINS = enum.auto()
+    """It puts the entries of several operands side by side."""
+    BLOCKWISE = enum.auto()
+    """It cuts or joins along a labelled axis, which is right only for whole blocks of rows."""
+    FILLS = enum.auto()
+    """It can make an axis of equal entries from nothing."""
+    REDUCES = enum.auto()
+    """It reduces over the parameter `axes`. Under `vmap`, so does a collective."""
+    SCATTERS = enum.auto()
+    PRODUCT = enum.auto()
+    """It is a matrix product or a convolution."""
+    SLOW = enum.auto()
+    """It runs for long, and XLA stores its operands before it starts."""
+    WRAPS = enum.auto()
+    """On integers, its result may not fit its dtype."""
+
+    LINEAR = enum.auto()
+    """It is linear in its first operand."""
+    ADDS = enum.auto()
+    """It is linear in all its operands together."""
+    BILINEAR = enum.auto()
+    """It is linear in each of two operands."""
+    SELECTS = enum.auto()
+    """Its first operand chooses among the others."""
+
+    RANDOM = enum.auto()
+    """It is elementwise on keys or bits, but for axes that it adds or removes at the end."""
+    DRAWS = enum.auto()
+    """It makes random entries from a key."""
+    BY_INDEX = enum.auto()
+    """With JAX's default generator, each entry that it draws depends only on the entry's index."""
+    USES_KEYS = enum.auto()
+
+    KERNEL = enum.auto()
+    """It runs only on the shapes that it was traced for."""
+    OPAQUE = enum.auto()
+    """It runs code that no trace shows, and that XLA cannot split either."""
+    CALLBACK = enum.auto()
+    ATTENTION = enum.auto()
+    """It is cuDNN's fused attention."""
+    QUANTISED = enum.auto()
+    """JAX's backward rule for it quantises blocks of the cotangent."""
+
+    PLAIN_CALL = enum.auto()
+    """It can be replaced by the jaxpr inside it."""
+    CALL = enum.auto()
+    """The jaxpr inside it computes its results."""
+    PLACES = enum.auto()
+    """It shards arrays over a mesh."""
+    ALL_GATHER = enum.auto()
+    PERMUTES = enum.auto()
+    """It is a collective that leaves each device with other devices' data."""
+
+    FOREIGN = enum.auto()
+    """Another library defines it."""
+    UNVMAP = enum.auto()
+    """It reduces over the axes of all `vmap`s around it."""
+
+    FUSIBLE = ELEMENTWISE | IDENTITY | REARRANGES | JOINS
+    """XLA computes it inside whatever reads its result, at next to no cost."""
+
+
+class Rule(NamedTuple):
+    axes: Axes | None = None
+    traits: Trait = Trait.NONE
+    op: str | None = None
+    """How partial results combine, if it can reduce a labelled axis: "sum", "max" or "min"."""
+
+
+T = Trait
+_MOVES = T.REARRANGES | T.LINEAR
+_DRAWS = T.DRAWS | T.USES_KEYS
+_REDUCED = axes.dropping("axes")
+
+_TABLE = {
+    # Elementwise operations.
+    """
+    acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    cbrt ceil clamp clz convert_element_type cos cosh cospi digamma div eq eq_to erf erf_inv erfc
+    exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac is_finite le le_to
+    lgamma log log1p log2 log2p1 logistic lt lt_to max min mulhi ne nextafter not one_minus_square
+    or polygamma population_count pow reduce_precision regularized_incomplete_beta rem round rsqrt
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt tan tanh tanpi
+    xor zeta
+    """: Rule(axes.aligned, T.ELEMENTWISE),
+    "abs integer_pow square": Rule(axes.aligned, T.ELEMENTWISE | T.WRAPS),
+    "add sub": Rule(axes.aligned, T.ELEMENTWISE | T.ADDS | T.WRAPS),
+    "add_jaxvals complex": Rule(axes.aligned, T.ELEMENTWISE | T.ADDS),
+    "mul": Rule(axes.aligned, T.ELEMENTWISE | T.BILINEAR | T.WRAPS),
+    "neg": Rule(axes.aligned, T.ELEMENTWISE | T.LINEAR | T.WRAPS),
+    "conj copy imag real stop_gradient": Rule(axes.aligned, T.ELEMENTWISE | T.LINEAR),
+    "select_n": Rule(axes.aligned, T.ELEMENTWISE | T.SELECTS),
+    # These may also add or remove axes at the end.
+    "bitcast_convert_type from_edtype polynomial to_edtype": Rule(axes.aligned),
+    """
+    device_put layout_constraint name optimization_barrier pvary reshard stage
+    with_memory_space_constraint xla_metadata_value
+    """: Rule(None, T.IDENTITY),
+    "sharding_constraint": Rule(None, T.IDENTITY | T.PLACES),
+    # Moving entries. A reshape has no labels, since it merges and splits axes.
+    "reshape": Rule(None, _MOVES),
+    "broadcast_in_dim": Rule(axes.broadcast, _MOVES | T.FILLS),
+    "empty empty2": Rule(None, T.FILLS),
+    "rev": Rule(axes.along("dimensions"), _MOVES),
+    "slice split": Rule(axes.aligned, _MOVES | T.BLOCKWISE),
+    "tile": Rule(axes.aligned, _MOVES | T.BLOCKWISE | T.FILLS),
+    "squeeze": Rule(axes.dropping("dimensions"), _MOVES),
+    "transpose": Rule(axes.transpose, _MOVES),
+    "unstack": Rule(axes.dropping("axis"), _MOVES),
+    "concatenate": Rule(axes.aligned, T.JOINS | T.ADDS | T.BLOCKWISE),
+    "pad": Rule(axes.padding, T.JOINS | T.ADDS),
+    "stack": Rule(axes.stack, T.JOINS | T.ADDS),
+    # Indexing.
+    "dynamic_slice": Rule(axes.dynamic_window, T.LINEAR),
+    "dynamic_update_slice": Rule(axes.dynamic_window),
+    "gather": Rule(axes.gather, T.LINEAR),
+    "scatter scatter_mul": Rule(axes.scatter, T.SCATTERS),
+    "scatter_add": Rule(axes.scatter, T.SCATTERS | T.WRAPS | T.SLOW, "sum"),
+    "scatter_sub": Rule(axes.scatter, T.SCATTERS | T.WRAPS, "sum"),
+    "scatter_max": Rule(axes.scatter, T.SCATTERS, "max"),
+    "scatter_min": Rule(axes.scatter, T.SCATTERS, "min"),
+    # Reductions.
+    "reduce_sum": Rule(_REDUCED, T.REDUCES | T.LINEAR | T.WRAPS, "sum"),
+    "psum psum_invariant": Rule(_REDUCED, T.REDUCES | T.LINEAR, "sum"),
+    "pmax reduce_max reduce_or": Rule(_REDUCED, T.REDUCES, "max"),
+    "pmin reduce_and reduce_min": Rule(_REDUCED, T.REDUCES, "min"),
+    "reduce_prod": Rule(_REDUCED, T.REDUCES | T.WRAPS),
+    "argmax argmin reduce_xor": Rule(_REDUCED, T.REDUCES),
+    "reduce": Rule(axes.dropping("dimensions")),
+    # Along one axis, or over windows.
+    "cumsum": Rule(axes.along("axis"), T.LINEAR | T.WRAPS),
+    "cumprod": Rule(axes.along("axis"), T.WRAPS),
+    "cumlogsumexp cummax cummin top_k": Rule(axes.along("axis")),
+    "approx_top_k": Rule(axes.along("reduction_dimension")),
+    "sort": Rule(axes.along("dimension")),
+    "fft": Rule(axes.fourier, T.LINEAR),
+    "reduce_window_sum select_and_scatter_add": Rule(axes.sliding_window, T.LINEAR),
+    """
+    reduce_window reduce_window_max reduce_window_min select_and_gather_add select_and_scatter
+    """: Rule(axes.sliding_window),
+    # Products and linear algebra.
+    "dot_general": Rule(axes.product, T.PRODUCT | T.BILINEAR | T.SLOW | T.WRAPS, "sum"),
+    "conv_general_dilated": Rule(axes.convolution, T.PRODUCT | T.BILINEAR | T.SLOW, "sum"),
+    "ragged_dot_general": Rule(None, T.PRODUCT | T.SLOW),
+    "scaled_dot": Rule(axes.product, T.PRODUCT),
+    "scaled_matmul_wrapper": Rule(axes.scaled_matmul, T.PRODUCT | T.QUANTISED),
+    """
+    cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    symmetric_product tridiagonal
+    """: Rule(axes.trailing(2)),
+    "lu_pivots_to_permutation tridiagonal_solve": Rule(axes.trailing(1)),
+    "triangular_solve": Rule(axes.triangular_solve),
+    # Random numbers.
+    "random_bits random_split": Rule(axes.aligned, T.RANDOM | _DRAWS | T.BY_INDEX),
+    "random_fold_in": Rule(axes.aligned, T.RANDOM | T.USES_KEYS),
+    "random_gamma random_poisson": Rule(axes.trailing(0), _DRAWS),
+    """
+    philox2x32 philox4x32 random_clone random_gamma_grad random_seed random_unwrap random_wrap
+    threefry2x32 threefry4x32
+    """: Rule(axes.aligned, T.RANDOM),
+    # Kernels and callbacks.
+    """
+    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper
+    """: Rule(axes.attention, T.KERNEL | T.OPAQUE | T.ATTENTION),
+    "dot_product_attention_bwd_wrapper": Rule(None, T.SLOW),
+    "io_callback pure_callback": Rule(axes.callback, T.KERNEL | T.OPAQUE | T.CALLBACK),
+    "ffi_call": Rule(axes.callback, T.KERNEL | T.OPAQUE | T.CALLBACK | T.SLOW),
+    "pallas_call": Rule(axes.pallas, T.KERNEL | T.OPAQUE | T.SLOW),
+    "custom_partitioning": Rule(axes.partitioned, T.KERNEL | T.CALL),
+    # Calls, control flow and collectives. `control_flow.py` handles what they hold.
+    "call closed_call jit": Rule(None, T.PLAIN_CALL | T.CALL),
+    "composite compute_on custom_vmap_call remat_opt xla_metadata_call": Rule(None, T.CALL),
+    "cond scan while": Rule(None, T.SLOW),
+    "shard_map": Rule(None, T.PLACES),
+    "all_gather all_gather_invariant all_gather_reduced": Rule(None, T.ALL_GATHER),
+    "all_to_all ppermute": Rule(None, T.PERMUTES),
+    "call_hi_primitive": Rule(axes.high_level),
+    # These are listed only to say that they are JAX's own.
+    """
+    check debug_callback debug_print dot_product_attention_fp8_bwd_wrapper linear_call
+    platform_index raw_bits reduce_scatter zeros_like
+    """: Rule(),
+    # Equinox's, on which Diffrax, Optimistix and Lineax are built.
+    "nonbatchable nondifferentiable_backward": Rule(None, T.FOREIGN | T.IDENTITY),
+    "select_if_vmap": Rule(axes.aligned, T.FOREIGN | T.ELEMENTWISE | T.SELECTS),
+    "unvmap_any unvmap_max": Rule(axes.dropping(None), T.FOREIGN | T.UNVMAP, "max"),
+    "unvmap_all": Rule(axes.dropping(None), T.FOREIGN | T.UNVMAP, "min"),
+    "vprim": Rule(axes.vmapped_primitive, T.FOREIGN | T.KERNEL),
+    "maybe_set linear_solve": Rule(None, T.FOREIGN),
+}
+
+EXPORTED = {
     attribute.removesuffix("_p"): getattr(module, attribute).name
     for module in (lax, lax.linalg, extended)
     for attribute in dir(module)
     if attribute.endswith("_p")
 }
-
-
-def _names(words: str, unexported: str = "") -> frozenset[str]:
-    """A word that this JAX does not export stays as it is: an older one may have it privately."""
-    found = (_EXPORTED.get(word, word) for word in words.split())
-    return frozenset([*found, *UNEXPORTED_PRIMITIVES.get(unexported, "").split()])
-
-
-ELEMENTWISE = _names("""
-    abs acos acosh acospi add add_jaxvals and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
-    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
-    lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or polygamma population_count
-    pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan
-    tanh tanpi xor zeta
-""")
-"""Each entry of the result comes from the same entry of each operand."""
-
-IDENTITIES = _names("device_put name optimization_barrier sharding_constraint stage", "identities")
-"""Result i is operand i."""
-
-REARRANGING = _names("broadcast_in_dim reshape rev slice split squeeze tile transpose unstack")
-"""They move or repeat the entries of one operand, and compute nothing."""
-
-RANDOM = _names("random_bits random_fold_in random_seed random_split threefry2x32", "random")
-"""Elementwise, but for axes that they add or remove at the end."""
-
-SAMPLING = _names("random_gamma", "sampling")
-"""Each key makes all the samples along the axes that the keys lack."""
-
-MATRIX_FUNCTIONS = _names(
-    "cholesky eig eigh hessenberg householder_product lu ormqr qr schur svd symmetric_product "
-    "tridiagonal",
-    "matrix functions",
-)
-"""They work on the first operand's last two axes, and the axes before those are a batch."""
-
-VECTOR_FUNCTIONS = _names("lu_pivots_to_permutation tridiagonal_solve")
-"""Likewise, on the last axis."""
-
-BLOCKWISE = _names("concatenate slice split tile")
-"""They keep every axis in its place, and cut or join along some."""
-
-(STACK,), (UNSTACK,) = _names("stack"), _names("unstack")  # jax 0.10 exports neither.
-
-CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
-
-WINDOWED = _names("""
-    reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add
-    select_and_scatter select_and_scatter_add
-""")
-
-REDUCTIONS: dict[str, str | None] = {
-    **dict.fromkeys(_names("reduce_sum psum psum_invariant"), "sum"),
-    **dict.fromkeys(_names("reduce_max reduce_or pmax"), "max"),
-    **dict.fromkeys(_names("reduce_min reduce_and pmin"), "min"),
-    **dict.fromkeys(_names("reduce_prod reduce_xor argmax argmin"), None),
+"""The names of the primitives that have a public object, by that object's name."""
+RULES = dict.fromkeys(EXPORTED.values(), Rule()) | {
+    word if rule.traits & Trait.FOREIGN else EXPORTED.get(word, word): rule
+    for words, rule in _TABLE.items()
+    for word in words.split()
 }
-"""Over the parameter `axes`, and how results on parts of an axis combine, if dpjax can do it.
+_UNKNOWN = Rule(None, Trait.FOREIGN)
 
-Under `vmap`, a collective over the mapped axis becomes such a reduction.
-"""
+EQUINOX_CHECK = "branched_error_if_impl"
+"""The name of the `jit` around `equinox.error_if`."""
+_MIXING_KEYS = ("key<rbg>", "key<urbg>")
+"""Given an array of keys, these generators draw everything from the first."""
 
-SCATTERS: dict[str, str | None] = {
-    **dict.fromkeys(_names("scatter_add scatter_sub"), "sum"),
-    **dict.fromkeys(_names("scatter scatter_mul"), None),
-    lax.scatter_max_p.name: "max",
-    lax.scatter_min_p.name: "min",
-}
-"""And how scatters of parts of the updates combine."""
 
-WRAPPING = _names("""
-    abs add cumprod cumsum dot_general integer_pow mul neg reduce_prod reduce_sum scatter_add
-    scatter_sub square sub
-""")
-"""On integers, their result may not fit its dtype."""
+def rule_of(eqn: core.JaxprEqn) -> Rule:
+    return RULES.get(eqn.primitive.name, _UNKNOWN)
 
-FUSED_ATTENTION = _names("", "fused attention")
-"""cuDNN's."""
 
-CALLBACKS, PALLAS, PARTITIONED = (_names("", x) for x in ("callbacks", "pallas", "partitioned"))
-OPAQUE = CALLBACKS | PALLAS | FUSED_ATTENTION
-"""They run code that no trace shows, and that XLA cannot split either."""
+def has(eqn: core.JaxprEqn, traits: Trait) -> bool:
+    """Whether the equation's primitive has any of `traits`."""
+    return bool(int(rule_of(eqn).traits) & int(traits))  # As flags, this takes five times as long.
 
-PRODUCTS = _names("conv_general_dilated dot_general", "products")
-(SCALED_DOT,), (SCALED_MATMUL,) = _names("", "scaled dot"), _names("", "scaled matmul")
 
-RECASTS = _names("bitcast_convert_type polynomial", "recasts")
-"""Like elementwise operations, but they may add or remove axes at the end."""
+def holds(eqn: core.JaxprEqn, traits: Trait) -> bool:
+    """Whether the equation, or any equation inside it, has any of `traits`."""
+    return any(has(own, traits) for own in with_nested(eqn))
 
-JOINING = _names("concatenate pad stack")
-"""They put the entries of several operands side by side."""
 
-ADDING = JOINING | _names("add add_jaxvals complex sub")
-"""Linear in all operands together."""
+def axis_labels(eqn: core.JaxprEqn) -> AxisLabels | None:
+    """The equation's labels, or None if it must run on whole arrays."""
+    rule = rule_of(eqn)
+    if not rule.axes or (has(eqn, T.USES_KEYS) and dtype_of(eqn.invars[0]).name in _MIXING_KEYS):
+        return None
+    labels = rule.axes(eqn)
+    is_logical = eqn.primitive in (lax.reduce_or_p, lax.reduce_and_p)
+    if not labels or len(eqn.outvars) != 1 or (is_logical and not is_kind(eqn.invars[0], np.bool_)):
+        return labels  # On integers, "or" and "and" are bitwise, and no maximum or minimum.
+    return labels._replace(op=rule.op)
 
-MULTIPLYING = _names("conv_general_dilated dot_general mul")
-"""Linear in each of two operands."""
 
-LINEAR_IN_FIRST = REARRANGING | _names("""
-    conj copy cumsum dynamic_slice fft gather imag neg real reduce_window_sum select_and_scatter_add
-    stop_gradient
-""")
-
-FUSIBLE = ELEMENTWISE | IDENTITIES | REARRANGING | JOINING
-"""XLA computes them inside whatever reads their result, at next to no cost."""
-
-KERNELS = _names("cond conv_general_dilated dot_general scan scatter_add while", "kernels")
-"""Long-running, and XLA stores their operands before it runs them."""
-
-FILLING = _names("broadcast_in_dim empty2 tile", "filling")
-"""They can make an axis of equal entries from nothing."""
-
-DRAWING = _names("random_bits random_split")
-"""They make an axis of random entries from one key."""
-
-ALL_GATHERS = _names("all_gather", "all-gathers")
-PERMUTATIONS = _names("all_to_all ppermute")
-"""Collectives that move data between devices, and leave each with a different part."""
-
-PLAIN_CALLS = _names("call jit", "plain calls")
-"""Calls that can be replaced by the jaxpr inside them."""
-
-_CALLS = PLAIN_CALLS | _names("", "other calls")
-_PLACING = _names("sharding_constraint", "placing")
-_OTHERS = _names("", "others")
-"""They have no rule, and are listed only as JAX's own."""
-_KNOWN = {*_EXPORTED.values(), *" ".join(UNEXPORTED_PRIMITIVES.values()).split()}
-
-EQUINOX_CHECK, EQUINOX_ANY = "branched_error_if_impl", "unvmap_any"
-"""The `jit` around `equinox.error_if`, and the operation in it that looks at all conditions."""
+def is_identity(eqn: core.JaxprEqn) -> bool:
+    return has(eqn, T.IDENTITY) and len(eqn.invars) == len(eqn.outvars)
 
 
 def callee(eqn: core.JaxprEqn) -> Any:
@@ -172,59 +280,58 @@ def callee(eqn: core.JaxprEqn) -> Any:
         return custom[1] if len(custom[1].in_avals) == len(eqn.invars) else None
     if (expanded := expansion(eqn)) is not None:
         return expanded
-    # Its own code is the surest guide, unless that holds a kernel.
-    is_call = eqn.primitive.name in _CALLS or (
-        eqn.primitive.name in PARTITIONED and not has_opaque_kernel(eqn)
-    )
+    # A custom partitioning's own code is the surest guide, unless that holds an opaque kernel.
+    is_call = has(eqn, T.CALL) and not (has(eqn, T.KERNEL) and holds(eqn, T.OPAQUE))
     params = remat_params(eqn) or (eqn.params if is_call else {})
     keys = "jaxpr", "call_jaxpr", "call", "fwd_jaxpr"
     return next((params[key] for key in keys if key in params), None)
 
 
-def with_nested(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    yield eqn
-    for jaxpr in inner_jaxprs(eqn):
-        for inner in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-            yield from with_nested(inner)
-
-
-def has_opaque_kernel(eqn: core.JaxprEqn) -> bool:
-    """Whether it is one, or has one inside."""
-    return any(own.primitive.name in OPAQUE for own in with_nested(eqn))
-
-
-def foreign_primitive(eqn: core.JaxprEqn) -> str | None:
-    """The name of one, in it or inside it, that another library has defined and lowers itself."""
-    if eqn.primitive.name in OPAQUE | PARTITIONED:  # A kernel has a language of its own.
-        return None
-    if eqn.primitive.name not in _KNOWN:
-        return eqn.primitive.name
-    inside = (own for jaxpr in inner_jaxprs(eqn) for own in getattr(jaxpr, "jaxpr", jaxpr).eqns)
-    return next(filter(None, map(foreign_primitive, inside)), None)
-
-
 def is_plain_call(eqn: core.JaxprEqn) -> bool:
     """Whether running the jaxpr inside it in its place changes neither values nor gradients."""
-    return eqn.primitive.name in PLAIN_CALLS or remat_params(eqn) is not None
+    return has(eqn, T.PLAIN_CALL) or remat_params(eqn) is not None
 
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
     return [*core.jaxprs_in_params(eqn.params), *hidden_jaxprs(eqn)]
 
 
+def with_nested(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """The equation, and then every equation inside it."""
+    yield eqn
+    for jaxpr in inner_jaxprs(eqn):
+        yield from equations(jaxpr)
+
+
+def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation of the jaxpr, nested ones too."""
+    for eqn in open_jaxpr(jaxpr).eqns:
+        yield from with_nested(eqn)
+
+
+def foreign_primitives(eqn: core.JaxprEqn) -> Iterator[str]:
+    """The names of other libraries' primitives in the equation and inside it."""
+    if has(eqn, T.FOREIGN):
+        yield eqn.primitive.name
+    elif not has(eqn, T.KERNEL):  # A kernel has a language of its own.
+        for jaxpr in inner_jaxprs(eqn):
+            for own in open_jaxpr(jaxpr).eqns:
+                yield from foreign_primitives(own)
+
+
 def is_collective(eqn: core.JaxprEqn) -> bool:
-    """Whether it names the data axis, as every collective and `axis_index` do."""
-    axes = eqn.params.get("axes", eqn.params.get("axis_name"))
-    return AXIS in axes if isinstance(axes, tuple) else isinstance(axes, str) and axes == AXIS
+    """Whether the equation names the data axis, as every collective and `axis_index` do."""
+    names = eqn.params.get("axes", eqn.params.get("axis_name"))
+    return AXIS in names if isinstance(names, tuple) else isinstance(names, str) and names == AXIS
+
+
+def communicates(eqn: core.JaxprEqn) -> bool:
+    """Whether the equation is a collective, or has one inside."""
+    return any(map(is_collective, with_nested(eqn)))
 
 
 def places_arrays(eqn: core.JaxprEqn) -> bool:
-    """Whether it shards something over a mesh, which cannot be done inside `shard_map`."""
+    """Whether the equation shards an array over a mesh, which cannot be done in `shard_map`."""
     shardings = *eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())
     is_placed = any(isinstance(x, jax.NamedSharding) and any(x.spec) for x in shardings)
-    return is_placed or eqn.primitive.name in _PLACING
-
-
-def is_ref(atom: Any) -> bool:
-    """Whether a variable is a mutable `jax.Ref`."""
-    return hasattr(atom.aval, "inner_aval")
+    return is_placed or has(eqn, T.PLACES)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import interpret, open_jaxpr, shape_of
+from dpjax._jaxpr.atoms import atoms_of, dtype_of, open_jaxpr, rank_of, variables
+from dpjax._jaxpr.interpret import interpret
+from dpjax._jaxpr.primitives import callee, is_identity
 
 
 class Program(NamedTuple):
-    """Interpreters read it as a jaxpr. All its constants are literals."""
+    """A list of equations that interpreters read as a jaxpr. All its constants are literals."""
 
     invars: Sequence[Any]
     eqns: Sequence[core.JaxprEqn]
@@ -20,18 +21,16 @@ class Program(NamedTuple):
     constvars: Sequence[Any] = ()
 
 
-def flattened(jaxpr: Any, is_opaque: Callable[[core.JaxprEqn], bool]) -> Program:
-    """`jaxpr` without identities, and with each call that is not opaque replaced by its body."""
+def flattened(jaxpr: Any, inlines: Callable[[core.JaxprEqn], bool]) -> Program:
+    """`jaxpr` with the calls and identities that `inlines` picks replaced by what they do."""
     eqns = []
 
     def literal(value: Any) -> core.Literal:
         return core.Literal(value, jax.typeof(value))
 
     def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-        if primitives.is_plain_call(eqn) and not is_opaque(eqn):
-            return interpret(primitives.callee(eqn), operands, rule, literal)
-        if eqn.primitive.name in primitives.IDENTITIES and len(operands) == len(eqn.outvars):
-            return operands
+        if inlines(eqn):
+            return operands if is_identity(eqn) else interpret(callee(eqn), operands, rule, literal)
         # New variables, since two calls may share one body.
         results = [core.Var(v.aval) for v in eqn.outvars]
         eqns.append(eqn.replace(invars=operands, outvars=results))
@@ -58,10 +57,7 @@ def in_common(
             if not is_wanted(eqn) or any(v not in names for v in variables(eqn.invars)):
                 continue
             operands = (None if isinstance(v, core.Literal) else names[v] for v in eqn.invars)
-            types = (
-                (len(shape_of(v)), getattr(v.aval, "dtype", None))
-                for v in (*eqn.invars, *eqn.outvars)
-            )
+            types = ((rank_of(v), dtype_of(v)) for v in atoms_of(eqn))
             key = eqn.primitive, tuple(operands), tuple(types)
             repeats[key] += 1
             number = numbers.setdefault((key, repeats[key]), len(numbers))
@@ -73,10 +69,6 @@ def in_common(
     shared = [number for number in each[0] if all(number in own for own in each)]
     pairs = zip(programs, each, strict=True)
     return [Program(program.invars, [own[n] for n in shared], []) for program, own in pairs]
-
-
-def variables(atoms: Sequence[Any]) -> list[Any]:
-    return [v for v in atoms if not isinstance(v, core.Literal)]
 
 
 def needed(

@@ -12,8 +12,9 @@ from jax.extend import core
 
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import equations, open_jaxpr
-from dpjax._jaxpr.propagate import Analysis
+from dpjax._jaxpr.atoms import atoms_of, is_ref, open_jaxpr
+from dpjax._jaxpr.control_flow import Analysis
+from dpjax._jaxpr.primitives import Trait, equations, has, rule_of
 
 
 class Taint(enum.Flag):
@@ -35,7 +36,7 @@ def label(tree: PyTree, taint: Taint | int) -> PyTree:
 
 
 class Taints(Analysis[Taint]):
-    """Where unsure, it says that a result depends on the data and not on the mask."""
+    """Where this analysis is unsure, a result depends on the data and not on the mask."""
 
     def __init__(self) -> None:
         self._stored = Taint.NOTHING  # In any `jax.Ref` so far.
@@ -46,14 +47,11 @@ class Taints(Analysis[Taint]):
     def join(self, a: Taint, b: Taint) -> Taint:
         return a | b
 
-    def chosen_by(self, condition: Taint, value: Taint) -> Taint:
-        return condition | value
-
     def operation(self, eqn: core.JaxprEqn, args: list[Taint]) -> list[Taint]:
         if primitives.is_collective(eqn):
             return [_after_collective(eqn, self._mixed(args))] * len(eqn.outvars)
         taint = self.join_all([Taint.NOTHING, *args])
-        if any(map(primitives.is_ref, (*eqn.invars, *eqn.outvars))):
+        if any(map(is_ref, atoms_of(eqn))):
             self._stored = taint = self._mixed([self._stored, *args])
         for inner in primitives.inner_jaxprs(eqn):
             if any(map(primitives.is_collective, equations(inner))):
@@ -63,22 +61,20 @@ class Taints(Analysis[Taint]):
         return [taint] * len(eqn.outvars)
 
     def _mixed(self, args: list[Taint]) -> Taint:
-        """Of a value that may be any of `args`: one that is masked does not excuse the others."""
+        """The taint of a value that may be any of `args`. A masked one excuses no other."""
         taint = self.join_all([Taint.NOTHING, *args])
         unmasked = any(Taint.DATA in x and Taint.MASK not in x for x in args)
         return taint & ~Taint.MASK if unmasked else taint
 
 
 def _after_collective(eqn: core.JaxprEqn, taint: Taint) -> Taint:
-    name = eqn.primitive.name
-    op = primitives.REDUCTIONS.get(name)
-    moves_rows = name in primitives.ALL_GATHERS or name in primitives.PERMUTATIONS
+    op, moves_rows = rule_of(eqn).op, has(eqn, Trait.ALL_GATHER | Trait.PERMUTES)
     if Taint.DATA in taint and moves_rows:
         taint |= Taint.GATHERED
     elif Taint.DATA in taint and op not in ("max", "min"):  # Repeated rows change neither of those.
         # The mask is used up: what BatchNorm returns has padded rows like any other layer's.
         padding = Taint.NOTHING if Taint.MASK in taint else Taint.SUMMED_PADDING
         taint = taint & ~Taint.MASK | Taint.SUMMED | padding
-    if not op and name not in primitives.ALL_GATHERS:
+    if not op and not has(eqn, Trait.ALL_GATHER):
         return taint | Taint.DEVICE
     return taint if eqn.params.get("axis_index_groups") else taint & ~Taint.DEVICE

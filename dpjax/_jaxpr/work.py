@@ -5,16 +5,16 @@ import math
 from jax import lax
 from jax.extend import core
 
-from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import open_jaxpr, shape_of
+from dpjax._jaxpr.atoms import open_jaxpr, size_of
+from dpjax._jaxpr.primitives import Trait, has, inner_jaxprs
 
 
 def multiplications(eqn: core.JaxprEqn) -> int:
-    """In its products and convolutions, nested ones too. A `while_loop` counts as one round."""
-    if eqn.primitive.name in primitives.PRODUCTS:
-        left, right, result = (math.prod(shape_of(v)) for v in (*eqn.invars[:2], eqn.outvars[0]))
+    """The number in the equation's products, nested ones too. A while loop counts as one round."""
+    if has(eqn, Trait.PRODUCT):
+        left, right, result = map(size_of, (*eqn.invars[:2], eqn.outvars[0]))
         # For (m, k) times (k, n) the three sizes multiply to the square of m·k·n.
         return math.isqrt(left * right * result)
-    inside = (own for inner in primitives.inner_jaxprs(eqn) for own in open_jaxpr(inner).eqns)
+    inside = (own for inner in inner_jaxprs(eqn) for own in open_jaxpr(inner).eqns)
     rounds = eqn.params["length"] if eqn.primitive is lax.scan_p else 1
     return rounds * sum(map(multiplications, inside))

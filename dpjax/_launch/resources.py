@@ -6,7 +6,7 @@ import resource
 from collections.abc import Mapping, Sequence
 
 from dpjax._launch.faults import say
-from dpjax._launch.gpus import usable_ids
+from dpjax._launch.visible_gpus import usable_ids
 
 # XLA frees its temporaries after every step. By default glibc returns large blocks to the kernel,
 # and the next step faults each page in again. These settings make it keep freed memory instead, in

@@ -21,8 +21,8 @@ from dpjax._launch import network
 from dpjax._launch.channel import Message
 from dpjax._launch.faults import PREEMPTED, Fault, say
 from dpjax._launch.job import Job
+from dpjax._launch.nodes.client import Link
 from dpjax._launch.nodes.cluster import SILENCE_SECONDS, Cluster
-from dpjax._launch.nodes.rendezvous import Link
 from dpjax._launch.resources import Share
 from dpjax._launch.terminal import Terminal
 from dpjax._launch.workers import Workers, started

@@ -10,11 +10,11 @@ from dpjax._core.errors import Refusal
 from dpjax._core.per_row import PER_ROW
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import on_rows
-from dpjax._loss.global_batch import How
-from dpjax._loss.partial import Result
+from dpjax._loss.decide import Assembly
+from dpjax._loss.rewrite import Result
 from dpjax._loss.types import Output, is_pair
-from dpjax._rows.layouts import fits
-from dpjax._rows.parts import spread
+from dpjax._partition.rows.batch_axis import fits
+from dpjax._partition.rows.parts import spread
 
 
 class Mean(NamedTuple):
@@ -42,7 +42,7 @@ def check_rows(name: str, values: jax.Array, result: Result, rows: int) -> None:
             f"{name} has shape {values.shape}, but this device has {rows} rows. "
             "Return one value for each row, along the first axis."
         )
-    if result.how is not How.ROWS or (result.rows and result.rows.axis):
+    if result.assembly is not Assembly.PER_ROW or (result.rows and result.rows.axis):
         raise Refusal(
             f"{name} has shape {values.shape}, and its first axis only happens to be as long as "
             "this device has rows. Return one value for each row, along the first axis."
@@ -53,7 +53,7 @@ def _mean(
     name: str, values: jax.Array, result: Result, weight: tuple[Any, Result] | None, mask: jax.Array
 ) -> Mean:
     """The weighted sum over real rows. A value without rows stands for the mean over them."""
-    if result.how is not How.ROWS and not (weight and values.ndim):
+    if result.assembly is not Assembly.PER_ROW and not (weight and values.ndim):
         total = as_float(mask.sum()) if weight is None else as_float(weight[0])
         total = jnp.where(mask.any(), total, 0)
         return Mean(jnp.where(total != 0, as_float(values), 0) * total, total)
@@ -66,7 +66,7 @@ def _mean(
             )
         rows = theirs
     if not rows:
-        check_rows(name, values, Result(How.ROWS), len(mask))
+        check_rows(name, values, Result(Assembly.PER_ROW), len(mask))
     real = spread(mask, rows, values.shape) if rows else on_rows(mask, values)
     given = jnp.ones(values.shape) if weight is None else as_float(weight[0])
     return weighted_sum(values, jnp.where(real, given, 0))
@@ -88,14 +88,18 @@ def means_of(
     scalars = {}
 
     def mean(name: str, values: jax.Array, result: Result, weight: Any) -> Mean | None:
-        if result.how is How.AS_IS and not result.coupled:
+        if result.assembly is Assembly.AVERAGE_PER_DEVICE and not result.coupled:
             scalars[name] = values
-        return None if result.how is How.TOTAL else _mean(name, values, result, weight, mask)
+        return (
+            None
+            if result.assembly is Assembly.FROM_TOTALS
+            else _mean(name, values, result, weight, mask)
+        )
 
     weight = None if out.weight is None else (constant_weight(out.weight), results.weight)
     loss = None
     if out.loss is not None:
-        if out.loss.ndim and results.loss.how is not How.ROWS:
+        if out.loss.ndim and results.loss.assembly is not Assembly.PER_ROW:
             check_rows("the loss", out.loss, results.loss, len(mask))
         loss = mean("the loss", out.loss, results.loss, weight)
 
@@ -106,13 +110,17 @@ def means_of(
         name, own = root + jax.tree_util.keystr(path), None
         if is_pair(values):
             (values, given), (result, known) = values, result
-            if not values.ndim and {result.how, known.how} != {How.AS_IS}:
+            if not values.ndim and {result.assembly, known.assembly} != {
+                Assembly.AVERAGE_PER_DEVICE
+            }:
                 # Each has its one-device value by itself, and `either` puts them together.
                 return mean(name, values, result, None), mean(name, given, known, None)
             own = given, known
-        like_loss = loss and values.shape == out.loss.shape and result.how is results.loss.how
-        if result.how is How.ROWS and not like_loss:
-            check_rows(name, values, Result(How.ROWS), len(mask))
+        like_loss = (
+            loss and values.shape == out.loss.shape and result.assembly is results.loss.assembly
+        )
+        if result.assembly is Assembly.PER_ROW and not like_loss:
+            check_rows(name, values, Result(Assembly.PER_ROW), len(mask))
         return mean(name, values, result, own or (weight if like_loss else None))
 
     metrics = jax.tree.map_with_path(metric, out.metrics, results.metrics, is_leaf=is_pair)

@@ -12,11 +12,10 @@ from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, fill_padding
 from dpjax._data.rows import repeat_to
-from dpjax._loss.global_batch import Setting
-from dpjax._loss.partial import PartialFunction, make_partial
-from dpjax._loss.traces import Args, Function
+from dpjax._loss.rewrite import Rewritten
+from dpjax._loss.traces import Args
 from dpjax._loss.types import Context
-from dpjax._rows.parts import MICRO, Part, parts_of, with_order
+from dpjax._partition.rows.parts import Part, parts_of, with_order
 
 
 class MicroBatch(NamedTuple):
@@ -38,7 +37,7 @@ def row_keys(key: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def micro_batches(batch: Batch, key: jax.Array, accumulate: int, shared_key: bool) -> MicroBatch:
-    """Stacked."""
+    """This device's micro-batches, stacked along a new first axis."""
     rows = -(-len(batch.mask) // accumulate)
 
     def split(x: jax.Array) -> jax.Array:
@@ -69,21 +68,9 @@ def last_of(micro: MicroBatch) -> MicroBatch:
     return jax.tree.map(lambda x: x[-1], micro)
 
 
-def prepare(
-    fn: Function, params: PyTree, ctx: Context, micro: MicroBatch, setting: Setting
-) -> tuple[PartialFunction, MicroBatch]:
-    """`fn` rewritten for one micro-batch, and all of them with what they need of each other."""
-    partial = make_partial(fn, last_of(micro).args(params, ctx), setting)
-    rows = setting.parts * micro.part.mask.shape[1]
-    if partial.whole_rows < rows if partial.whole_rows else partial.uses_positions:
+def prepared_for(fn: Rewritten, micro: MicroBatch) -> MicroBatch:
+    """`micro`, with what `fn` needs to know of the rows' places in the global batch."""
+    may_be_padded = (fn.whole_rows or 0) < fn.setting.parts * micro.part.mask.shape[1]
+    if may_be_padded and (fn.whole_rows or fn.uses_positions):
         micro = _with_twins(micro)
-    if partial.whole_rows:
-        micro = micro._replace(part=with_order(micro.part, partial.whole_rows))
-    if setting.accumulate > 1 and partial.decision.choices.everywhere:
-
-        def exchange(own: MicroBatch) -> PyTree:
-            return partial.exchange(own.args(params, ctx), own.part)
-
-        exchanged = jax.vmap(exchange, axis_name=MICRO)(micro)
-        micro = micro._replace(part=micro.part._replace(exchanged=exchanged))
-    return partial, micro
+    return micro._replace(part=with_order(micro.part, fn.whole_rows)) if fn.whole_rows else micro

@@ -5,15 +5,14 @@ total has a gradient, as in a mean, a token mean or an RMSE, each part different
 the sum is multiplied by f'(T) afterwards. That *late* factor costs no collective and no pass.
 
 Otherwise f'(T) is needed *early*, before the backward pass. That takes one small all-reduce. With
-accumulation it also takes a loop over the micro-batches, which runs the model only if f'(T) depends
-on it. A nonlinear backward rule needs the same, to see its cotangent at the one-device scale, and
+accumulation it also takes a stage of its own, which runs the model only if f'(T) depends on it.
+A nonlinear backward rule needs the same, to see its cotangent at the one-device scale, and
 so does float16, to overflow only where one device would.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,23 +21,21 @@ from jax.extend import core
 
 from dpjax._core.dtypes import accumulation_dtype
 from dpjax._core.trees import PyTree, overlaid, without
-from dpjax._data.batch import Batch
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, equations, interpret
-from dpjax._jaxpr.propagate import Dependence, union
-from dpjax._loss.global_batch import Setting
+from dpjax._jaxpr.control_flow import Dependence, union
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.primitives import Trait, has
 from dpjax._loss.means import Mean, as_float
-from dpjax._loss.micro_batches import MicroBatch, last_of, micro_batches, prepare
-from dpjax._loss.trace import Results, TracedLoss, context_after, next_state, trace_loss
-from dpjax._loss.traces import Args, Function
+from dpjax._loss.sums import Results, TracedLoss
+from dpjax._loss.traces import Args
 from dpjax._loss.types import Context, Output
-from dpjax._rows import parts
-from dpjax._rows.facts import Flag
-from dpjax._rows.parts import Part, Term
-from dpjax._sharded.interpret import Gatherer
+from dpjax._partition.rows import parts
+from dpjax._partition.rows.facts import Flag
+from dpjax._partition.rows.parts import AllParts, Part, Term
+from dpjax._partition.shards.gatherer import Gatherer
 
 Totals = dict[int, Any]
-"""By the number of their site, or one of these:"""
+"""The totals by the number of their site, or by one of these numbers:"""
 LOSS, WEIGHT, ROWS = -1, -2, -3
 
 
@@ -48,18 +45,15 @@ class Objective:
 
     loss: TracedLoss
     params: PyTree
-    """As this device stores them."""
+    """The parameters as this device stores them."""
     gatherer: Gatherer
     ctx: Context
-    """With the last micro-batch's key and rows."""
-    micro_batches: MicroBatch
+    """The context of the last micro-batch."""
     late: int | None
     """The term to differentiate, if its factor can come after the backward pass."""
     scale: float
     """A power of two near the total weight, which a late term is divided by. The gradient of a
     plain sum would be far from its one-device size. In float32 it changes no bit."""
-    second_pass: bool
-    """Whether the model runs forward once more, to find the loss's totals."""
 
     def _divisor(self, results: Any) -> Any:
         return results.loss.weight if self.loss.fn.setting.parts == 1 else self.scale
@@ -77,12 +71,26 @@ class Objective:
         shapes = self.loss.shapes
         return bool(shapes.loss) and shapes.raw.loss.ndim == 0 and self.loss.weighted
 
-    def keeps_nans(self, args: Args, part: Part) -> jax.Array | None:
-        """For sharded parameters, whose gradients are summed before `summable` could see them."""
+    def has_weight(self, args: Args, part: Part) -> jax.Array | None:
+        """Whether a part has any weight. It is None unless sharded parameters need to know.
+
+        Their gradients are summed over devices before `summable` could see them.
+        """
         if not (self.gatherer.is_needed and self._may_be_nan_when_empty):
             return None
-        terms = _needed_terms(self.loss, [WEIGHT], self.gatherer, args, part)[0]
-        return terms[WEIGHT].value != 0
+
+        def silently(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+            """Leaves out prints, which would keep the model in this pass and appear twice."""
+            if has(eqn, Trait.PLAIN_CALL) and eqn.effects:
+                return interpret(primitives.callee(eqn), args, silently)
+            return bind(eqn, args) if eqn.outvars else []
+
+        def weight(params: PyTree) -> Any:
+            leaves = jax.tree.leaves((params, args[1:], part))
+            results: Any = self.loss.unflatten(interpret(self.loss.jaxpr, leaves, silently))
+            return results.loss.weight
+
+        return self.gatherer.call(weight, args[0]) != 0
 
     def summable(self, results: Results, grad: jax.Array, is_summed: bool) -> jax.Array:
         """A gradient of `target`, in the dtype in which parts are added."""
@@ -97,7 +105,7 @@ class Objective:
         return self.gatherer.call(lambda params: finish(params, count=totals[ROWS]), self.params)
 
     def factor(self, mean: Mean | None, totals: Totals) -> Any:
-        """From the loss's `mean` and `totals` over the global batch."""
+        """The late factor, from the loss's `mean` and `totals` over the global batch."""
         fn = self.loss.fn
         factor: Any = 1  # An early factor is in the gradient already, as is a single part's weight.
         if self.late is not None and fn.setting.parts > 1:
@@ -111,38 +119,14 @@ class Objective:
 
 
 def make_objective(
-    fn: Function, stored: PyTree, gatherer: Gatherer, ctx: Context, batch: Batch, setting: Setting
+    loss: TracedLoss, stored: PyTree, gatherer: Gatherer, args: Args, part: Part
 ) -> Objective:
-    params = gatherer.whole(stored)
-    micro = micro_batches(batch, ctx.key, setting.accumulate, setting.global_batch)
-    partial, micro = prepare(fn, params, ctx, micro, setting)
-    last = last_of(micro)
-    args = last.args(params, ctx)
-    loss = trace_loss(partial, args, last.part, "metrics")
-    late, second_pass = _late_term(loss), False
+    """`args` are those of `part`, with whole parameters. `stored` may hold their shards."""
+    late = _late_term(loss)
     if late is None:
-        early = _plan_early(loss, args, last.part)
-        known = None
-        if setting.accumulate > 1:
-            known = _early_totals(loss, early, gatherer, stored, ctx, micro)
-        loss = _with_objective(loss, early, known, args, last.part)
-        second_pass = setting.accumulate > 1 and early.runs_model
-    terms = max(len(last.part.mask), loss.shapes.raw.loss.size) * setting.parts
-    scale = float(1 << (terms - 1).bit_length())
-    return Objective(loss, stored, gatherer, args[2], micro, late, scale, second_pass)
-
-
-class Early(NamedTuple):
-    """What must be totalled before the backward pass."""
-
-    needed: list[int]
-    runs_model: bool
-
-
-class Known(NamedTuple):
-    totals: Totals
-    shares: Totals
-    """Of each extreme's gradient, for each of this device's micro-batches."""
+        loss = _with_objective(loss, args, part)
+    terms = max(len(part.mask), loss.shapes.raw.loss.size) * loss.fn.setting.parts
+    return Objective(loss, stored, gatherer, args[2], late, float(1 << (terms - 1).bit_length()))
 
 
 def _terms_of(results: Results, mask: jax.Array) -> dict[int, Term]:
@@ -170,7 +154,7 @@ def _is_direct(loss: TracedLoss) -> bool:
 
 
 def _uses_float16(loss: TracedLoss) -> bool:
-    avals = (v.aval for eqn in equations(loss.jaxpr) for v in eqn.outvars)
+    avals = (v.aval for eqn in primitives.equations(loss.jaxpr) for v in eqn.outvars)
     return any(getattr(aval, "dtype", None) == jnp.float16 for aval in avals)
 
 
@@ -198,7 +182,9 @@ def _zeros(loss: TracedLoss) -> Totals:
     return {n: jnp.zeros(term.value.shape, term.value.dtype) for n, term in terms.items()}
 
 
-def _plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
+def _needed_early(loss: TracedLoss, args: Args) -> list[int]:
+    """The totals that must be known before the backward pass."""
+
     def gradients(totals: Totals, params: PyTree, ctx: Context) -> PyTree:
         def value(trained: PyTree) -> jax.Array:
             return _value(loss, overlaid(params, trained), ctx, totals)
@@ -212,71 +198,29 @@ def _plan_early(loss: TracedLoss, args: Args, part: Part) -> Early:
     inputs = [1 << i for i in range(len(numbers))] + [0] * len(jax.tree.leaves((params, ctx)))
     used = union(Dependence().run(jaxpr, inputs))
     extremes = [n for n, term in loss.shapes.terms.items() if term.ties is not None]
-    needed = [n for i, n in enumerate(numbers) if used >> i & 1 or n in extremes]
-    inputs = [1] * len(jax.tree.leaves(params)) + [0] * len(jax.tree.leaves((args[1:], part)))
-    found = loss.unflatten(Dependence().run(loss.jaxpr, inputs))
-    reads = found.terms | dict(zip((LOSS, WEIGHT), found.loss or (), strict=False))
-    return Early(needed, any(jax.tree.leaves([reads.get(n) for n in needed])))
-
-
-def _needed_terms(
-    loss: TracedLoss, needed: list[int], gatherer: Gatherer, args: Args, part: Part
-) -> tuple[PyTree, PyTree]:
-    """One part's terms and model state. JAX drops whatever they do not need."""
-
-    def silently(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        """Without prints, which would keep the model in this pass and appear twice."""
-        if eqn.primitive.name in primitives.PLAIN_CALLS and eqn.effects:
-            return interpret(primitives.callee(eqn), args, silently)
-        return bind(eqn, args) if eqn.outvars else []
-
-    def run(params: PyTree) -> tuple[PyTree, PyTree]:
-        leaves = jax.tree.leaves((params, args[1:], part))
-        results = loss.unflatten(interpret(loss.jaxpr, leaves, silently))
-        terms = _terms_of(results, part.mask)
-        return {n: terms[n] for n in needed}, results.model_state
-
-    return gatherer.call(run, args[0])
-
-
-def _combine(loss: TracedLoss, stacked: dict[int, Term]) -> Known:
-    """From each device's terms, stacked by micro-batch."""
-    plain = {n: op_of(loss, n) for n, term in stacked.items() if term.ties is None}
-    own = [over_micro_batches(stacked[n].value, op) for n, op in plain.items()]
-    known = Known(dict(zip(plain, parts.totals(own, list(plain.values())), strict=True)), {})
-    for n in sorted(stacked.keys() - plain.keys()):
-        known.totals[n], known.shares[n] = parts.shares(stacked[n], op_of(loss, n))
-    return known
+    return [n for i, n in enumerate(numbers) if used >> i & 1 or n in extremes]
 
 
 def op_of(loss: TracedLoss, number: int) -> str:
     return next((site.op for site in loss.fn.reported if site.number == number), "sum")
 
 
-def over_micro_batches(x: jax.Array, op: str) -> jax.Array:
-    reduce: Callable[..., jax.Array] = getattr(jnp, op)
-    return reduce(x, 0).astype(x.dtype)
-
-
-def _with_objective(
-    loss: TracedLoss, early: Early, known: Known | None, args: Args, part: Part
-) -> TracedLoss:
-    """`loss` with an objective. Without `known` totals, they are taken from this very pass."""
+def _with_objective(loss: TracedLoss, args: Args, part: Part) -> TracedLoss:
+    """`loss` with an objective, in which each term has its early factor."""
+    needed = _needed_early(loss, args)
 
     def run(params: PyTree, data: PyTree, ctx: Context, part: Part) -> Results:
         leaves = jax.tree.leaves((params, data, ctx, part))
         results = loss.unflatten(core.jaxpr_as_fun(loss.jaxpr)(*leaves))
-        terms, totalled = _terms_of(results, part.mask), known
-        if totalled is None:
-            own = lax.stop_gradient({n: terms[n] for n in early.needed})
-            totalled = _combine(loss, jax.tree.map(lambda x: x[None], own))
-        totals = _zeros(loss) | totalled.totals
+        terms, peers = _terms_of(results, part.mask), AllParts(part, loss.fn.setting.accumulate > 1)
+        own = lax.stop_gradient([terms[n] for n in needed])
+        found = dict(zip(needed, peers.totals(own, [op_of(loss, n) for n in needed]), strict=True))
+        totals = _zeros(loss) | {n: total for n, (total, _) in found.items()}
         objective = jnp.zeros(())
         for n, slope in _slopes(loss, lax.stop_gradient(params), ctx, totals).items():
             carrier = terms[n].value
-            if n in totalled.shares:
-                share = totalled.shares[n][part.number % loss.fn.setting.accumulate]
-                carrier = parts.carried(carrier, share)
+            if terms[n].ties is not None:
+                carrier = parts.carried(carrier, found[n][1])
             objective += (lax.stop_gradient(slope) * carrier).real.sum()
         if _is_direct(loss):
             objective += _value(loss, params, ctx, totals) / loss.fn.setting.parts
@@ -284,20 +228,3 @@ def _with_objective(
 
     jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*args, part)
     return dataclasses.replace(loss, jaxpr=jaxpr, shapes=shapes)
-
-
-def _early_totals(
-    loss: TracedLoss,
-    early: Early,
-    gatherer: Gatherer,
-    params: PyTree,
-    ctx: Context,
-    micro: MicroBatch,
-) -> PyTree:
-    def terms(state: PyTree, own: MicroBatch) -> tuple[PyTree, PyTree]:
-        args = own.args(params, context_after(loss, ctx, state))
-        found, new = _needed_terms(loss, early.needed, gatherer, args, own.part)
-        return next_state(loss, new, state, own.part.mask), found
-
-    stacked = lax.scan(terms, ctx.model_state, micro)[1] if early.needed else {}
-    return lax.stop_gradient(_combine(loss, stacked))

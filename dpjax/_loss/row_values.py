@@ -20,8 +20,10 @@ from dpjax._core.topology import AXIS
 from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch, on_rows
 from dpjax._loss.padding import mask_on_host
-from dpjax._rows.parts import parts_of
+from dpjax._partition.rows.parts import parts_of
 from dpjax._runtime.compat import is_tracing
+
+_MOST_COMPILED_CUTS = 8
 
 
 def _gathered(x: jax.Array) -> jax.Array:
@@ -82,14 +84,24 @@ def _real_rows(batch: Batch, mesh: Mesh) -> np.ndarray | None:
     return None if batch._real is None and is_tracing() else mask_on_host(batch, mesh)
 
 
-def without_padding(results: PyTree, batch: Batch, mesh: Mesh) -> PyTree:
-    """`results` with an array for each `PaddedRows`, cut to the real rows if those are known."""
+def without_padding(results: PyTree, batch: Batch, mesh: Mesh, compiled: set[int]) -> PyTree:
+    """`results` with an array for each `PaddedRows`, cut to the real rows if those are known.
+
+    Cutting on the devices compiles for each count, and cutting on the host waits for the step. So
+    the first few counts, which this adds to `compiled`, do the former.
+    """
     mask = _real_rows(batch, mesh)
+    count = None if mask is None or mask.all() else int(mask.sum())
+    if count is not None and len(compiled) < _MOST_COMPILED_CUTS:
+        compiled.add(count)
 
     def one(x: Any) -> Any:
         if not isinstance(x, PaddedRows):
             return x
-        return x.values if mask is None or mask.all() else x.values[: int(mask.sum())]
+        if count is None or count in compiled or is_tracing():
+            return x.values if count is None else x.values[:count]
+        rows = np.asarray(x.values)[:count]
+        return jax.make_array_from_callback(rows.shape, x.values.sharding, rows.__getitem__)
 
     return jax.tree.map(one, results, is_leaf=lambda x: isinstance(x, PaddedRows))
 

@@ -1,5 +1,6 @@
 """Tracing a user's function at several row counts, and reading the traces side by side."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -8,16 +9,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dpjax._core.errors import NeedsNoMesh
+from dpjax._core.placement import Split
 from dpjax._core.topology import AXIS
 from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import equations
-from dpjax._loss.global_batch import Setting
+from dpjax._jaxpr.atoms import shape_of
+from dpjax._jaxpr.interpret import no_mesh, without_sharding
+from dpjax._jaxpr.primitives import equations
+from dpjax._loss.decide import Setting
 from dpjax._loss.types import Context, Output
-from dpjax._rows.analysis import RowAnalysis
-from dpjax._rows.facts import Fact, Flag, Plan, RowAxis
-from dpjax._rows.operations import gathers_by_hand
-from dpjax._rows.side_by_side import Unfollowed, agrees_on_one_row, literals_that_differ
+from dpjax._partition.rows.analysis import RowAnalysis
+from dpjax._partition.rows.facts import Fact, Flag, RowPlan
+from dpjax._partition.rows.normal_form import EinsumOrders, in_normal_form, traced_alike
+from dpjax._partition.rows.operations import moves_rows_itself
+from dpjax._partition.rows.side_by_side import Unfollowed, agrees_on_one_row, literals_that_differ
 
 Function = Callable[[PyTree, PyTree, Context], Output]
 Args = tuple[PyTree, PyTree, Context]
@@ -40,10 +46,6 @@ def _used(x: jax.Array) -> jax.Array:
     return x + 0 if x.ndim and jnp.issubdtype(x.dtype, jnp.integer) else x
 
 
-def bare(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
-
-
 def overwritten(params: PyTree) -> list[Path]:
     """The leaves that Flax replaces by their gradients: the scales of its FP8 layers."""
     return [
@@ -55,17 +57,17 @@ def overwritten(params: PyTree) -> list[Path]:
 
 def argument_facts(args: Args, setting: Setting) -> list[Fact]:
     params, data, ctx = args
-    special, rows = overwritten(params), Fact(RowAxis(0))
+    special, rows = overwritten(params), Fact(Split(0))
     flags = [
-        Flag.PARAMS | Flag.DIRECT | (Flag.OVERWRITE if path in special else Flag.GRAD)
+        Flag.DIRECT | (Flag.OVERWRITE if path in special else Flag.GRAD)
         if setting.differentiated and path not in setting.frozen
-        else Flag.PARAMS
+        else Flag.NONE
         for path in by_path(params)
     ]
     context = dataclasses.replace(
         jax.tree.map(lambda _: Fact(), ctx),
         # Each batch of an evaluation has its own key, so none is left when the totals are known.
-        key=Fact(flags=Flag.NONE if setting.differentiated else Flag.INLINE),
+        key=Fact(flags=Flag.NONE if setting.differentiated else Flag.NEEDS_PER_ROW_VALUES),
         mask=rows._replace(flags=Flag.MASK),
         row_keys=rows,
     )
@@ -86,6 +88,8 @@ class Traces:
         self._fn, self._args = using_positions, jax.tree.map(jax.typeof, args)
         self._made: dict[int, Trace] = {}
         self._summed_counts: dict[tuple[int, int], set[int]] = {}
+        self._einsum_orders: EinsumOrders = {}
+        self._has_mesh = not jax.sharding.get_abstract_mesh().empty
         self.errors: dict[int, Exception] = {}
 
     def __getitem__(self, rows: int) -> Trace:
@@ -110,23 +114,38 @@ class Traces:
 
     def _trace(self, rows: int, **options: Any) -> Trace:
         args = with_rows(lambda x: x.update(shape=(rows, *x.shape[1:])), self._args)
+        if self._has_mesh:
+            # Code that compares the types of its values may fail only because of the mesh.
+            with contextlib.suppress(ValueError):
+                return self._normal_trace(args, **options)
+        with no_mesh():
+            return self._normal_trace(jax.tree.map(without_sharding, args), **options)
+
+    def _normal_trace(self, args: Args, **options: Any) -> Trace:
         fn = functools.partial(self._fn)  # A new object, or JAX would keep every trace.
-        try:
-            return Trace(*jax.make_jaxpr(fn, return_shape=True, **options)(*args))
-        except ValueError:
-            # Under a mesh, arguments and constants differ in their sharding, and code that compares
-            # their types refuses them, as Equinox's `State.set` does. One device has no mesh.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return Trace(
-                    *jax.make_jaxpr(fn, return_shape=True, **options)(*jax.tree.map(bare, args))
-                )
+        with traced_alike(self._einsum_orders):
+            jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True, **options)(*args)
+        return Trace(in_normal_form(jaxpr), shapes)
+
+    def check_mesh(self, rows: int) -> None:
+        """Raises `NeedsNoMesh` if differentiating the trace would fail because of the mesh."""
+        trace = self.get(rows)
+        eqns = trace.jaxpr.eqns if trace and self._has_mesh else []
+        if any(any(primitives.foreign_primitives(eqn)) for eqn in eqns):
+            raise NeedsNoMesh
+
+    def has_fixed_axis(self, length: int, rows: int) -> bool:
+        """Whether some value of the trace at `rows` rows has an axis of `length` entries."""
+        trace = self.get(rows) if rows != length else None
+        eqns = primitives.equations(trace.jaxpr) if trace else ()
+        return any(length in shape_of(v) for eqn in eqns for v in eqn.outvars)
 
     def has_collectives(self, rows: int) -> bool:
         trace = self.get(rows)
         return trace is not None and any(map(primitives.is_collective, equations(trace.jaxpr)))
 
-    def gathers_by_hand(self, rows: int) -> bool:
-        return gathers_by_hand(equations(self[rows].jaxpr))
+    def moves_rows_itself(self, rows: int) -> bool:
+        return moves_rows_itself(equations(self[rows].jaxpr))
 
     def summed_counts(self, rows: int, other: int) -> set[int]:
         """The ids of the literals that follow both the number of rows and the number of devices.
@@ -135,7 +154,7 @@ class Traces:
         """
         if (rows, other) not in self._summed_counts:
             found = literals_that_differ(self[rows].jaxpr, self[other].jaxpr)
-            if found and not self.gathers_by_hand(rows):
+            if found and not self.moves_rows_itself(rows):
                 doubled = self._trace(rows, axis_env=[(AXIS, 2 * jax.lax.axis_size(AXIS))])
                 found &= literals_that_differ(self[rows].jaxpr, doubled.jaxpr)
                 self._summed_counts[rows, other] = found
@@ -146,13 +165,13 @@ class Traces:
         traces = [self.get(rows) for rows in sizes]
         return all(traces) and len({jax.tree.structure(t.shapes) for t in traces if t}) == 1
 
-    def analyse(self, sizes: Sequence[int], setting: Setting) -> tuple[RowAnalysis, Plan]:
+    def analyse(self, sizes: Sequence[int], setting: Setting) -> tuple[RowAnalysis, RowPlan]:
         """The plan for `sizes[0]` rows. Raises `Unfollowed` if the traces do different things."""
         if not self._alike(sizes):
             raise Unfollowed
         analysis = RowAnalysis(
             sizes,
-            self.gathers_by_hand(sizes[0]),
+            self.moves_rows_itself(sizes[0]),
             setting.accumulate > 1,
             self.summed_counts(*sizes[:2]),
         )

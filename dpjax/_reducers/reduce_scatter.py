@@ -13,6 +13,7 @@ from jax import lax
 from dpjax._collectives.groups import Groups
 from dpjax._collectives.packing import split_bucket
 from dpjax._collectives.shards import Shard, stacked_shards
+from dpjax._core.placement import axis_of
 from dpjax._core.topology import GPUS_PER_HOST, Link, Topology
 from dpjax._reducers.types import Communicator, Grads, Reducer, Stage, States
 from dpjax._reducers.wire import as_bits, in_range, longest_chain
@@ -28,7 +29,7 @@ class ReduceScatter(Reducer):
     def reduce(self, grads: Grads, states: States, comm: Communicator) -> tuple[Grads, States]:
         topology, shards, rule = comm.topology, comm.topology.shards, comm.sharding
         assert rule
-        dims = {path: getattr(rule(x), "dim", None) for path, x in grads.items()}
+        dims = {path: axis_of(rule(x)) for path, x in grads.items()}
 
         def reduce(grads: Grads) -> Grads:
             stacks = [stacked_shards(x, dims[path], shards) for path, x in grads.items()]

@@ -4,37 +4,12 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax.extend import backend, core
 from jax.interpreters import batching
-
-UNEXPORTED_PRIMITIVES = {
-    "identities": "layout_constraint pvary reshard with_memory_space_constraint xla_metadata_value",
-    "random": "philox2x32 philox4x32 random_clone random_gamma_grad random_unwrap random_wrap "
-    "threefry4x32",
-    "sampling": "random_poisson",
-    "matrix functions": "geqp3 geqrf",
-    "fused attention": "dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper",
-    "kernels": "dot_product_attention_bwd_wrapper ffi_call pallas_call ragged_dot_general",
-    "callbacks": "ffi_call io_callback pure_callback",
-    "pallas": "pallas_call",
-    "partitioned": "custom_partitioning",
-    "products": "ragged_dot_general scaled_dot scaled_matmul_wrapper",
-    "scaled dot": "scaled_dot",
-    "scaled matmul": "scaled_matmul_wrapper",
-    "others": "call_hi_primitive check debug_callback debug_print linear_call platform_index "
-    "dot_product_attention_fp8_bwd_wrapper raw_bits reduce_scatter zeros_like",
-    "placing": "shard_map",
-    "recasts": "from_edtype to_edtype",
-    "filling": "empty",
-    "all-gathers": "all_gather_invariant all_gather_reduced",
-    "plain calls": "closed_call",
-    "other calls": "composite compute_on custom_vmap_call remat_opt xla_metadata_call",
-}
-"""The names of those that have no public object, by their set in `_jaxpr/primitives.py`."""
 
 CALLBACK_LOGGERS = ("jax._src.callback", "jax._src.debugging")
 """The modules that run host callbacks, and log their errors."""
@@ -214,6 +189,24 @@ def partitioning_factors(eqn: core.JaxprEqn) -> tuple[Factors, Factors] | None:
 
 
 @contextlib.contextmanager
+def replacing(module: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, the module's function `name` becomes `replacement(original, ...)`."""
+    original, threads = getattr(module, name), {threading.get_ident()}
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in threads:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(module, name, wrapper)
+    try:
+        yield
+    finally:
+        threads.clear()  # Another thread may put the wrapper back, and it must then do nothing.
+        setattr(module, name, original)
+
+
+@contextlib.contextmanager
 def tracing_a_loss(axis: str) -> Iterator[None]:
     """Two changes to JAX for which it has no switch. They change nothing for other code.
 
@@ -224,15 +217,11 @@ def tracing_a_loss(axis: str) -> Iterator[None]:
     `vmap` puts callbacks and FFI calls in a named scope. Nothing else in a trace tells such a call
     from one that was written for the whole batch, and may mix its rows.
     """
-    constrain, batchers = jax.lax.with_sharding_constraint, batching.fancy_primitive_batchers
-    callbacks = UNEXPORTED_PRIMITIVES["callbacks"].split()
+    batchers = batching.fancy_primitive_batchers
+    callbacks = "ffi_call", "io_callback", "pure_callback"
     rules = {x: rule for x, rule in batchers.items() if x.name in callbacks}
 
-    threads = {threading.get_ident()}
-
-    def unless_mapped(x: Any, shardings: Any) -> Any:
-        if threading.get_ident() not in threads:
-            return constrain(x, shardings)
+    def unless_mapped(constrain: Any, x: Any, shardings: Any) -> Any:
         with contextlib.suppress(NameError):
             jax.lax.axis_size(axis)
             return x
@@ -250,10 +239,8 @@ def tracing_a_loss(axis: str) -> Iterator[None]:
     for primitive, rule in plain.items():
         batchers[primitive] = scoped = functools.partial(in_scope, rule)
         scoped.__name__ = _VMAPPED  # type: ignore[attr-defined]
-    jax.lax.with_sharding_constraint = unless_mapped
     try:
-        yield
+        with replacing(jax.lax, "with_sharding_constraint", unless_mapped):
+            yield
     finally:
-        threads.clear()  # Another thread may put the wrapper back, and it must then do nothing.
-        jax.lax.with_sharding_constraint = constrain
         batchers.update(plain)

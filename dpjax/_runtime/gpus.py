@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from dpjax._core.agreement import checksum, require_same
-from dpjax._launch import gpus
+from dpjax._launch import visible_gpus
 from dpjax._runtime import compat
 
 _FAULTY_CUBLAS = range(120800, 130200)
@@ -42,13 +42,16 @@ def settings() -> dict[str, str]:
 
 
 def own_view(env: Mapping[str, str]) -> View:
-    if not (gpus.wants_gpus(env) and gpus.has_cuda_plugin()):
+    if not (visible_gpus.wants_gpus(env) and visible_gpus.has_cuda_plugin()):
         return View(socket.gethostname(), "", "", [])
     # NCCL takes processes with different NCCL_HOSTIDs for different hosts.
     host = socket.gethostname() + env.get("NCCL_HOSTID", "")
-    installed, visible = checksum(repr(gpus.installed_gpus())), env.get("CUDA_VISIBLE_DEVICES", "")
-    chosen = gpus.parse_ids(env, "JAX_LOCAL_DEVICE_IDS")
-    return View(host, installed, visible, gpus.usable_ids(env) or None, chosen)
+    installed, visible = (
+        checksum(repr(visible_gpus.installed_gpus())),
+        env.get("CUDA_VISIBLE_DEVICES", ""),
+    )
+    chosen = visible_gpus.parse_ids(env, "JAX_LOCAL_DEVICE_IDS")
+    return View(host, installed, visible, visible_gpus.usable_ids(env) or None, chosen)
 
 
 def share_out(views: Sequence[View]) -> list[Sequence[int]]:
@@ -144,10 +147,12 @@ def refuse_faulty_cublas(devices: Sequence[jax.Device]) -> None:
 
 def refuse_fallback(env: Mapping[str, str]) -> None:
     """JAX only logs it when CUDA fails to start, and goes on with the CPU."""
-    if jax.default_backend() != "cpu" or not (gpus.wants_gpus(env) and gpus.installed_gpus()):
+    if jax.default_backend() != "cpu" or not (
+        visible_gpus.wants_gpus(env) and visible_gpus.installed_gpus()
+    ):
         return
     has_gpus = f"{socket.gethostname()} has GPUs, and JAX is on the CPU"
-    if not gpus.has_cuda_plugin():
+    if not visible_gpus.has_cuda_plugin():
         advice = f"Install 'dpjax[cuda]'. {_USE_THE_CPU}"
         return warnings.warn(f"{has_gpus}: it has no CUDA plugin. {advice}", stacklevel=3)
     try:

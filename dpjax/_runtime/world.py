@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from dpjax._core.topology import AXIS
 from dpjax._launch import channel, debugger, gate, network, secret
 from dpjax._launch.credentials import PEER_PREFIX, Credentials
-from dpjax._launch.gpus import has_cuda_plugin, parse_ids, wants_gpus
 from dpjax._launch.job import Job, adopt_job, claim_job, startup_timeout, storage_timeout
+from dpjax._launch.visible_gpus import has_cuda_plugin, parse_ids, wants_gpus
 from dpjax._runtime import compat, gpus, numa
 from dpjax._runtime.rendezvous import (
     adopted_rendezvous,

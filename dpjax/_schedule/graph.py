@@ -15,7 +15,8 @@ from jax.extend import core, source_info_util
 
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, interpret, nbytes, shape_of
+from dpjax._jaxpr.atoms import nbytes, shape_of
+from dpjax._jaxpr.interpret import bind, interpret
 from dpjax._runtime.compat import has_side_effects
 
 

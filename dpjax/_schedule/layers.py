@@ -17,8 +17,9 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import bind, interpret, rescan
-from dpjax._runtime.compat import scan_layout
+from dpjax._jaxpr.control_flow import rebuild, scan_operands
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.primitives import Trait, has
 from dpjax._schedule.order import scheduled
 
 Arrays = dict[int, jax.Array]
@@ -48,7 +49,7 @@ def run_with_layers(
     numbers, reduced = itertools.count(), {}
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        if eqn.primitive.name in primitives.PLAIN_CALLS and scans:
+        if has(eqn, Trait.PLAIN_CALL) and scans:
             return interpret(primitives.callee(eqn), args, rule)
         if not (stacks := eqn.primitive is lax.scan_p and scans.get(next(numbers))):
             return bind(eqn, args)
@@ -62,7 +63,7 @@ def run_with_layers(
         def reduce(sums: Arrays) -> Arrays:
             return {i: x.astype(dtypes[i]) for i, x in stacks.reduce(sums).items()}
 
-        def at_once(operands: list[Any], before: Arrays) -> tuple[list[Any], Arrays]:
+        def at_once(_: int, operands: list[Any], before: Arrays) -> tuple[list[Any], Arrays]:
             results, sums = layer(operands, before)
             return results, reduce(sums)
 
@@ -70,7 +71,7 @@ def run_with_layers(
         if pipeline:
             results, totals = _pipelined(eqn, args, layer, before, reduce)
         else:
-            results, totals = rescan(eqn, args, at_once, before)
+            results, totals = rebuild(eqn, args, at_once, before)
         reduced.update(totals)
         return results
 
@@ -84,17 +85,17 @@ def run_with_layers(
 def _pipelined(
     eqn: core.JaxprEqn, args: list[Any], layer: Layer, before: Arrays, reduce: Callable[..., Arrays]
 ) -> tuple[list[Any], Arrays]:
-    consts, carried = scan_layout(eqn)
+    consts, first, stacks = scan_operands(eqn, args)
     length, reverse = eqn.params["length"], eqn.params["reverse"]
 
     def compute(carry: list[Any], index: Any) -> tuple[list[Any], list[Any], Arrays]:
         # The stacks are indexed here: leaving out the first round's part would copy them.
         xs, earlier = jax.tree.map(
             lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
-            (args[consts + carried :], before),
+            (stacks, before),
         )
-        results, sums = layer([*args[:consts], *carry, *xs], earlier)
-        return results[:carried], results[carried:], sums
+        results, sums = layer([*consts, *carry, *xs], earlier)
+        return results[: len(carry)], results[len(carry) :], sums
 
     def stored(stacks: Any, layers: Any, index: Any) -> Any:
         put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
@@ -109,7 +110,7 @@ def _pipelined(
         return (index + step, carry, sums, ys, totals), None
 
     start, end, step = (length - 1, 0, -1) if reverse else (0, length - 1, 1)
-    carry, y, unsent = compute(args[consts : consts + carried], start)
+    carry, y, unsent = compute(first, start)
     # Whole stacks are carried and written in place. Joining a layer to the rest would copy them.
     ys, totals = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(length, *x.shape)), (y, unsent))
     state = start + step, carry, unsent, stored(ys, y, start), totals

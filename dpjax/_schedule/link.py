@@ -14,7 +14,8 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import equations, nbytes, open_jaxpr
+from dpjax._jaxpr.atoms import nbytes, open_jaxpr
+from dpjax._jaxpr.primitives import Trait, equations, has
 from dpjax._schedule.graph import Node
 
 _LATENCY_BYTES = 1 << 20  # What a network could send in the latency of one collective.
@@ -51,7 +52,7 @@ class SimulatedLink:
 
 def sent(eqn: core.JaxprEqn) -> int:
     """About the bytes that each GPU sends. An all-reduce is a reduce-scatter and an all-gather."""
-    passes = 2 if eqn.primitive.name in primitives.REDUCTIONS else 1
+    passes = 2 if has(eqn, Trait.REDUCES) else 1
     return _LATENCY_BYTES + passes * max(nbytes(eqn.invars), nbytes(eqn.outvars))
 
 
@@ -65,4 +66,4 @@ def duration(eqn: core.JaxprEqn) -> int:
     if inner := primitives.inner_jaxprs(eqn):
         longest = max(sum(map(duration, open_jaxpr(jaxpr).eqns)) for jaxpr in inner)
         return longest * eqn.params.get("length", 1)
-    return 0 if eqn.primitive.name in primitives.FUSIBLE else nbytes([*eqn.invars, *eqn.outvars])
+    return 0 if has(eqn, Trait.FUSIBLE) else nbytes([*eqn.invars, *eqn.outvars])

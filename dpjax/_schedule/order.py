@@ -28,7 +28,8 @@ from jax.extend import core
 from dpjax._core.dtypes import is_inexact
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.interpret import shape_of
+from dpjax._jaxpr.atoms import is_ref, shape_of
+from dpjax._jaxpr.primitives import Trait, has
 from dpjax._schedule.graph import Graph, Node, Value, inputs_of, run, sources, tie
 from dpjax._schedule.link import SimulatedLink, duration, has_collectives, sent
 
@@ -223,7 +224,7 @@ class _Updates:
 
 
 def _is_jit(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name in primitives.PLAIN_CALLS
+    return has(eqn, Trait.PLAIN_CALL)
 
 
 def _is_transfer(node: Node) -> bool:
@@ -233,7 +234,7 @@ def _is_transfer(node: Node) -> bool:
 
 def _is_kernel(eqn: core.JaxprEqn) -> bool:
     """Whether its operands are in memory anyway, so that a tie on one prevents no fusion."""
-    return eqn.primitive.name in primitives.KERNELS or primitives.is_plain_call(eqn)
+    return has(eqn, Trait.SLOW) or primitives.is_plain_call(eqn)
 
 
 def _is_batched(eqn: core.JaxprEqn) -> bool:
@@ -241,7 +242,7 @@ def _is_batched(eqn: core.JaxprEqn) -> bool:
 
 
 def _is_float_array(var: Any) -> bool:
-    return bool(shape_of(var)) and not primitives.is_ref(var) and is_inexact(var.aval)
+    return bool(shape_of(var)) and not is_ref(var) and is_inexact(var.aval)
 
 
 def _size(values: list[Value]) -> int:

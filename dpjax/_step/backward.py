@@ -24,7 +24,8 @@ from dpjax._jaxpr.precision import computed_in_bfloat16
 from dpjax._loss.means import Mean
 from dpjax._loss.micro_batches import MicroBatch, last_of
 from dpjax._loss.objective import Objective, op_of
-from dpjax._loss.trace import context_after, next_state
+from dpjax._loss.sums import context_after, next_state
+from dpjax._partition.stages import Round, Staged
 from dpjax._reducers.at_use import ReducedAtUse
 from dpjax._reducers.bfloat16 import Bfloat16AllReduce
 from dpjax._reducers.sparse_rows import SparseAllReduce
@@ -59,11 +60,16 @@ class LocalSums(NamedTuple):
     """With what the backward pass has shown of the gradients' precision."""
 
 
-def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> LocalSums:
+def differentiated(objective: Objective, plan: StepPlan) -> Round:
+    """The forward and backward pass, as a function of the model state and one micro-batch."""
     # Under jit it is traced once: for the order, for the loop and for the round after the loop.
     traced = jax.jit(functools.partial(_one_micro_batch, objective, plan))
-    one = functools.partial(traced, (objective.params, objective.ctx))
-    first, micro_batches = objective.ctx.model_state, objective.micro_batches
+    return functools.partial(traced, (objective.params, objective.ctx))
+
+
+def local_sums(staged: Staged, first: PyTree, plan: StepPlan, comm: Communicator) -> LocalSums:
+    """Loops over this device's micro-batches, starting from the model state `first`."""
+    one, micro_batches, _ = staged
     jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(first, last_of(micro_batches))
     structure = jax.tree.structure(shapes)
     found = origins(jaxpr)
@@ -100,7 +106,7 @@ def local_sums(objective: Objective, plan: StepPlan, comm: Communicator) -> Loca
 def _stacks(
     plan: StepPlan, comm: Communicator, places: dict[Path, int], numbers: dict[Path, int]
 ) -> Stacks:
-    """For the gradients at those `places` among one scan's results."""
+    """How to reduce the gradients at those `places` among one scan's results."""
     leaves = {"grads" + path: plan.params[path] for path in places}
     number = {name: numbers[leaf.path] for name, leaf in leaves.items()}
     reducers = {name: leaf.reducer for name, leaf in leaves.items()}
@@ -150,7 +156,7 @@ def _one_micro_batch(
 
 def _gradient(objective: Objective, plan: StepPlan, args: tuple[PyTree, ...]) -> tuple[Grads, Any]:
     jaxpr, gatherer, (params, *rest) = objective.loss.jaxpr, objective.gatherer, args
-    keep = objective.keeps_nans(args[:3], args[3])
+    has_weight = objective.has_weight(args[:3], args[3])
 
     def target(outputs: list[Any]) -> tuple[jax.Array, Any]:
         results = objective.loss.unflatten(outputs)
@@ -160,14 +166,16 @@ def _gradient(objective: Objective, plan: StepPlan, args: tuple[PyTree, ...]) ->
         return as_function(jaxpr)(*jax.tree.leaves((params, rest)))
 
     def dense(trained: PyTree) -> tuple[jax.Array, Any]:
-        return target(gatherer.call(run, overlaid(params, trained), keep))
+        return target(gatherer.call(run, overlaid(params, trained), has_weight))
 
     def summable(path: Path, grad: Any) -> Any:
         is_summed = isinstance(plan.params[path].reducer, ReducedAtUse)
         return map_values(lambda x: objective.summable(results, x, is_summed), grad)
 
     if by_rows := [p for p, leaf in plan.params.items() if leaf.reducer == SparseAllReduce()]:
-        grads, results = grad_with_rows(jaxpr, target, args, by_rows, plan.frozen, gatherer, keep)
+        grads, results = grad_with_rows(
+            jaxpr, target, args, by_rows, plan.frozen, gatherer, has_weight
+        )
     else:
         tree, results = jax.grad(dense, has_aux=True, allow_int=True)(without(params, plan.frozen))
         grads = by_path(tree)

@@ -18,28 +18,25 @@ from dpjax._execute.per_device import while_mapped
 from dpjax._execute.spmd_function import Report
 from dpjax._fallback import policy, whole_batch
 from dpjax._inspect.explain import StepSummary
-from dpjax._jaxpr.propagate import Dependence
-from dpjax._loss.global_batch import Setting
+from dpjax._jaxpr.control_flow import Dependence
+from dpjax._loss.decide import Setting
 from dpjax._loss.means import Mean, as_float, either, is_mean
-from dpjax._loss.micro_batches import last_of
 from dpjax._loss.model_state import checked_state
-from dpjax._loss.objective import make_objective
 from dpjax._loss.padding import check_count_when_run
 from dpjax._loss.row_values import PaddedRows, in_batch_order, read_carried, write_carried
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output, call, checked_output
-from dpjax._reducers.types import Communicator, Grads, States
+from dpjax._reducers.types import Grads, States
 from dpjax._runtime.compat import custom_call
 from dpjax._schedule.order import scheduled
-from dpjax._step.backward import local_sums
+from dpjax._step.passes import run_passes
 from dpjax._step.plan import Order, StepPlan, Update, leaf_records, storage_notes, with_lookups
-from dpjax._step.reduce import reduce
 
 _WEIGHT = "dpjax.Output.weight"
 """The key under which a scalar loss's weight travels among the metrics."""
-_SECOND_PASS = (
-    "The loss is not linear in its sums over rows, so with accumulate the model takes one more "
-    "forward pass, to total them before the backward pass."
+_STAGES = (
+    "Micro-batches need each other's sums or rows, so they are accumulated in stages, which take "
+    "{:.2f} times the multiplications of one forward and backward pass."
 )
 _GATHERS = (
     "Rows see other rows by position, so they are gathered there, and the step compiles once for "
@@ -49,10 +46,10 @@ _GATHERS = (
 
 class Inputs(NamedTuple):
     ctx: Context
-    """Without rows yet, and with the model state as this device stores it."""
+    """The context without rows yet, and with the model state as this device stores it."""
     batch: Batch
     real_rows: int | None
-    """Their number, or None if only the running program will know it."""
+    """The number of real rows, or None if only the running program will know it."""
     carried: int | None
     """The number of rows that have `PerRow` values in the model state."""
     watches_key: bool = False
@@ -123,7 +120,7 @@ def _reads_key(jaxpr: Any, args: Args, *more: PyTree) -> bool:
 def split_gradients(
     loss_fn: Callable[..., Any], plan: StepPlan, params: PyTree, inputs: Inputs, states: States
 ) -> Gradients:
-    """Trace, accumulate, reduce. It runs on each device, and may raise `CannotSplit`."""
+    """The gradient from each device's rows. It runs on each device, and may raise `CannotSplit`."""
     ctx, batch, count, carried, _ = inputs
     replicas, mask, exact = plan.topology.replicas, batch.mask, plan.global_batch
     shared, stored = take_out(ctx.model_state, "model_state")
@@ -138,16 +135,9 @@ def split_gradients(
         overwrites=bool(plan.updated_by(Update.OVERWRITE)),
         frozen=plan.frozen.keys(),
     )
-    comm = Communicator(plan.topology, plan.limits, plan.order is Order.CHAIN, plan.sharding)
     with policy.rewriting(exact):
-        fn = _of_rows(loss_fn, exact)
-        objective = make_objective(fn, params, plan.gatherer, ctx, rows, setting)
-        loss, last = objective.loss, last_of(objective.micro_batches)
-        args = last.args(plan.gatherer.whole(params) if plan.tables else params, ctx)
-        lookups, warnings = count_lookups(loss.jaxpr, (*args, last.part), plan.tables)
-        plan = with_lookups(plan, lookups)
-        local = local_sums(objective, plan, comm)
-        output, grads, states, real_rows = reduce(objective, comm, local, states)
+        passed = run_passes(_of_rows(loss_fn, exact), plan, setting, params, ctx, rows, states)
+    loss, local, output = passed.loss, passed.local, passed.output
     is_weighted = loss.weighted or _WEIGHT in output.metrics
     output = _with_scalar_weight(output)
     own = {name: x[: len(mask)] for name, x in local.per_row.items()}
@@ -160,22 +150,21 @@ def split_gradients(
     decision = loss.fn.decision
     if count is None and exact and not decision.gathers:
         holds_for = functools.partial(while_mapped, plan.topology.mesh, loss.fn.holds_for)
-        check_count_when_run(functools.cache(holds_for), real_rows, setting.real_rows)
-    notes = (_SECOND_PASS,) * objective.second_pass + (_GATHERS,) * decision.gathers
-    summary = StepSummary(
-        leaf_records(local.plan), tuple(comm.records), notes + storage_notes(plan)
-    )
+        check_count_when_run(functools.cache(holds_for), passed.real_rows, setting.real_rows)
+    notes = [_STAGES.format(passed.passes)] if passed.passes > 1 else []
+    notes += [_GATHERS] if decision.gathers else []
+    summary = StepSummary(leaf_records(local.plan), passed.buckets, (*notes, *storage_notes(plan)))
     report = Report(
         loss.hazards,
-        decision.warnings + warnings,
+        decision.warnings + passed.warnings,
         None if decision.gathers else loss.fn.holds_for,
         summary,
         carried,
         lists_rows=bool(listed),
-        reads_key=inputs.watches_key and _reads_key(loss.jaxpr, args, last.part),
+        reads_key=inputs.watches_key and _reads_key(loss.jaxpr, passed.args, passed.part),
     )
     has_weight = True if batch._filled and not is_weighted else output.weight != 0
-    return Gradients(output, grads, states, has_weight, plan, report)
+    return Gradients(output, passed.grads, passed.states, has_weight, passed.plan, report)
 
 
 def whole_gradients(
@@ -187,7 +176,7 @@ def whole_gradients(
     inputs: Inputs,
     states: States,
 ) -> Gradients:
-    """The same from global arrays. It refuses the `unhonoured` options."""
+    """The gradient from global arrays, under plain `jit`. It refuses the `unhonoured` options."""
     ctx, batch, count, carried, _ = inputs
     real = whole_batch.RealRows(batch.mask, count or len(batch.mask))
     fn, args = _of_rows(loss_fn, exact=True), whole_batch.arguments(params, batch, ctx, real)

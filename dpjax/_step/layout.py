@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from dpjax._collectives.shards import Shard, flat_padded, in_shape, is_shard
 from dpjax._core.dtypes import is_key
 from dpjax._core.per_row import carried_rows, is_per_row
-from dpjax._core.placement import REPLICATED, PerDevice, Sharded
+from dpjax._core.placement import FLATTENED, REPLICATED, PerDevice
 from dpjax._core.state import ReducerState, TrainState, is_reducer_state
 from dpjax._core.trees import (
     PyTree,
@@ -36,7 +36,7 @@ def stored_opt_state(plan: StepPlan, opt_state: PyTree) -> PyTree:
     """A leaf keeps its shape, unless it is sharded and no axis divides evenly."""
 
     def stored(leaf: LeafPlan, x: jax.Array) -> Any:
-        padded = leaf.placement == Sharded(None)
+        padded = leaf.placement == FLATTENED
         return Shard(flat_padded(x, plan.topology.shards), x.shape) if padded else x
 
     return opt_state if plan.opt_state is None else jax.tree.map(stored, plan.opt_state, opt_state)
@@ -55,7 +55,7 @@ def as_shards(plan: StepPlan, state: TrainState) -> tuple[PyTree, PyTree]:
         return state.params, state.opt_state
     plans, structure = jax.tree.flatten((from_paths(state.params, plan.params), plan.opt_state))
     return structure.unflatten(
-        Shard(x, leaf.shape, leaf.dim) if isinstance(leaf.placement, Sharded) else x
+        x if leaf.placement == REPLICATED else Shard(x, leaf.shape, leaf.dim)
         for leaf, x in zip(plans, jax.tree.leaves((state.params, state.opt_state)), strict=True)
     )
 

@@ -24,8 +24,16 @@ from dpjax._collectives.cost_model import BucketBytes, BucketLimits
 from dpjax._collectives.sparse_rows import dense_is_cheaper
 from dpjax._core.checks import MOST_MICRO_BATCHES, check_count, check_flag, check_global_batch
 from dpjax._core.dtypes import accumulation_bytes, is_key
-from dpjax._core.filters import FROZEN, chosen
-from dpjax._core.placement import REPLICATED, Placement, Sharded, ShardingRule, smallest_sharded
+from dpjax._core.filters import chosen, frozen_by
+from dpjax._core.placement import (
+    FLATTENED,
+    REPLICATED,
+    ShardingRule,
+    Split,
+    Stored,
+    axis_of,
+    smallest_sharded,
+)
 from dpjax._core.topology import Topology
 from dpjax._core.trees import Path, PyTree, by_path, listing, map_named, without
 from dpjax._embeddings.tables import find_tables
@@ -33,6 +41,7 @@ from dpjax._execute.replicate import check_trainable
 from dpjax._execute.xla_options import compiler_options, scheduling_is_on, starts_early
 from dpjax._inspect.explain import LeafRecord
 from dpjax._loss.traces import overwritten
+from dpjax._partition.shards.gatherer import Gatherer
 from dpjax._reducers.all_reduce import AllReduce
 from dpjax._reducers.at_use import ReducedAtUse, scatter
 from dpjax._reducers.bfloat16 import Bfloat16AllReduce, Bfloat16ReduceScatter
@@ -42,7 +51,6 @@ from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Reducer
 from dpjax._runtime.mesh import topology_of
-from dpjax._sharded.interpret import Gatherer
 
 Compression = Literal["bf16", "fp16"] | PowerSGD | None
 _EXACT = AllReduce()
@@ -80,7 +88,7 @@ class LeafPlan:
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype
-    placement: Placement = REPLICATED
+    placement: Stored = REPLICATED
     reducer: Reducer = _EXACT
     update: Update = Update.DENSE
     table: str | None = None
@@ -89,7 +97,7 @@ class LeafPlan:
     @property
     def dim(self) -> int | None:
         """The axis that it is sharded along, if any."""
-        return self.placement.dim if isinstance(self.placement, Sharded) else None
+        return axis_of(self.placement)
 
     @property
     def like(self) -> jax.ShapeDtypeStruct:
@@ -149,9 +157,7 @@ class Options:
         return compiler_options(platform, self.shard_params, self.shard_params < self.mesh.size)
 
     def training(self, trainable: Any, loss_fn: Any) -> "Options":
-        while isinstance(loss_fn, functools.partial):
-            loss_fn = loss_fn.func
-        return replace(self, trainable=trainable, frozen=getattr(loss_fn, FROZEN, ()))
+        return replace(self, trainable=trainable, frozen=frozen_by(loss_fn))
 
     def needing_split(self) -> list[str]:
         """The options that were set, and that plain `jit` cannot honour, as the user wrote them."""
@@ -248,18 +254,18 @@ def plan_step(
             lazy: Any = {"reducer": SparseAllReduce(), "update": Update.LAZY, "table": tables[path]}
             return replace(leaf, placement=placement, **lazy)
         reducer = compressor if compressor.accepts(leaf.like) else _EXACT
-        if not isinstance(placement, Sharded):
+        if placement == REPLICATED:
             return replace(leaf, reducer=reducer)
         # JAX cannot shard an array unevenly. Such a parameter stays whole, and its state does not.
-        if options.shard_params and placement.dim is not None:
-            leaf, reducer = replace(leaf, placement=placement), ReducedAtUse(placement.dim)
+        if options.shard_params and isinstance(placement, Split):
+            leaf, reducer = replace(leaf, placement=placement), ReducedAtUse(placement.axis)
         reducer = ReduceScatter(reducer.wire) if isinstance(reducer, AllReduce) else reducer
         return replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
 
     def plan_frozen(path: Path, x: Any) -> LeafPlan:
         # Whatever its dtype, it is cut as a float would be.
         placement = rule(x.update(dtype=float)) if rule and options.shard_params else REPLICATED
-        is_cut = placement != Sharded(None) and not is_key(x)
+        is_cut = placement != FLATTENED and not is_key(x)
         return LeafPlan(path, x.shape, x.dtype, placement if is_cut else REPLICATED)
 
     leaves = {path: plan_parameter(path, x) for path, x in by_path(trained).items()}

@@ -7,16 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from dpjax._collectives.sparse_rows import is_sparse, map_values
+from dpjax._collectives.totals import as_floats, from_floats, over_devices
 from dpjax._core.trees import PyTree, by_path, named_leaves
 from dpjax._loss.means import Mean, as_float, either, is_mean
 from dpjax._loss.model_state import contribution, merged_state, with_finished
-from dpjax._loss.objective import ROWS, Objective, op_of, over_micro_batches
-from dpjax._loss.trace import TracedLoss
+from dpjax._loss.objective import ROWS, Objective, op_of
+from dpjax._loss.sums import TracedLoss
 from dpjax._loss.types import Output
 from dpjax._reducers.all_reduce import AllReduce
 from dpjax._reducers.types import Communicator, Grads, Stage, States
-from dpjax._rows import parts
-from dpjax._rows.parts import as_floats, from_floats
 from dpjax._step.backward import LocalSums, Sums
 from dpjax._step.plan import Order, StepPlan
 
@@ -91,5 +90,5 @@ def _run(
 def _extremes(loss: TracedLoss, stacked: dict[int, jax.Array]) -> dict[int, jax.Array]:
     ops = [op_of(loss, n) for n in stacked]
     with jax.named_scope("dpjax_extremes"):
-        own = list(map(over_micro_batches, stacked.values(), ops))
-        return dict(zip(stacked, parts.totals(own, ops), strict=True))
+        own = [getattr(jnp, op)(x, 0) for x, op in zip(stacked.values(), ops, strict=True)]
+        return dict(zip(stacked, over_devices(own, ops), strict=True))

@@ -9,7 +9,7 @@ import pytest
 import dpjax
 from benchmarks.gpu import attention
 from benchmarks.gpu.attention import LAYOUTS, SMALL, compiled, flops, gathers
-from dpjax._launch.gpus import has_cuda_plugin
+from dpjax._launch.visible_gpus import has_cuda_plugin
 from tests.gpu.test_gpu import GPUS, ON_GPUS
 from tests.jobs import ROOT, finish, start
 

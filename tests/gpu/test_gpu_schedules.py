@@ -14,7 +14,7 @@ from dpjax._execute.xla_options import starts_early
 from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
 from dpjax._inspect.hlo import collectives_of, parse
 from dpjax._inspect.timeline import play
-from dpjax._launch.gpus import has_cuda_plugin
+from dpjax._launch.visible_gpus import has_cuda_plugin
 
 plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs dpjax[explain]")
 clusters = pytest.mark.parametrize("gpus", [8, 64])

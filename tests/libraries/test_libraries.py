@@ -20,40 +20,16 @@ CASES = {
     for topic in (objectives, networks, keras_models, probabilistic, solvers)
     for name, make in topic.cases.items()
 }
-# The cases that may run under plain jit, and those that may be refused with `accumulate`.
+# The cases that may run under plain jit, and so be refused with `accumulate`.
 UNDER_PLAIN_JIT = {
-    "diffrax_adaptive_steps",
     "diffrax_backsolve_of_the_whole_batch",
-    "diffrax_ode_for_each_row",
-    "diffrax_sde",
-    "lineax_least_squares_over_rows",
-    "lineax_solve_for_each_row",
-    "lineax_tridiagonal_smoothing",
     "linen_experts_by_ragged_dot",
     "linen_experts_with_a_capacity",
     "optax_inner_step",
-    "optimistix_equilibrium_for_each_row",
-    "optimistix_newton_for_each_row",
-    "optimistix_root_of_a_batch_mean",
     "ott_sinkhorn_between_batches",
-    "rlax_vtrace",  # Only where a device has as many rows as a sequence has steps.
 }
-REFUSED_WITH_ACCUMULATE = UNDER_PLAIN_JIT - {"rlax_vtrace"} | {
-    "distrax_gamma_draws",
-    "distrax_reinforce_with_a_batch_baseline",
-    "equinox_batch_norm",
-    "haiku_batch_norm",
-    "jraph_attention_on_joined_graphs",
-    "jraph_network_on_joined_graphs",
-    "keras_batch_norm",
-    "keras_circle",
-    "keras_mean_beside_a_roll",
-    "linen_residual_block",
-    "optax_hardest_negative_triplets",
-    "optax_ntxent",
-    "rlax_ppo_with_normalized_advantages",
-    "scipy_gaussian_process",
-}
+# Each device repeats a gamma draw, or a solver on gathered values, beside a tiny model.
+MORE_WORK = {"distrax_gamma_draws": 3.3, "keras_mixup": 3.3, "optimistix_root_of_a_batch_mean": 1.4}
 
 pytestmark = [
     pytest.mark.slow,
@@ -142,9 +118,30 @@ def test_accumulated_is_exact_or_refused(name):
         check(name, 3, [SHORT], accumulate=2)
     except ValueError as error:
         refused = "accumulate" in str(error) and "global_batch=False" in str(error)
-        if not (refused and name in REFUSED_WITH_ACCUMULATE):
+        if not (refused and name in UNDER_PLAIN_JIT):
             raise
 
 
+def flops(jitted, *args):
+    """XLA's count for one device, in which each loop counts as one round."""
+    return jitted.lower(*args).compile().cost_analysis()["flops"]
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:this function runs under plain jit")
+@pytest.mark.parametrize("name", CASES)
+def test_a_device_does_little_more_than_under_plain_jit(name, record_property):
+    params, make_batch, loss = CASES[name]()
+    mesh, key = mesh_of(4), jax.random.key(SEED)
+    rows = 96 if name == "numpyro_subsampled_regression" else 256  # Its dataset has 100.
+    batch = jax.device_put(make_batch(rows), jax.NamedSharding(mesh, jax.P(mesh.axis_names)))
+    whole = jax.NamedSharding(mesh, jax.P())
+    plain = flops(jax.jit(jax.value_and_grad(loss), out_shardings=whole), params, batch, key)
+    fn = dpjax.value_and_grad(lambda p, b, ctx: loss(p, b, ctx.key), mesh=mesh)
+    ours = flops(jax.jit(lambda p, b, key: fn(p, dpjax.Batch(b), key=key)), params, batch, key)
+    record_property("summary", f"{name}: {ours / plain:.2f}x the FLOPs of plain jit")
+    assert ours <= MORE_WORK.get(name, 1.3) * plain
+
+
 def test_the_exceptions_name_cases():
-    assert not (REFUSED_WITH_ACCUMULATE | UNDER_PLAIN_JIT) - set(CASES)
+    assert not (UNDER_PLAIN_JIT | MORE_WORK.keys()) - set(CASES)

@@ -65,8 +65,7 @@ def test_rules_on_each_row(name, ending, rows, accumulate):
 def test_rules_on_the_whole_batch(name):
     loss_fn = on_activations(BY_BATCH[name])
     check(loss_fn)
-    with pytest.raises(ValueError, match="accumulate=2.*backward rule.*global_batch=False"):
-        gradient(loss_fn, make_params(), make_batch(16), accumulate=2)
+    check(loss_fn, accumulate=2)
 
 
 @everywhere

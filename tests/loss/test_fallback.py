@@ -42,10 +42,6 @@ def pairs(w, x, _):
     return jnp.tanh(x.reshape(-1, 2, WIDTH) @ w).prod(1)
 
 
-def chunks(w, x, _):
-    return lax.map(lambda row: jnp.tanh(row @ w), x, batch_size=4).mean()
-
-
 def recurrent_over_rows(w, x, _):
     return lax.scan(lambda h, row: (jnp.tanh(h @ w + row),) * 2, w[0], x)[1].mean()
 
@@ -57,7 +53,7 @@ def through_a_ref(w, x, _):
 
 
 @everywhere
-@pytest.mark.parametrize("loss", [unrolled, fixed_size, chunks, recurrent_over_rows, through_a_ref])
+@pytest.mark.parametrize("loss", [unrolled, fixed_size, recurrent_over_rows, through_a_ref])
 def test_it_is_exact_and_says_once_where_and_why(loss):
     counts = (14,) if loss is fixed_size else (14, 12)
     with says_once(rf"{FALLBACK}.*test_fallback\.py:\d+ \(.*compiles again\. (Use|If|Write)"):
@@ -255,7 +251,7 @@ def test_a_failure_to_rewrite_is_no_failure_to_train(monkeypatch):
     def fail(*_):
         raise RuntimeError("a rule is broken")
 
-    monkeypatch.setattr("dpjax._rows.parts.masked", fail)
+    monkeypatch.setattr("dpjax._partition.rows.parts.masked", fail)
     with says_once("could not be rewritten, with RuntimeError: a rule is broken"):
         assert_exact(lambda w, x, _: jnp.sin(x @ w).mean())
 

@@ -483,7 +483,7 @@ def test_a_batch_norm_layer_takes_one_all_reduce_each_way():
 def test_explain_tells_of_a_second_forward_pass(name, accumulate, said):
     init, step = dpjax.make_train_step(losses.EVERY[name], SGD, accumulate=accumulate)
     text = str(step.explain(init(make_params()), make_batch(16)))
-    assert ("one more forward pass" in text) == said
+    assert ("accumulated in stages" in text) == said
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

@@ -149,7 +149,7 @@ def test_rows_that_jax_records_as_independent_are_split(name):
 def test_any_other_kernel_runs_on_all_rows_and_says_so(name):
     with says_once(r"test_kernels\.py:\d+.*every device runs it.*dpjax\.rowwise"):
         assert_exact(loss_with(OPAQUE[name]), (12, 13))
-    with pytest.raises(ValueError, match=r"accumulate=2.*global_batch=False.*dpjax\.rowwise"):
+    with says_once("every device runs it"):
         assert_exact(loss_with(OPAQUE[name]), accumulate=2)
 
 

@@ -9,10 +9,7 @@ import pytest
 
 import dpjax
 from tests.loss.catalogue import (
-    COUPLED,
-    COUPLED_BY_DATA,
     EVERY,
-    REDUCTIONS,
     make_batch,
     make_params,
 )
@@ -20,6 +17,7 @@ from tests.oracle import assert_close, mesh_of, mine
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 EVEN, SHORT = 24, 13
+IN_A_LOOP = ["batch_norm_in_scanned_layers"]
 # One of each kind.
 QUICK = {
     "token_mean",
@@ -72,7 +70,7 @@ def test_even_and_then_padded(name, devices):
         pytest.param(8, marks=pytest.mark.thorough),
     ],
 )
-@pytest.mark.parametrize("name", [*REDUCTIONS, *COUPLED_BY_DATA])
+@pytest.mark.parametrize("name", [name for name in EVERY if name not in IN_A_LOOP])
 def test_accumulated(name, devices):
     """On eight devices, each micro-batch has a single row."""
     check(name, devices, [SHORT], accumulate=3)
@@ -84,7 +82,12 @@ def test_one_row_on_each_device(name):
     check(name, 8, [7])
 
 
-@pytest.mark.parametrize("name", COUPLED)
+@pytest.mark.parametrize("name", ["simclr", "flax_batch_norm"])
+def test_accumulated_in_stages(name):
+    check(name, 3, [SHORT], accumulate=2)
+
+
+@pytest.mark.parametrize("name", IN_A_LOOP)
 def test_what_accumulation_cannot_make_exact_is_refused(name):
     with pytest.raises(ValueError, match=r"exact with accumulate=2: the code at .*catalogue\.py"):
         check(name, 3, accumulate=2)
@@ -101,7 +104,7 @@ def test_with_a_sharded_optimizer_or_a_sparse_table(name, option):
         EVERY[name],
         optax.sgd(1.0, momentum=0.5),
         mesh=mesh_of(3),
-        accumulate=1 if name in COUPLED or option == "shard_optimizer" else 2,
+        accumulate=1 if name in IN_A_LOOP or option == "shard_optimizer" else 2,
         **{option: ["table"] if option == "sparse" else True},
     )
     state, metrics = step(init(make_params()), make_batch(SHORT))

@@ -181,9 +181,14 @@ def test_the_new_remat_is_read_too(global_batch):
         jax.config.update("jax_remat3", before)
 
 
-@pytest.mark.parametrize("loss_fn", [gathered_info_nce, lambda w, x, ctx: normalised(w, x, ctx)])
-def test_collectives_that_would_see_a_micro_batch_are_refused(loss_fn):
-    args = loss_fn, normal(0, 3, 3), normal(1, 16, 3)
+def test_a_psum_of_plain_sums_is_accumulated_in_stages():
+    args = normal(0, 3, 3), normal(1, 13, 3)
+    expected = jax.value_and_grad(lambda *args: normalised(*args).mean())(*args)
+    assert_close(gradient(lambda w, x, ctx: normalised(w, x, ctx), *args, accumulate=2), expected)
+
+
+def test_other_collectives_that_would_see_a_micro_batch_are_refused():
+    args = gathered_info_nce, normal(0, 3, 3), normal(1, 16, 3)
     gradient(*args, accumulate=2, global_batch=False)
     with pytest.raises(ValueError, match="accumulate=2.*global_batch=False"):
         gradient(*args, accumulate=2)

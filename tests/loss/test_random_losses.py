@@ -73,6 +73,8 @@ BY_ROW = [
     lambda w, x: identity_with(lambda g: jnp.clip(g, -0.05, 0.05))(x),
     lambda w, x: (jnp.tile(x, (2, 1)).T * jnp.r_[jnp.ones(len(x)), jnp.zeros(len(x))]).T[: len(x)],
     lambda w, x: (x.T.ravel() * jnp.repeat(jnp.arange(1.0, 4), len(x))).reshape(WIDTH, -1).T / 2,
+    lambda w, x: lax.map(lambda row: jnp.sin(row @ w), x, batch_size=2),
+    lambda w, x: jnp.einsum("bd,dh,hf->bf", x, w, w.T),
     _time_major,
     _halves,
     _recurrent,
@@ -121,7 +123,9 @@ COUPLING = [
     lambda w, x: jnp.tanh(x) ** min(len(x), 3),
     lambda w, x: jnp.cumsum(x[:, ::-1] if len(x) == 3 else x, int(len(x) > 4)) / 4,
     lambda w, x: jnp.stack([row @ w for row in x]),
-    lambda w, x: lax.map(lambda row: jnp.sin(row @ w), x, batch_size=2),
+    lambda w, x: lax.map(lambda row: jnp.sin(row @ w / len(x)), x, batch_size=2),
+    lambda w, x: x * jax.nn.logsumexp(x @ jnp.sin(x).T, 0)[:, None] / 4,
+    lambda w, x: x + jnp.take_along_axis(x @ jnp.sin(x).T, x.argmax(1)[None] % len(x), 0).T,
     lambda w, x: identity_with(lambda g: g - g.mean(0))(x),
 ]
 # Each takes [rows, WIDTH], and returns a scalar.
@@ -136,6 +140,7 @@ REDUCTIONS = [
     lambda w, x, m: jnp.cos(w.at[x.argmax(1)].add(x / 4)).sum(),
     lambda w, x, m: lax.scan(lambda c, column: (c + jnp.sin(column.mean()), 0), 0.0, x.T)[0],
     lambda w, x, m: (w**2).mean(),
+    lambda w, x, m: lax.scan(lambda c, row: (c + jnp.sin(row @ w[0]) / 4, 0), 1.0, x)[0],
 ]
 OTHER_ENDS = [
     lambda w, x, m: x.var(),

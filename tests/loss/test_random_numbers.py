@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax, random
 
 import dpjax
-from dpjax._rows.draws import high_word
+from dpjax._partition.rows.draws import high_word
 from tests.flax_nnx import need_nnx
 from tests.loss.one_device import assert_exact, assert_split, rows_of, weights
 from tests.oracle import Compilations, assert_close, mesh_of, mine, train

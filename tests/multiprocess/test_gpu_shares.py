@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from dpjax._doctor.examine import traps
-from dpjax._launch import gpus, resources
+from dpjax._launch import resources, visible_gpus
 from dpjax._runtime.gpus import View, hidden_peers, own_view, share_out
 from tests.jobs import DPJAX, finish, start, write
 
@@ -18,8 +18,8 @@ LISTING = "#!/bin/sh\n" + "".join(f"echo 'GPU {i}: H100'\n" for i in range(4))
 
 @pytest.fixture
 def four_gpus(tmp_path, monkeypatch, request):
-    gpus.installed_gpus.cache_clear()
-    request.addfinalizer(gpus.installed_gpus.cache_clear)
+    visible_gpus.installed_gpus.cache_clear()
+    request.addfinalizer(visible_gpus.installed_gpus.cache_clear)
     write(tmp_path, LISTING, "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("JAX_PLATFORMS")
@@ -76,7 +76,7 @@ def test_uneven_and_overlapping_shares_are_refused(four_gpus):
 
 def test_with_no_list_of_gpus_each_rank_takes_one(four_gpus, tmp_path, monkeypatch):
     write(tmp_path, "#!/bin/sh\nexit 9", "nvidia-smi")
-    monkeypatch.setattr(gpus, "_has_driver", lambda: False)
+    monkeypatch.setattr(visible_gpus, "_has_driver", lambda: False)
     assert shares("aaab") == [[0], [1], [2], []]
 
 
@@ -102,7 +102,7 @@ def test_without_nvidia_smi_the_driver_is_asked(tmp_path):
     """
     library = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run([*library, write(tmp_path, source, "cuda.c")], check=True)
-    code = "from dpjax._launch.gpus import installed_gpus; print(installed_gpus())"
+    code = "from dpjax._launch.visible_gpus import installed_gpus; print(installed_gpus())"
     found = start(sys.executable, "-c", code, PATH=str(tmp_path), LD_LIBRARY_PATH=str(tmp_path))
     assert finish(found) == (0, "['GPU 0: bus0', 'GPU 1: bus1']\n")
 

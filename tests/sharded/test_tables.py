@@ -39,7 +39,7 @@ def ids_of(seed, low=0, high=ROWS):
 
 @pytest.fixture(autouse=True)
 def several_rounds(monkeypatch):
-    monkeypatch.setattr("dpjax._sharded.lookup.round_size", lambda *_: 2)
+    monkeypatch.setattr("dpjax._partition.shards.lookup.round_size", lambda *_: 2)
 
 
 def check(loss_fn, params, batches, optimizer=CLIPPED, **options):

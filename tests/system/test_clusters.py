@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.harness.hosts import ADDRESSES, two_hosts
 from dpjax._launch.network import free_port
+from dpjax._launch.nodes.client import Link
 from dpjax._launch.nodes.cluster import Cluster
-from dpjax._launch.nodes.rendezvous import Link
 from dpjax._runtime.compat import has_mutual_tls
 from tests.jobs import DPJAX, ROOT, finish, read_until, run, start, write
 

@@ -12,16 +12,16 @@ from dpjax._collectives.shards import own_shard
 from dpjax._embeddings.optimizer_check import check_optimizer
 from dpjax._embeddings.row_grads import grad_with_rows
 from dpjax._embeddings.tables import count_lookups
-from dpjax._jaxpr import primitives
+from dpjax._jaxpr.control_flow import Dependence
 from dpjax._jaxpr.grad_order import origins
-from dpjax._jaxpr.interpret import as_function, bind, equations, interpret
-from dpjax._jaxpr.propagate import Dependence
+from dpjax._jaxpr.interpret import as_function, bind, interpret
+from dpjax._jaxpr.primitives import Trait, equations, has
 from dpjax._jaxpr.taint import Taint, Taints
+from dpjax._partition.shards.gatherer import Gatherer
+from dpjax._partition.shards.optimizer import update_on_shards
 from dpjax._schedule.layers import Stacks, run_with_layers
-from dpjax._sharded.interpret import Gatherer
 from dpjax._step.plan import Options, plan_step
 from dpjax._step.update.apply import apply_if
-from dpjax._step.update.sharded import on_shards
 from tests.oracle import assert_close, mesh_of, normal
 
 pytestmark = pytest.mark.interpreters
@@ -198,14 +198,16 @@ def test_an_update_on_shards_gathers_once(change):
 
     def run(grads, params):
         shard = own_shard(grads, None, Groups(4))
-        return on_shards(apply, plan)(shard, params, optax.TraceState(shard))[0]
+        return update_on_shards(apply, plan.sharding, plan.limits, ())(
+            shard, params, optax.TraceState(shard)
+        )[0]
 
     run = jax.jit(
         jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     )
     assert_close(run(grads, params), params - change(grads))
-    names = [eqn.primitive.name for eqn in equations(run.trace(grads, params).jaxpr)]
-    assert sum(name in primitives.ALL_GATHERS for name in names) == 1
+    found = equations(run.trace(grads, params).jaxpr)
+    assert sum(has(eqn, Trait.ALL_GATHER) for eqn in found) == 1
 
 
 def test_a_guarded_update_keeps_or_replaces_every_result():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpjax
-from dpjax._core.placement import REPLICATED, Sharded
+from dpjax._core.placement import FLATTENED, REPLICATED, Split
 from dpjax._reducers.all_reduce import AllReduce
 from dpjax._reducers.maximum import Max
 from dpjax._reducers.powersgd import PowerSGDReducer
@@ -72,7 +72,7 @@ def test_fp8_scales_are_overwritten_unless_the_released_meaning_is_asked_for():
 def test_the_optimizers_state_is_cut_along_the_first_axis_that_divides():
     adam = plan_of(shard_optimizer=True).opt_state[0]
     placements = [adam.mu[name].placement for name in ("table", "w", "odd", "tiny")]
-    assert placements == [Sharded(0), Sharded(1), Sharded(None), REPLICATED]
+    assert placements == [Split(0), Split(1), FLATTENED, REPLICATED]
     assert adam.count.placement == REPLICATED and plan_of().opt_state is None
 
 

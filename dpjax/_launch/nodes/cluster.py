@@ -1,4 +1,4 @@
-"""What both ends of a launcher's link share. `rendezvous.py` lists the messages."""
+"""What both ends of a launcher's link share. `client.py` lists the messages."""
 
 import dataclasses
 

@@ -16,13 +16,13 @@ from dpjax._core.dtypes import is_inexact, loses_precision
 from dpjax._core.optimizers import updates_of
 from dpjax._core.state import TrainState
 from dpjax._core.trees import Path, PyTree, by_path, from_paths, map_named
-from dpjax._embeddings.lazy_update import ApplyGradients, lazily
+from dpjax._embeddings.lazy_update import lazily
 from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._partition.shards.optimizer import ApplyGradients, update_on_shards
 from dpjax._step.gradients import Gradients
 from dpjax._step.layout import as_shards, as_stored
 from dpjax._step.plan import StepPlan, Update
 from dpjax._step.update import norms
-from dpjax._step.update.sharded import OBJECTIVE, on_shards
 
 
 def is_finite(gradients: Gradients, model_state: PyTree) -> jax.Array:
@@ -92,7 +92,6 @@ def update(
     plan, grads, loss = gradients.plan, gradients.grads, gradients.output.loss
     if with_norms:
         optimizer = norms.recording(optimizer, _dense(plan))
-    objective.__name__ = OBJECTIVE
     objective = jax.jit(objective)
 
     @jax.custom_jvp
@@ -115,8 +114,8 @@ def update(
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)
 
     apply: ApplyGradients = guarded
-    if plan.opt_state is not None:
-        apply = on_shards(apply, plan)
+    if plan.sharding is not None:
+        apply = update_on_shards(apply, plan.sharding, plan.limits, plan.tables)
     if plan.tables:
         # Chunks suit the CPU's cache, and would repeat the collectives of a sharded update.
         chunked = not plan.topology.link.gpu and plan.opt_state is None

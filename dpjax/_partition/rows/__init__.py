@@ -1,0 +1,1 @@
+"""Splitting a function along the batch axis, over devices and micro-batches."""

@@ -1,0 +1,255 @@
+"""Gradient accumulation in stages, for a step in which micro-batches need each other's values.
+
+The step of one micro-batch, backward pass included, marks each such value with `total`. This
+module cuts the step at those marks. A *stage* is one loop over the micro-batches, which computes
+the terms of the totals that need only earlier totals. The last stage is the step itself, with all
+totals known. With in-batch negatives that is GradCache: embed all rows, find the cotangents of the
+embeddings, and then run each micro-batch forward and backward.
+
+A stage recomputes what it needs. Only small per-row values, such as embeddings, are *kept* from
+an earlier stage.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from dpjax._collectives.totals import over_devices
+from dpjax._core.trees import PyTree
+from dpjax._jaxpr.atoms import nbytes, variables
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.primitives import Trait, callee, equations, has, with_nested
+from dpjax._jaxpr.programs import Program, flattened, needed
+from dpjax._jaxpr.work import multiplications
+from dpjax._partition.reshard import COMBINE, neutral
+from dpjax._runtime.compat import has_side_effects
+
+MOST_PASSES = 3
+"""The most work that all stages together may take, in forward and backward passes."""
+
+_FUSED = 4  # XLA stores about one in this many of the values that a trace computes.
+
+_total_p = core.Primitive("dpjax_total")  # It is never lowered, since `in_stages` removes it.
+_total_p.def_abstract_eval(lambda term, op: term)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def total(term: jax.Array, op: str) -> jax.Array:
+    """`term` combined over all micro-batches of all devices. Only a sum has a gradient."""
+    return _total_p.bind(term, op=op)
+
+
+total.defvjp(lambda term, op: (total(term, op), None), lambda op, _, grad: (total(grad, op),))
+
+
+class CannotStage(Exception):
+    """The message ends a sentence about the code that needs other micro-batches."""
+
+
+Round = Callable[[PyTree, PyTree], PyTree]
+"""From a state and a micro-batch, to results whose last leaves are the next state."""
+
+
+class Staged(NamedTuple):
+    """The last stage, for the caller to loop over."""
+
+    fn: Round
+    micro_batches: PyTree
+    """Stacked, with any kept values."""
+    passes: float = 1
+    """The multiplications of all stages, over those of the last."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Stage:
+    totals: list[core.JaxprEqn]
+    """The marks whose terms it computes."""
+    eqns: list[core.JaxprEqn]
+    reads: list[Any]
+    """The variables that it takes from earlier stages, and that differ by micro-batch."""
+    keeps: dict[Any, None] = dataclasses.field(default_factory=dict)
+    """The variables that later stages take from it, in order."""
+
+
+def in_stages(fn: Round, state: PyTree, micro_batches: PyTree) -> Staged:
+    """Runs all stages but the last. Raises `CannotStage` if they would cost too much."""
+    one = jax.tree.map(lambda x: x[0], micro_batches)
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(state, one)
+    if not any(eqn.primitive is _total_p for eqn in equations(jaxpr)):
+        return Staged(fn, micro_batches)
+    program, stacked = _flat(jaxpr), jax.tree.leaves(micro_batches)
+    carried = len(jax.tree.leaves(state))
+    *earlier, last = stages = _plan(program, carried, len(stacked[0]))
+
+    totals: dict[Any, jax.Array] = {}
+    per_micro_batch = dict(zip(program.invars[carried:], stacked, strict=True))
+    for stage in earlier:
+        found, kept = _run(stage, program, jax.tree.leaves(state), totals, per_micro_batch)
+        totals, per_micro_batch = totals | found, per_micro_batch | kept
+    names = [*program.invars[carried:], *last.reads]
+
+    @jax.jit
+    def last_stage(state: PyTree, own: list[jax.Array]) -> PyTree:
+        given = zip([*program.invars[:carried], *names], jax.tree.leaves(state) + own, strict=True)
+        results = _evaluate(last.eqns, totals | dict(given), program.outvars)
+        return jax.tree.structure(shapes).unflatten(results)
+
+    return Staged(last_stage, [per_micro_batch[v] for v in names], _passes(stages, program))
+
+
+def _holds_total(eqn: core.JaxprEqn) -> bool:
+    return any(own.primitive is _total_p for own in with_nested(eqn))
+
+
+def _flat(jaxpr: Any) -> Program:
+    """The step without dead code, and with every total among its outermost equations."""
+
+    def inlines(eqn: core.JaxprEqn) -> bool:
+        return has(eqn, Trait.PLAIN_CALL) or (callee(eqn) is not None and _holds_total(eqn))
+
+    program = flattened(jaxpr, inlines)
+    eqns, _ = needed(program.eqns, program.outvars, must_run=has_side_effects)
+    if any(eqn.primitive is not _total_p and _holds_total(eqn) for eqn in eqns):
+        raise CannotStage("inside a loop or a cond, which cannot be cut into stages")
+    return program._replace(eqns=eqns)
+
+
+def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
+    """The stages in order. The first `carried` inputs and the last results are the state."""
+    marks = [eqn for eqn in program.eqns if eqn.primitive is _total_p]
+    known = {eqn.outvars[0] for eqn in marks}
+    varying = _descendants(program.eqns, program.invars)
+    # A maximum is compared with its terms to find the winner, so those must keep their last bit.
+    extremes = set(variables(eqn.invars[0] for eqn in marks if eqn.params["op"] != "sum"))
+    pinned = {v for e in program.eqns if extremes.intersection(e.outvars) for v in e.outvars}
+
+    stages: list[_Stage] = []
+    made_by: dict[Any, _Stage] = {}
+    kept: set[Any] = set()
+    room = 0  # All kept values together may take as many bytes as one round of a stage does.
+    for totals in [*_by_depth(program.eqns), []]:
+        given = known | (pinned & made_by.keys())
+        if totals:
+            results = [eqn.invars[0] for eqn in totals]
+            if needed(program.eqns, results, known)[1].intersection(program.invars[:carried]):
+                results += program.outvars[len(program.outvars) - carried :]
+            budget = max(room // micro_batches - nbytes(kept), 0)
+            given |= _worth_keeping(program, results, given, made_by, kept, budget)
+            eqns, read = needed(program.eqns, results, given)
+        else:  # The backward pass needs every layer's values anyway.
+            eqns, read = needed(program.eqns, program.outvars, given, has_side_effects)
+        made = [v for eqn in eqns for v in eqn.outvars if v in varying]
+        taken = (read & given).difference(made)
+        reads = [v for v in made_by if v in taken]
+        for v in reads:
+            made_by[v].keeps[v] = None
+        stages.append(_Stage(totals, eqns, reads))
+        made_by |= dict.fromkeys(made, stages[-1])
+        kept.update(reads)
+        room = max(room, nbytes(made) // _FUSED)
+    if (passes := _passes(stages, program)) > MOST_PASSES:
+        raise CannotStage(
+            f"in so many places that accumulating in stages would take {passes:.1f} times the "
+            f"work of one forward and backward pass, and the limit is {MOST_PASSES}"
+        )
+    return stages
+
+
+def _by_depth(eqns: Sequence[core.JaxprEqn]) -> list[list[core.JaxprEqn]]:
+    """The totals, grouped by the longest chain of totals that leads to them."""
+    depths: dict[Any, int] = {}
+    groups: dict[int, list[core.JaxprEqn]] = {}
+    for eqn in eqns:
+        depth = max((depths.get(v, 0) for v in variables(eqn.invars)), default=0)
+        if eqn.primitive is _total_p:
+            groups.setdefault(depth, []).append(eqn)
+            depth += 1
+        depths.update(dict.fromkeys(eqn.outvars, depth))
+    return [groups[depth] for depth in sorted(groups)]
+
+
+def _descendants(eqns: Sequence[core.JaxprEqn], sources: Collection[Any]) -> set[Any]:
+    """The variables that are computed from `sources`, with no total in between."""
+    found, reached = set[Any](), set(sources)
+    for eqn in eqns:
+        if eqn.primitive is not _total_p and not reached.isdisjoint(variables(eqn.invars)):
+            found.update(eqn.outvars)
+            reached.update(eqn.outvars)
+    return found
+
+
+def _worth_keeping(
+    program: Program,
+    results: list[Any],
+    given: set[Any],
+    made: Collection[Any],
+    kept: set[Any],
+    budget: int,
+) -> set[Any]:
+    """Those of the variables `made` so far to compute `results` from.
+
+    The ones that are not `kept` already take at most `budget` bytes of each micro-batch.
+    """
+    limit, candidates = budget, set(made)
+    while True:
+        candidates = {v for v in candidates if v in kept or nbytes([v]) <= limit}
+        eqns, read = needed(program.eqns, results, given | candidates)
+        # A recomputed value may differ in its last bit, and the gradient of a maximum compares it
+        # with the result. So nothing is kept that comes from a value which is computed again.
+        again = {v for eqn in eqns for v in eqn.outvars if v in made}
+        stale = again | _descendants(program.eqns, again)
+        if read & candidates & stale:
+            candidates -= stale
+        elif nbytes((read & candidates) - kept) > budget:
+            limit //= 2
+        else:
+            return read & candidates
+
+
+def _passes(stages: Sequence[_Stage], program: Program) -> float:
+    work = sum(multiplications(eqn) for stage in stages for eqn in stage.eqns)
+    return max(work, 1) / max(sum(map(multiplications, program.eqns)), 1)
+
+
+def _evaluate(eqns: Sequence[core.JaxprEqn], given: dict[Any, Any], results: Any) -> list[Any]:
+    return interpret(Program(list(given), eqns, results), list(given.values()), bind)
+
+
+def _run(
+    stage: _Stage,
+    program: Program,
+    state: list[jax.Array],
+    totals: dict[Any, jax.Array],
+    per_micro_batch: dict[Any, jax.Array],
+) -> tuple[dict[Any, jax.Array], dict[Any, jax.Array]]:
+    """The stage's totals, and its kept values for all micro-batches, by their variables."""
+    ops, terms = [e.params["op"] for e in stage.totals], [e.invars[0] for e in stage.totals]
+    old_state, new_state = (
+        program.invars[: len(state)],
+        program.outvars[len(program.outvars) - len(state) :],
+    )
+    names = [*program.invars[len(state) :], *stage.reads]
+    read = set(variables([*terms, *(v for eqn in stage.eqns for v in eqn.invars)]))
+    if read.isdisjoint(old_state):
+        old_state, new_state, state = [], [], []
+
+    def one(carry: Any, own: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+        sums, state = carry
+        given = totals | dict(zip([*old_state, *names], state + own, strict=True))
+        wanted, structure = jax.tree.flatten((terms, list(new_state), list(stage.keeps)))
+        found, state, kept = structure.unflatten(_evaluate(stage.eqns, given, wanted))
+        return ([COMBINE[op](a, b) for op, a, b in zip(ops, sums, found, strict=True)], state), kept
+
+    types: list[Any] = [v.aval for v in terms]
+    first = [jnp.full(x.shape, neutral(op, x.dtype)) for op, x in zip(ops, types, strict=True)]
+    (sums, _), kept = lax.scan(one, (first, state), [per_micro_batch[v] for v in names])
+    results = [eqn.outvars[0] for eqn in stage.totals]
+    with jax.named_scope("dpjax_stage"):
+        found = dict(zip(results, over_devices(sums, ops), strict=True))
+    return found, dict(zip(stage.keeps, kept, strict=True))

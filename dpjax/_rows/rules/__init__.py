@@ -1,1 +1,0 @@
-"""How each operation can run on a part of the rows."""

@@ -1,1 +1,0 @@
-"""Running a loss that was written for whole parameters on their shards."""
