@@ -23,7 +23,7 @@ def _at_least(least: int, most: float = float("inf")) -> Callable[[str], int]:
 
 
 def _nodes(text: str) -> tuple[int | None, int]:
-    """MIN, which is None for a fixed number, and MAX."""
+    """Parses `--nodes` into (MIN, MAX). MIN is None for a fixed number."""
     count = _at_least(1, most=launchers.MOST_TASKS)
     if ":" not in text:
         return None, count(text)

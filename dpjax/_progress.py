@@ -100,7 +100,7 @@ class _Counter:
         self.bar, self.rows, self.scalars = bar, 0, list[str]()
 
     def add(self, rows: int | None, metrics: Mapping[str, Any]) -> None:
-        """Waits for the step if it has not finished."""
+        """Counts a step on the bar, and waits for it if it has not finished."""
         bar, texts = self.bar, []
         self.rows += rows or 0
         if bar.n and (rate := bar.format_dict["rate"]):
@@ -134,7 +134,10 @@ def _columns() -> int:
 
 
 def _real_rows(batch: Any) -> int | None:
-    """Over all processes, if the host knows. Counting a mask would take a collective."""
+    """The batch's number of real rows over all processes, if the host knows it.
+
+    Counting a mask would take a collective.
+    """
     return sum(batch._real) if isinstance(batch, Batch) and batch._real else None
 
 
@@ -143,7 +146,10 @@ def _on_devices(tree: Any) -> list[Any]:
 
 
 def _scalars(metrics: Mapping[str, Any]) -> list[str]:
-    """The loss comes first, since a narrow terminal cuts off the end."""
+    """The scalar metrics as text.
+
+    The loss comes first, since a narrow terminal cuts off the end.
+    """
     return [
         f"{name} {np.asarray(x).item():.4g}"
         for name, x in sorted(metrics.items(), key=lambda item: item[0] != "loss")

@@ -166,7 +166,10 @@ def _reduced(name: str, arrays: list[np.ndarray], op: str) -> Any:
 
 
 def _may_wrap(stacked: np.ndarray, op: str) -> bool:
-    """Python's integers are slow, so they are for large values alone. A mean sums in floats."""
+    """Whether NumPy's `op` of these integers may wrap or round.
+
+    Python's integers are slow, so they are for large values alone. A mean sums in floats.
+    """
     largest = max(int(stacked.max(initial=0)), -int(stacked.min(initial=0)))
     bound = largest ** len(stacked) if op == "prod" else largest * len(stacked)
     return op in ("sum", "prod", "mean") and bound >= 2**53

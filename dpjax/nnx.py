@@ -91,7 +91,10 @@ def _alternatives(wrt: Any) -> list[Any]:
 
 @jax.custom_jvp
 def _must_be_frozen(x: jax.Array) -> jax.Array:
-    """A wrapper around `loss_fn` hides what it freezes, and would train everything in silence."""
+    """Returns `x`, and raises if it is differentiated.
+
+    A wrapper around `loss_fn` hides what it freezes, and would train everything in silence.
+    """
     return x
 
 

@@ -174,7 +174,7 @@ def _likely_cause(program: Any, global_batch: bool) -> str:
 
 
 def _local(mesh: Mesh, tree: PyTree) -> PyTree:
-    """Whole copies, on this process's default device."""
+    """Whole copies of the tree's arrays, on this process's default device."""
     tree = unpadded(tree, mesh)
     with using(mesh):
         tree = jax.jit(lambda tree: tree, out_shardings=replicated(mesh))(tree)
@@ -182,7 +182,7 @@ def _local(mesh: Mesh, tree: PyTree) -> PyTree:
 
 
 def _tolerance(program: Any) -> float:
-    """A few roundings of the coarsest type that the program computes in."""
+    """The default `rtol`: a few roundings of the coarsest type that the program computes in."""
     bits = [23]
     for eqn in equations(program):
         types = [getattr(v.aval, "dtype", bool) for v in eqn.outvars]

@@ -14,12 +14,12 @@ from dpjax._core.dtypes import is_inexact
 
 
 class Sums(NamedTuple):
-    """Of one array."""
+    """The checksum, fingerprint and finiteness of one array."""
 
     checksum: int | None
-    """None if its replicas differ."""
+    """The array's checksum, or None if its replicas differ."""
     fingerprint: tuple[int, ...]
-    """It means something only where it was asked for."""
+    """A hash of the array's contents. It is zeros unless a fingerprint was asked for."""
     is_finite: bool
 
 
@@ -53,8 +53,11 @@ def _mixed(x: jax.Array) -> jax.Array:
 
 
 def _totals(*terms: jax.Array) -> jax.Array:
-    """One reduction of two or more terms. XLA's CPU backend fuses that with what computes them,
-    while it writes a lone sum's terms to memory first, which takes ten times as long."""
+    """Sums each of two or more terms, all in one reduction.
+
+    XLA's CPU backend fuses that with what computes them, while it writes a lone sum's terms to
+    memory first, which takes ten times as long.
+    """
     zeros, axes = (np.uint32(0),) * len(terms), range(terms[0].ndim)
     return jnp.stack(lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), axes))
 
@@ -85,7 +88,10 @@ def sums(
 def on_all_replicas(
     arrays: Mapping[Any, jax.Array], sizes: Mapping[Any, int], fingerprinted: Sequence[Any] = ()
 ) -> dict[Any, Sums]:
-    """`sizes` are those of padded arrays, without their padding."""
+    """The `Sums` of each array, compared across the replicas of all processes.
+
+    `sizes` has the unpadded number of elements of each padded array.
+    """
     groups: dict[Any, list[Any]] = {}  # One program cannot take arrays on different devices.
     for key, x in arrays.items():
         devices = getattr(getattr(x.sharding, "mesh", None), "device_ids", None)

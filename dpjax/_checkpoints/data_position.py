@@ -61,7 +61,10 @@ def to_save(
 
 
 def as_json(data: Stream, position: Position, step: int, moved_on: bool) -> Stored:
-    """The manifest's `data`. `moved_on` is what the restored checkpoint of this step had."""
+    """The manifest's `data` entry.
+
+    `moved_on` is the `count_has_moved_on` of the restored checkpoint, if that has this step.
+    """
     if loop := data._loops.get(position.first_epoch):
         loops_by_step = step // max(1, data._loop_length(position))
         moved_on |= epochs.has_moved_on(loop, position, data._read_counts(), loops_by_step)
@@ -71,7 +74,7 @@ def as_json(data: Stream, position: Position, step: int, moved_on: bool) -> Stor
 def to_resume(manifest: Manifest) -> Stored | None:
     """What the checkpoint has for `Stream._resume`."""
     if data := manifest.get("data"):
-        # Not by the format: saving an older checkpoint's state again replaces only this part.
+        # The format's number cannot tell: saving an old state again replaces only this entry.
         return data if "position" in data else _from_format_2(data)
     if "position" in manifest:
         latest = positions.read_record(manifest["position"]).latest
@@ -81,7 +84,7 @@ def to_resume(manifest: Manifest) -> Stored | None:
 
 
 def saved_record(manifest: Manifest, step: int) -> Any:
-    """The words of `TrainState.position`."""
+    """The saved `TrainState.position` as uint32 words, rebuilt if the manifest has none."""
     if "position" in manifest:
         return manifest["position"]
     if manifest.get("data", {}).get("kind") == "batches" and (data := to_resume(manifest)):
@@ -90,7 +93,7 @@ def saved_record(manifest: Manifest, step: int) -> Any:
 
 
 def _from_format_2(stored: dict[str, Any]) -> Stored:
-    """That format knew one loop, and no number of epochs in it."""
+    """Converts format 2's `data` entry, which knew one loop and not its number of epochs."""
     new = {"kind": stored["kind"], "count_has_moved_on": False}
     if stored["kind"] == "batches":
         place = stored["rows"], order_of(stored["seed"]), stored["epoch"], stored["examples"]

@@ -25,7 +25,7 @@ _UNFINISHED, _COMMITTED = ".orbax-checkpoint-tmp", "commit_success.txt"
 
 
 class Damaged(ValueError):
-    """A checkpoint cannot be read, or does not hold what was written."""
+    """The error for a checkpoint that cannot be read, or does not hold what was written."""
 
     def __init__(self, summary: str) -> None:
         advice = "To take the one before, move it away or give restore skip_damaged=True."
@@ -66,7 +66,7 @@ class Directory:
         return found or [k for k, names in folders.items() if not names and self.folder(k).is_dir()]
 
     def steps(self) -> list[int]:
-        """Those of the checkpoints that dpjax has written."""
+        """The steps of the checkpoints that dpjax has written."""
         return [step for step, names in self._folders().items() if "manifest" in names]
 
     def is_in_the_way(self, step: int) -> bool:
@@ -94,7 +94,7 @@ class Directory:
         return found
 
     def manifests(self) -> Manifests:
-        """Those that can be read, oldest first."""
+        """The manifests that can be read, by step, oldest first."""
         found = {}
         for step in self.steps():
             with contextlib.suppress(ValueError):
@@ -137,7 +137,10 @@ class Directory:
         return [number for number in numbers[::-1] if number <= step]
 
     def set_aside(self, step: int) -> str:
-        """Returns where the folder then is. Another program's stays where it is."""
+        """Renames a damaged checkpoint and returns its path.
+
+        Another program's folder stays where it is.
+        """
         names = set(names_in(self.folder(step)))
         if not ("manifest" in names or names >= {"state", _ORBAX_FILE}):
             return str(self.folder(step))
@@ -154,7 +157,10 @@ class Directory:
         return {step: own[step] for step in retention.expired(own, notes)}
 
     def tidy(self, expired: Manifests) -> None:
-        """Runs between saves, under the lease, so what is unfinished is left from a crash."""
+        """Removes expired checkpoints, unfinished saves and unused frozen folders.
+
+        It runs between saves, under the lease, so what is unfinished is left from a crash.
+        """
         for step in expired:
             _remove(self.folder(step))
         left = _unfinished(self.path / "frozen", frozen.own_names(self.path))
@@ -170,7 +176,10 @@ class Directory:
                 _remove(self.frozen_folder(name))
 
     def has_frozen(self, name: str) -> bool:
-        """A folder that no checkpoint uses is not trusted: it may be why those were moved away."""
+        """Whether the frozen folder `name` is whole, and a checkpoint uses it.
+
+        A folder that no checkpoint uses is not trusted: it may be why those were moved away.
+        """
         manifests = (self.manifest(step) for step in reversed(self.steps()))
         with contextlib.suppress(ValueError):
             return frozen.is_whole(self.frozen_folder(name)) and name in map(
@@ -201,7 +210,10 @@ def _unfinished(path: epath.Path, pattern: re.Pattern[str]) -> Iterator[epath.Pa
 
 
 def _remove(folder: epath.Path) -> None:
-    """Marks it as unfinished first, so that a kill leaves no half-deleted checkpoint."""
+    """Deletes a folder.
+
+    It is marked as unfinished first, so that a kill leaves no half-deleted checkpoint.
+    """
     if is_bucket(folder):
         (folder / _COMMITTED).unlink()
     else:

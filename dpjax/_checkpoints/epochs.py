@@ -25,7 +25,9 @@ def counts_in(extra: Any, path: str = "") -> Counts:
 
 
 def has_moved_on(loop: Loop, position: Position, counts: Counts, loops_by_step: int) -> bool:
-    """`loop` is that of `position`, and `counts` are those in `extra` now.
+    """Whether the script's count of epochs has moved past `loop`, the loop of `position`.
+
+    `counts` are the integers in `extra` now.
 
     `loops_by_step` is the number of whole loops that the state's step accounts for.
     """

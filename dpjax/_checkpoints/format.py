@@ -56,7 +56,7 @@ _IN_TENSORSTORE = re.compile("bool|u?int8|int4|float8_e(4m3fn|4m3fnuz|4m3b11fnuz
 
 
 def run_of(manifest: Manifest) -> str:
-    """The identity of the run that wrote it."""
+    """The identity of the run that wrote the checkpoint."""
     if "run" in manifest:
         return manifest["run"]
     return checksum(f"{manifest.get('since', 0)} {saved_types(manifest, 'params')}")
@@ -71,7 +71,10 @@ def name_of(keys: Keys) -> str:
 
 
 def flatten(state: PyTree) -> dict[Keys, Any]:
-    """A padded `Shard` counts as one leaf, and a lone array is named "value"."""
+    """The state's leaves by their keys.
+
+    A padded `Shard` counts as one leaf, and a lone array is named "value".
+    """
 
     def text(key: Any) -> str:
         return jax.tree_util.keystr((key,), simple=True)
@@ -111,7 +114,10 @@ def types(leaves: Mapping[Keys, Any]) -> dict[str, str]:
 
 
 def saved_types(manifest: Manifest, root: str | None = None) -> dict[str, str]:
-    """With `root`, only those under that field of the state."""
+    """Each saved leaf's dtype and shape, by name.
+
+    With `root`, only the leaves under that field of the state.
+    """
     leaves = manifest["leaves"].items()
     return {name: kind for name, (kind, _) in leaves if root in (None, name.split("/")[0])}
 

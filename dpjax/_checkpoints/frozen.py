@@ -35,7 +35,8 @@ def removable(directory: epath.Path, expired: Iterable[Manifest]) -> set[str]:
     """The names of the folders that may go unless one of the directory's checkpoints uses them."""
     names = set(names_in(directory / "frozen"))
     candidates = set(filter(own_names(directory).fullmatch, names))
-    if not os.path.islink(directory / "frozen"):  # Those of an earlier format, or an earlier path.
+    # Folders from an earlier format or path have other names. Unless shared, they may go too.
+    if not os.path.islink(directory / "frozen"):
         candidates |= names & set(map(name_in, expired))
     return candidates
 

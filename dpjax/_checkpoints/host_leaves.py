@@ -64,7 +64,7 @@ def shapes_as_saved(tree: PyTree, manifest: Manifest, whole: Any) -> PyTree:
 
 
 def as_given(loaded: PyTree, given: PyTree, manifest: Manifest) -> PyTree:
-    """`loaded`, with each leaf of the kind that `kinds` found."""
+    """`loaded`, with each leaf of the same kind as in `given`, which came from `kinds`."""
     wide = manifest.get("wide", {})
 
     def one(name: str, x: Any, like: Any) -> Any:

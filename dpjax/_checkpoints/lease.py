@@ -26,7 +26,7 @@ _LAPSE_SECONDS = 10.0
 
 
 class Lease:
-    """Only process 0 takes it."""
+    """The right to write in a directory. Only process 0 takes it."""
 
     def __init__(self, directory: epath.Path) -> None:
         self._directory, self._file = directory, directory / f"{_PREFIX}{uuid.uuid4().hex}"
@@ -98,7 +98,10 @@ class Lease:
 
 
 def _host() -> list[str]:
-    """Containers may share a host's name, and not its process ids."""
+    """The host's name and its PID namespace.
+
+    Containers may share a host's name, and not its process ids.
+    """
     namespace = ""
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")

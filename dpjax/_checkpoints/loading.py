@@ -80,7 +80,7 @@ def _as_stored(x: Shape) -> Shape:
 
 
 def _as_used(like: Shape, array: jax.Array | None) -> jax.Array:
-    """The inverse. An empty array is not stored."""
+    """The inverse of `_as_stored`. `array` is None for an empty array, which is not stored."""
     if array is None:
         data = _as_stored(like)
         own = np.zeros(data.sharding.shard_shape(data.shape), data.dtype)
@@ -98,7 +98,10 @@ def _misfits(wrong: list[tuple[str, str, str]]) -> str:
 def load_state(
     directory: Directory, step: int, manifest: Manifest, like: TrainState, reducers: PyTree
 ) -> TrainState:
-    """`like` holds shapes. `reducers` is their state, for a checkpoint that has none."""
+    """Reads a checkpoint into a `TrainState` laid out as the shapes in `like`.
+
+    `reducers` is the reducers' state to use if the checkpoint has none.
+    """
     saved = contents.without_retired(like.params, manifest)
     wide, like = like, _as_narrow_as_saved(like, saved)
     if is_fresh := not (contents.saved_types(manifest, "compression") or is_abstract(reducers)):
@@ -119,7 +122,10 @@ def load_tree(
     saved: Mapping[str, str] | None = None,
     on_disk: Mapping[Keys, Keys] | None = None,
 ) -> PyTree:
-    """`like` holds shapes. An older format may have other `saved` types, and other keys."""
+    """Reads a checkpoint into a pytree laid out as the shapes in `like`.
+
+    For an older format, `saved` gives the saved types and `on_disk` the saved keys.
+    """
     saved = contents.saved_types(manifest) if saved is None else saved
     on_disk = on_disk or {keys: keys for keys in contents.flatten(like)}
     mesh = mesh_of(like) if _is_state(like) else data_mesh(None)
@@ -159,7 +165,10 @@ def load_tree(
 
 
 def _as_narrow_as_saved(like: TrainState, saved: Mapping[str, str]) -> TrainState:
-    """Moments and statistics that were saved in half precision may now be kept in float32."""
+    """`like`, with the saved dtype for each moment or statistic that was saved narrower.
+
+    One that was saved in half precision may now be kept in float32.
+    """
 
     def one(keys: Keys, x: Any) -> Any:
         array = contents.array_of(x)
@@ -185,7 +194,7 @@ def _widened(tree: PyTree, like: PyTree) -> PyTree:
 
 @functools.cache
 def _reshaper(shape: tuple[int, ...], flattens: bool, sharding: Any) -> Any:
-    """Between a leaf's own shape and its flattened, padded form."""
+    """A compiled conversion between a leaf's own shape and its flattened, padded form."""
     compiled = jax.jit(out_shardings=sharding)
     return compiled(lambda x: flat_padded(x, *shape) if flattens else in_shape(x, shape))
 
@@ -282,7 +291,7 @@ def _sharding_for(x: Any) -> Any:
 
 
 def _saved_dtype(kind: str | None, like: Any) -> Any:
-    """That of a saved leaf which can take the place of `like`, or else None."""
+    """The dtype of the saved leaf if it can take the place of `like`, or else None."""
     if kind is None:
         return None
     name, shape = contents.parsed(kind)

@@ -57,7 +57,7 @@ def is_bucket(path: epath.Path) -> bool:
 
 
 def _forget_listings(path: epath.Path) -> None:
-    """gcsfs answers from earlier ones, while other processes and TensorStore write on."""
+    """Clears gcsfs's cached listings, which go stale as other processes and TensorStore write."""
     if is_bucket(path):
         import fsspec
 
@@ -66,7 +66,10 @@ def _forget_listings(path: epath.Path) -> None:
 
 
 def names_in(path: epath.Path) -> list[str]:
-    """Empty if there is no such folder. Not by `is_dir`, for which a read error means False."""
+    """The names in a folder, or none if there is no such folder.
+
+    It does not ask `is_dir`, which takes a read error for False.
+    """
     _forget_listings(path)
     try:
         return patiently(path, lambda: [x.name for x in path.iterdir()])
@@ -87,7 +90,7 @@ def on_main(call: str, fn: Callable[[], _T]) -> _T:
 
 
 def check_shared(path: epath.Path) -> str | None:
-    """Process 0 leaves a file in the directory, and the others look for it.
+    """Checks that all processes share the directory: process 0 leaves a file for the others.
 
     If each has its own copy of a run, they can restore. The result then says why they cannot save.
     """

@@ -114,7 +114,7 @@ class Checkpoints:
             return {"call": "Checkpoints"}
 
         agree(check_path, location.SHARED)
-        # First, since a network file system remembers for a while that a path did not exist.
+        # This comes first, since a network file system caches that a path did not exist.
         self._why_read_only = location.check_shared(path := location.parsed(directory))
         if isinstance(data, ShardBatches) and is_elastic():
             warnings.warn(_TIED_TO_PROCESSES, stacklevel=2)
@@ -171,7 +171,7 @@ class Checkpoints:
         preemption.point(state)
 
     def steps(self) -> list[int]:
-        """Those that have a checkpoint, oldest first. It waits for a save that is under way."""
+        """The steps that have a checkpoint, oldest first. It waits for a save that is under way."""
         return [] if self._off else self._run.steps()
 
     def restore(
@@ -224,7 +224,10 @@ class Checkpoints:
     def _load(
         self, choices: list[int], target: states.Target, skip_damaged: bool
     ) -> tuple[int, contents.Manifest, Any]:
-        """The first of `choices` that is whole. If none is, all stay where they are."""
+        """Loads the first of `choices` that is whole, and sets aside the damaged ones before it.
+
+        If none is whole, all stay where they are.
+        """
         damage: dict[int, str] = {}
         for step in choices:
             try:
@@ -285,7 +288,10 @@ class Checkpoints:
     def _save(
         self, state: PyTree, step: Any = None, score: Any = None, upcoming: Any = None
     ) -> None:
-        """`upcoming` is the batch that a step was about to use when SIGTERM stopped it."""
+        """Starts a save.
+
+        `upcoming` is the batch that a step was about to use when SIGTERM stopped it.
+        """
         if self._why_read_only:
             raise ValueError(self._why_read_only)
         refuse_donated(state)
@@ -320,7 +326,10 @@ class Checkpoints:
             host.barrier()
 
     def _checked_record(self, state: PyTree) -> positions.Record | None:
-        """A step inside the user's `jit` cannot check its batch's position, so the save does."""
+        """The state's record of its position in the data, checked for an accidental jump.
+
+        A step inside the user's `jit` cannot check its batch's position, so the save does.
+        """
         if not isinstance(state, TrainState) or state.position is None:
             return None
         record = positions.read_record(state.position)
@@ -344,7 +353,7 @@ class Checkpoints:
             self._handed_out_at_stop = handed_out
         if loop.trained:
             return loop.trained != loop.after
-        # A step that gets rebuilt batches does not say so. Then only a new batch is sure.
+        # A step on rebuilt batches leaves no mark, so only a newer batch is known to be unused.
         return handed_out != self._handed_out_at_stop
 
 
@@ -353,7 +362,7 @@ def _origin_of(state: PyTree) -> Origin:
 
 
 _open: list[Checkpoints] = []
-"""The instances whose `with` block is open."""
+"""The `Checkpoints` instances whose `with` block is open."""
 
 
 def _save_and_stop(state: PyTree, upcoming: Any) -> None:

@@ -42,7 +42,7 @@ def descends(directory: Directory, newest: tuple[int, Manifest], origin: Origin)
 
 
 def may_descend(earlier: Manifest, manifest: Manifest, origin: Origin, step: int) -> bool:
-    """Whether nothing speaks against it, for an `earlier` checkpoint of the same `Checkpoints`.
+    """Whether the state may descend from `earlier`, a checkpoint of the same `Checkpoints`.
 
     The state may have lost its origin in the user's `jit`, or have a new one with a new optimizer.
     """
@@ -59,7 +59,10 @@ def is_from_scratch(origin: Origin, step: int) -> bool:
 def require_same_model(
     directory: Directory, newest: tuple[int, Manifest], manifest: Manifest
 ) -> None:
-    """A new run's checkpoints would hide those of another model from `restore`."""
+    """Raises if the newest checkpoint is of another model or seed.
+
+    A new run's checkpoints would hide those of another model from `restore`.
+    """
     if wrong := differences(_identity(newest[1]), _identity(manifest)):
         lines = [f"{name}: {was} there, {now} here" for name, was, now in wrong]
         raise ValueError(
@@ -69,7 +72,10 @@ def require_same_model(
 
 
 def _own_leaves(manifest: Manifest) -> dict[str, Any]:
-    """Without the reducers' state, which a restore on another number of devices changes."""
+    """The manifest's leaves without the reducers' state.
+
+    A restore on another number of devices changes that.
+    """
     return {k: x for k, x in manifest["leaves"].items() if not k.startswith("compression/")}
 
 

@@ -32,7 +32,10 @@ _SENT_BYTES = 2**26  # Leaves are sent in groups of about this size, to bound ho
 def read_arrays(
     directory: Directory, step: int, manifest: Manifest, wanted: Mapping[Keys, Shape]
 ) -> dict[Keys, jax.Array]:
-    """Checked arrays. All processes raise if any finds damage."""
+    """Reads the `wanted` arrays and verifies their checksums.
+
+    All processes raise if any finds damage.
+    """
     as_bytes = {keys for keys in wanted if name_of(keys) in manifest.get("as_bytes", ())}
     shapes = {k: x.update(dtype=np.uint8) if k in as_bytes else x for k, x in wanted.items()}
     readers, on_host = _readers(shapes), replicated(Mesh(host_mesh().local_devices, ("host",)))
@@ -95,7 +98,7 @@ def _on_each_device(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.A
 def _read_together(
     directory: Directory, step: int, parts: Mapping[epath.Path, Mapping[Keys, Shape]]
 ) -> dict[Keys, jax.Array]:
-    """What this process has to read, once all have read theirs."""
+    """Reads this process's `parts`, and returns once all processes have read theirs."""
     arrays, failure = dict[Keys, jax.Array](), None
     try:
         for folder, shapes in parts.items():
@@ -115,7 +118,10 @@ def _read_together(
 
 
 def _read_twice(path: epath.Path, shapes: Mapping[Keys, Shape]) -> dict[Keys, jax.Array]:
-    """Orbax takes a file for missing if it cannot be seen, so no single failure proves damage."""
+    """Reads an Orbax item, and tries again after any failure.
+
+    Orbax takes a file for missing if it cannot be seen, so no single failure proves damage.
+    """
     try:
         return _read_item(path, shapes)
     except Exception:
@@ -124,7 +130,10 @@ def _read_twice(path: epath.Path, shapes: Mapping[Keys, Shape]) -> dict[Keys, ja
 
 
 def _read_item(path: Any, shapes: Mapping[Keys, Shape]) -> dict[Keys, jax.Array]:
-    """By the handler: a Checkpointer ends in a barrier, which a process that failed would miss."""
+    """Reads an Orbax item through its handler.
+
+    A `Checkpointer` would end in a barrier, which a process that failed would miss.
+    """
 
     def how(x: Shape) -> ocp.ArrayRestoreArgs:
         # Not strict, so that Orbax adds or drops padding. Types and checksums are compared anyway.

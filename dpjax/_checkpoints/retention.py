@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from dpjax._checkpoints.format import Manifest
 
 Manifests = dict[int, Manifest]
-"""By step, oldest first."""
+"""Manifests by step, oldest first."""
 _DEFAULT_KEEP = 3
 
 
 class Unnamed(enum.Enum):
-    """The default of `keep`, for which None means something else."""
+    """The default of `keep`. None cannot be that, since it means to keep all checkpoints."""
 
     KEEP = enum.auto()
 
@@ -20,13 +20,13 @@ class Unnamed(enum.Enum):
 
 
 class Policy(NamedTuple):
-    """The arguments of `Checkpoints` of these names."""
+    """The `keep` and `best` arguments of `Checkpoints`."""
 
     keep: int | Unnamed | None
     best: str | None
 
     def notes(self, earlier: Manifest) -> dict[str, Any]:
-        """For a manifest: what the user has named, now or for the `earlier` checkpoint."""
+        """The manifest's `keep` and `best`, as passed now or for the `earlier` checkpoint."""
         notes = {name: earlier[name] for name in self._fields if name in earlier}
         notes |= {} if self.keep is Unnamed.KEEP else {"keep": self.keep}
         return notes | ({"best": self.best} if self.best else {})
@@ -48,7 +48,10 @@ def expired(manifests: Manifests, notes: dict[str, Any]) -> list[int]:
 
 
 def newest_finite(manifests: Manifests) -> int:
-    """Some states always hold an infinity, such as a best loss, so the fewest such leaves count."""
+    """The newest of the steps with the fewest leaves that are not finite.
+
+    Some states always hold an infinity, such as a best loss, so the fewest need not be zero.
+    """
     return min(reversed(manifests), key=lambda step: len(manifests[step].get("not_finite", ())))
 
 

@@ -27,7 +27,7 @@ class _Room(NamedTuple):
 
 
 class Run:
-    """Every process makes the same calls."""
+    """Writes one run's checkpoints to its directory. Every process makes the same calls."""
 
     def __init__(self, directory: Directory, policy: Policy) -> None:
         self._directory, self._policy = directory, policy
@@ -35,10 +35,13 @@ class Run:
         self._room: _Room | None = None
         self._removes = True
         self.own_steps: set[int] = set()
-        """Those that were saved or restored through this object."""
+        """The steps that were saved or restored through this object."""
 
     def start(self, step: int, snapshot: Snapshot, notes: Manifest, origin: Origin) -> None:
-        """`notes` are the part of the manifest that a second save of one state may change."""
+        """Starts a save.
+
+        `notes` are the part of the manifest that a second save of one state may change.
+        """
         try:
             self._start(step, snapshot, notes, origin)
         except BaseException:
@@ -112,7 +115,7 @@ class Run:
             raise
 
     def steps(self) -> list[int]:
-        """Without those that are only left until the next save."""
+        """The steps that have a checkpoint, less those that have expired and await removal."""
         self.wait()
         room = self._room if self._writer.is_open else None
         expired = self._expired(room.run, room.policy) if room else {}

@@ -35,7 +35,10 @@ class Snapshot(NamedTuple):
 
 
 def snapshot(state: PyTree) -> Snapshot:
-    """The name of the frozen leaves' folder is only their fingerprint yet."""
+    """The manifest and the arrays to save for `state`.
+
+    The manifest names the frozen leaves' folder only by their fingerprint so far.
+    """
     leaves = contents.flatten(state)
     arrays, kinds = contents.stored(leaves), contents.types(leaves)
     as_bytes = [keys for keys, x in arrays.items() if contents.needs_bytes(x.dtype)]
@@ -79,7 +82,10 @@ def _frozen_keys(state: PyTree) -> list[Keys]:
 
 
 def checked_score(score: Any) -> dict[str, float]:
-    """As a part of a manifest. A score that is not finite counts as none."""
+    """The score as an entry of a manifest.
+
+    As a part of a manifest. A score that is not finite counts as none.
+    """
     if score is None:
         return {}
     if isinstance(score, str | bytes) or not hasattr(score, "__float__") or jnp.ndim(score):
@@ -115,7 +121,10 @@ def uneven_devices() -> str | None:
 
 
 class Writer:
-    """Not Orbax's CheckpointManager: when one process fails to write, all hang in it."""
+    """Writes checkpoints in the background, with Orbax's `AsyncCheckpointer`.
+
+    It avoids Orbax's `CheckpointManager`, in which all processes hang when one fails to write.
+    """
 
     def __init__(self, directory: epath.Path) -> None:
         self._directory = directory
@@ -128,7 +137,7 @@ class Writer:
         return self._orbax is not None
 
     def write_frozen(self, folder: epath.Path, arrays: Mapping[Keys, jax.Array]) -> None:
-        """Waits, since a checkpoint must not appear before these do."""
+        """Writes the frozen leaves and waits, since a checkpoint must not appear before they do."""
         self._start(folder, force=True, state=ocp.args.StandardSave(contents.nest(arrays)))
         self.wait()
 

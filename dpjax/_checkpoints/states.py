@@ -22,7 +22,7 @@ from dpjax._runtime.mesh import data_mesh, replicated
 
 
 def own_step(state: PyTree) -> int | None:
-    """None unless the state has a `step` that is one integer."""
+    """The state's `step`, or None unless it has one that is a single integer."""
     step: Any = state.get("step") if isinstance(state, Mapping) else getattr(state, "step", None)
     try:
         return operator.index(step)
@@ -47,7 +47,10 @@ def step_to_save(state: PyTree, given: Any) -> int:
 
 
 def _without_position(state: TrainState) -> TrainState:
-    """The position is in the manifest, so that a state may have one and a checkpoint none."""
+    """`state` without its position.
+
+    The position is in the manifest, so that a state may have one and a checkpoint none.
+    """
     return dataclasses.replace(state, position=None)
 
 
@@ -103,7 +106,7 @@ def marked_as_restored(
 
 
 def _row_counts(manifest: Manifest, state: TrainState) -> RowCounts:
-    """What the saved run padded plain arrays to, if it had as many devices as `state`."""
+    """The sizes that the saved run padded plain arrays to, if it had as many devices as `state`."""
     feeding = manifest.get("feeding", {})
     pairs = feeding["sizes"] if feeding.get("devices") == mesh_of(state).size else []
     return {tuple(map(tuple, types)): set(used) for types, used in pairs}
@@ -114,7 +117,7 @@ class Target(NamedTuple):
 
     like: PyTree
     reducers: PyTree = None
-    """Their first state, for a checkpoint that has none."""
+    """The reducers' first state, for a checkpoint that has none."""
     has_position: bool = False
 
 

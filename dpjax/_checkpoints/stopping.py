@@ -28,7 +28,7 @@ class Claim:
 def candidates(
     claims: Sequence[Claim], lineage: str | None, types: dict[str, str], is_from_scratch: bool
 ) -> list[Claim]:
-    """The directories that a state could be resumed from. It is saved if there is one."""
+    """The directories that a state could be resumed from. It is saved if there is exactly one."""
     found = [x for x in claims if lineage is not None and x.lineage == lineage]
     if is_known := bool(found):
         found = [x for x in found if x.types == types]

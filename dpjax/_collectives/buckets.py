@@ -19,10 +19,10 @@ from dpjax._core.dtypes import accumulation_bytes, accumulation_dtype
 @dataclasses.dataclass(frozen=True)
 class Bucket:
     leaves: tuple[Any, ...]
-    """Their keys."""
+    """The keys of the bucket's leaves."""
     dtype: np.dtype
     nbytes: int
-    """Before any compression."""
+    """The bucket's size in bytes, before any compression."""
 
 
 def plan_buckets(

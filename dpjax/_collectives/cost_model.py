@@ -17,11 +17,11 @@ class BucketLimits(NamedTuple):
 
     largest: int
     last: int
-    """Of the last bucket. An earlier one may be as large as all that follow it."""
+    """The limit of the last bucket. An earlier one may be as large as all that follow it."""
     alone: int
-    """A leaf above this is not packed with others."""
+    """The size above which a leaf is not packed with others."""
     layer: int
-    """One layer's gradient above this is all-reduced inside the `scan` that makes it."""
+    """The size above which one layer's gradient is all-reduced inside the `scan` that makes it."""
 
 
 def check_bucket_bytes(bucket_bytes: BucketBytes) -> BucketBytes:
@@ -29,7 +29,7 @@ def check_bucket_bytes(bucket_bytes: BucketBytes) -> BucketBytes:
 
 
 def bucket_limits(bucket_bytes: BucketBytes, link: Link, total: int) -> BucketLimits:
-    """For `total` bytes of gradient."""
+    """The bucket limits for `total` bytes of gradient on `link`."""
     if bucket_bytes != "auto" or link.devices == 1:
         limit = total if bucket_bytes == "auto" else bucket_bytes
         return BucketLimits(limit, limit, limit // 2, limit // 2)

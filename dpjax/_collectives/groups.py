@@ -17,7 +17,7 @@ from dpjax._core.topology import AXIS
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """For use inside a step."""
+    """The mesh's devices in consecutive groups of `size`. Its methods work only inside a step."""
 
     size: int
 
@@ -33,7 +33,10 @@ class Groups:
         return {"axis_name": AXIS, "axis_index_groups": grid.tolist() if len(grid) > 1 else None}
 
     def among(self, places: np.ndarray) -> dict[str, Any]:
-        """Likewise for smaller sets of devices: the rows of `places`, in each group."""
+        """The arguments that keep a collective within smaller sets of devices.
+
+        Each row of `places` is one such set, in each group.
+        """
         devices = self.grid[:, places].reshape(-1, places.shape[1])
         return {"axis_name": AXIS, "axis_index_groups": devices.tolist()}
 
@@ -43,6 +46,6 @@ class Groups:
         return index % self.size if len(self.grid) > 1 else index
 
     def sum_across(self, x: jax.Array) -> jax.Array:
-        """Over the devices that have the same place, one in each group."""
+        """Sums `x` over the devices that have this device's number, one in each group."""
         grid = self.grid
         return lax.psum(x, AXIS, axis_index_groups=grid.T.tolist()) if len(grid) > 1 else x

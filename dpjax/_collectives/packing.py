@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_SMALL_LEAF = 1 << 18  # Numbers. Updating fewer takes a GPU little more than a kernel's launch.
+# In elements. Updating a smaller leaf takes a GPU little more than a kernel's launch.
+_SMALL_LEAF = 1 << 18
 
 
 def _word(x: Any) -> Any:
@@ -36,7 +37,7 @@ def _recast(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def bitcast_pack(leaves: Sequence[jax.Array]) -> list[jax.Array]:
-    """One matrix for each width of dtype."""
+    """Packs the leaves' rows into one matrix of words for each width of dtype."""
     flat = [x.reshape(len(x), math.prod(x.shape[1:])) for x in leaves]
     return [
         jnp.concatenate([_recast(flat[i], word) for i in group], axis=1)

@@ -60,7 +60,10 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
 
 
 def dense_is_cheaper(num_rows: int, rows_over_devices: int) -> bool:
-    """A dense all-reduce needs no sort, so it wins up to twice the number of gathered rows."""
+    """Whether a dense all-reduce is cheaper than gathering rows.
+
+    It needs no sort, so it wins while the table has up to twice the number of gathered rows.
+    """
     return num_rows <= 2 * rows_over_devices
 
 

@@ -38,7 +38,11 @@ def require_same(terms: Mapping[int, Mapping[str, str]], advice: str) -> None:
 
 
 def described(error: Exception) -> tuple[str, str]:
-    """Its type's name and its message. A kind of `ValueError`, say, is caught as one everywhere."""
+    """The error's type name and message.
+
+    A subclass of `ValueError`, say, is named as its base, so that every process can catch it as
+    one.
+    """
     own = type(error).__name__
     kind = next((base.__name__ for base in type(error).__mro__ if base.__name__ in _ERRORS), own)
     is_ours = type(error).__module__.startswith("dpjax.")
@@ -46,7 +50,7 @@ def described(error: Exception) -> tuple[str, str]:
 
 
 def shared_failure(failures: Mapping[int, Sequence[str]]) -> Exception:
-    """One error for all, from the (type name, message) of each rank that failed."""
+    """One error for all processes, from the (type name, message) of each rank that failed."""
     kind, message = first = next(iter(failures.values()))
     ranks = name_ranks([rank for rank, failure in failures.items() if failure == first])
     others = [f"on rank {rank}: {own[1]}" for rank, own in failures.items() if own != first]

@@ -26,7 +26,10 @@ def is_numeric(dtype: Any) -> bool:
 
 
 def accumulation_dtype(dtype: Any) -> np.dtype:
-    """At least 32 bits for floats: bfloat16 stops counting at 256, and float16 at 2,048."""
+    """The dtype that sums of `dtype` are taken in.
+
+    Floats get at least 32 bits: bfloat16 stops counting at 256, and float16 at 2,048.
+    """
     dtype = np.dtype(dtype)
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         return np.dtype(np.float32)
@@ -44,5 +47,8 @@ def loses_precision(new: Any, old: Any) -> bool:
 
 
 def strongly_typed(x: Any) -> Any:
-    """A weakly typed array, as from a Python number, would compile a program of its own."""
+    """`x` with a strong type.
+
+    A weakly typed array, as from a Python number, would compile a program of its own.
+    """
     return x.astype(x.dtype) if isinstance(x, jax.Array) and jax.typeof(x).weak_type else x

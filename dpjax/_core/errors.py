@@ -11,7 +11,7 @@ class CannotSplit(Exception):
     """The function must run under plain `jit`. It is caught, and never reaches the user."""
 
     def __init__(self, reason: str, advice: str) -> None:
-        """`reason` is a clause that names the source line, and `advice` a sentence."""
+        """Keeps `reason`, a clause that names the source line, and `advice`, a sentence."""
         super().__init__(f"{reason}. {advice}")
         self.reason, self.advice = reason, advice
 
@@ -21,6 +21,6 @@ class NeedsNoMesh(Exception):
 
 
 def summary_of(error: BaseException) -> str:
-    """Its type and the start of its message, to quote in a sentence."""
+    """The error's type and the start of its message, to quote in a sentence."""
     text = str(error).strip().partition("\n")[0].removesuffix(".")
     return f"{type(error).__name__}: {textwrap.shorten(text, 160)}"

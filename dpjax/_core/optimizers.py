@@ -12,7 +12,7 @@ import optax
 from dpjax._core.dtypes import is_floating, loses_precision
 from dpjax._core.trees import Path, PyTree, by_path
 
-# By a part of their state, since a transformation is only a pair of closures.
+# Optimizers are recognised by their state, since a transformation is only a pair of closures.
 _UNSUPPORTED = {
     optax.LookaheadState: (
         "optax.lookahead takes gradients for only the fast half of its parameters. Keep the slow "
@@ -27,13 +27,16 @@ _UNSUPPORTED = {
 
 
 def states_of(opt_state: PyTree, kind: type | tuple[type, ...]) -> list[Any]:
-    """The outermost parts of `opt_state` that are of that kind."""
+    """The outermost parts of `opt_state` that are instances of `kind`."""
     nodes = jax.tree.leaves(opt_state, lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
 def refuse_per_example_gradients(opt_state: PyTree) -> None:
-    """Such a transformation would run, and take a parameter's first axis for the examples."""
+    """Raises if the optimizer needs a gradient for each example.
+
+    Such a transformation would run, and take a parameter's first axis for the examples.
+    """
     if states_of(opt_state, optax.contrib.DifferentiallyPrivateAggregateState):
         raise ValueError(
             "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each "
@@ -110,7 +113,10 @@ def _no_loss(params: PyTree) -> jax.Array:
 def unread_gradients(
     optimizer: optax.GradientTransformation, params: PyTree, opt_state: PyTree
 ) -> set[Path]:
-    """Those that a mask sends to `optax.set_to_zero`, as `optax.freeze` does."""
+    """The paths of the gradients that the optimizer does not read.
+
+    A mask sends them to `optax.set_to_zero`, as `optax.freeze` does.
+    """
     if not states_of(opt_state, optax.MaskedState):
         return set()
 

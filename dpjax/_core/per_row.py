@@ -13,9 +13,9 @@ import jax
 from dpjax._core.trees import PyTree, listing, named_leaves
 
 PER_ROW = "dpjax.PerRow"
-"""The key under which they travel among the metrics."""
+"""The key under which per-row values travel among the metrics."""
 Rows = dict[str, Any]
-"""By their names, such as `model_state['h'].values`."""
+"""Per-row values by their names, such as `model_state['h'].values`."""
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +50,7 @@ def is_per_row(node: Any) -> bool:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Where a `PerRow` was. It has no leaves."""
+    """Marks where a `PerRow` was taken out of a tree. It has no leaves."""
 
     structure: Any
     names: tuple[str, ...]

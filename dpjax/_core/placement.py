@@ -90,12 +90,18 @@ class ShardingRule:
     smallest: int
     """The fewest numbers in a sharded leaf. Counters and other tiny leaves stay replicated."""
     avoids_layers: bool = False
-    """Whether to pass over short axes. The loss is not traced yet, and a short axis may stack
-    layers, which must be gathered one at a time. Of the rest, the first needs no transposition."""
+    """Whether to prefer long axes to short ones.
+
+    The loss is not traced yet, and a short axis may stack layers, which must be gathered one at a
+    time. Of the long ones, the first needs no transposition.
+    """
     table_lengths: frozenset[int] = frozenset()
-    """What has a sparse table's rows is cut into whole rows, or not at all."""
+    """The sparse tables' numbers of rows.
+
+    A leaf of such a length is split along its first axis, or not at all.
+    """
     other_shapes: frozenset[tuple[int, ...]] = frozenset()
-    """Of parameters that are no tables, and may be as long as one by chance."""
+    """The shapes of parameters that are not tables, and may be as long as one by chance."""
 
     def __call__(self, x: Any) -> Stored:
         shape = tuple(x.shape)
@@ -110,7 +116,10 @@ class ShardingRule:
 
 
 def smallest_sharded(sizes: Iterable[int], shards: int) -> int:
-    """Small parameters stay whole, to save gathers, while they add under 4% to a device's share."""
+    """The size from which a parameter is sharded.
+
+    Small parameters stay whole, to save gathers, while they add under 4% to a device's share.
+    """
     sizes = sorted(sizes)
     budget = 0.04 * sum(sizes) / (shards - 1)
     pairs = zip(sizes, itertools.accumulate(sizes), strict=True)

@@ -26,7 +26,7 @@ class Link:
     copying: float
     """Bytes a second that one device packs into a bucket."""
     hosts: int | None = None
-    """Of a job on the CPU with several processes, if it is known."""
+    """The number of hosts, for a job of several processes on the CPU, if it is known."""
 
     @property
     def overlaps(self) -> bool:
@@ -34,12 +34,15 @@ class Link:
         return self.gpu or (self.hosts or 1) > 1
 
     def seconds(self, nbytes: float) -> float:
-        """For one ring all-reduce."""
+        """The time of one ring all-reduce of `nbytes`."""
         return self.latency + nbytes * 2 * (self.devices - 1) / self.devices / self.bandwidth
 
 
 def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
-    """The CPU's figures are measured on loopback. The GPU's assume hosts of eight H100s."""
+    """The assumed link between `devices` devices of `platform`.
+
+    The CPU's figures are measured on loopback. The GPU's assume hosts of eight H100s.
+    """
     if platform == "cpu":
         return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, hosts)
     hosts = -(-devices // GPUS_PER_HOST)
@@ -48,21 +51,24 @@ def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
 
 
 def traced_platform() -> str:
-    """Inside `shard_map`, "cpu" or "gpu". Its mesh need not be on the default back end."""
+    """The platform that is being traced for, "cpu" or "gpu".
+
+    Inside `shard_map`, the mesh need not be on the default back end.
+    """
     device = jax.sharding.get_abstract_mesh().abstract_device
     return "cpu" if (device.device_kind if device else jax.default_backend()) == "cpu" else "gpu"
 
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """Passed to whatever reduces gradients or shards state."""
+    """A step's mesh, link and sharding groups, for whatever reduces gradients or shards state."""
 
     mesh: Mesh = dataclasses.field(repr=False)
     link: Link
     shards: int
     """How many consecutive devices share one copy of a sharded leaf: all of them, or a group."""
     replica_axis: str = AXIS
-    """Gradients are all-reduced over it."""
+    """The mesh axis that gradients are all-reduced over."""
 
     @property
     def replicas(self) -> int:

@@ -46,9 +46,9 @@ class Batch:
     # The rest is known only to the host. It is no part of the pytree, or each batch would compile.
     # Each device's number of real rows, where the host knows them all.
     _real: tuple[int, ...] | None = dataclasses.field(default=None, init=False, repr=False)
-    # What `position` holds.
+    # The ticket whose words `position` holds.
     _ticket: Ticket | None = dataclasses.field(default=None, kw_only=True, repr=False)
-    # What has padded its sequences.
+    # The padder that has padded the batch's sequences, if any.
     _padder: Padder | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -95,7 +95,10 @@ def ticket_on_devices(batch: Batch, mesh: Mesh) -> jax.Array | None:
 
 
 def ticket_of(batch: Any) -> Ticket | None:
-    """None for plain arrays, and for a batch that is not as its stream made it."""
+    """The batch's ticket.
+
+    It is None for plain arrays, and for a batch that is not as its stream made it.
+    """
     return batch._ticket if isinstance(batch, Batch) else None
 
 

@@ -39,7 +39,7 @@ class _Epochs:
     batch_size: int
     drop_remainder: bool
     seed: int | None
-    """None unless they are shuffled."""
+    """The seed of the shuffle, or None if the epochs are not shuffled."""
 
     def starts(self, used: int = 0) -> range:
         """Where an epoch's batches begin, after `used` examples."""
@@ -52,7 +52,7 @@ class _Epochs:
         return Position(Kind.INDEXED, self.rows, order_of(self.seed), epoch, used, epochs=epochs)
 
     def following(self, position: Position) -> Iterator[Position]:
-        """Where the batches of its loop begin, from `position` on."""
+        """The positions at which the batches of a loop begin, from `position` on."""
         for epoch in range(position.epoch, position.end_epoch):
             for start in self.starts(position.used if epoch == position.epoch else 0):
                 yield position._replace(epoch=epoch, used=start, follows_next=False)
@@ -85,7 +85,10 @@ class Batches(Stream):
         self._move_to(start)
 
     def __len__(self) -> int:
-        """That of the next loop. With `start=`, it stays the first loop's until a second begins."""
+        """The number of batches in the next loop.
+
+        With `start=`, it stays the first loop's until a second begins.
+        """
         is_first = self._loop.start == self._start and not self._loop.is_by_next
         return self._epochs.left(self._start if is_first else self._next_start())
 
@@ -124,7 +127,7 @@ class Batches(Stream):
         return place(rows, self._mesh, self._per_device, real, known=True, ticket=ticket)
 
     def _track(self) -> None:
-        """A position alone is enough."""
+        """Does nothing, since a position alone is enough to resume from."""
 
     def _resume(self, stored: Stored | None, step: int) -> None:
         if stored is None:

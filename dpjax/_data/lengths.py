@@ -15,11 +15,14 @@ from dpjax._core.dtypes import is_inexact
 from dpjax._core.trees import PyTree, listing, map_named, named_leaves
 
 Shapes = dict[str, tuple[int, ...]]
-"""Of one row, for each leaf that is padded."""
+"""The shape of one row, for each leaf that is padded."""
 
 
 def rounded_up(length: int) -> int:
-    """To 8, 16, 32, 64 or 128, and then to a power of two or one and a half times one."""
+    """Rounds a length up to 8, 16, 32, 64 or 128.
+
+    Beyond that, it rounds up to a power of two or one and a half times one.
+    """
     power = max(8, 1 << (length - 1).bit_length())
     return 3 * power // 4 if 128 < length <= 3 * power // 4 else power
 
@@ -30,10 +33,16 @@ def flat_lengths(shapes: Shapes) -> list[int]:
 
 
 class Padder:
-    """For one stream of batches. All processes see the same shapes, and so decide alike."""
+    """Pads the further axes of one stream's batches.
+
+    All processes see the same shapes, and so decide alike.
+    """
 
     def __init__(self, pad: PyTree, side: str, single_batch: bool) -> None:
-        """A `single_batch` shows no variation, so `_sequences` says which of its axes to round."""
+        """Checks the fill values.
+
+        A `single_batch` shows no variation, so `_sequences` says which of its axes to round.
+        """
         found = jax.tree.leaves_with_path(pad)
         self._fills = {"batch" + jax.tree_util.keystr(keys): fill for keys, fill in found}
         for name, fill in self._fills.items():
@@ -61,7 +70,10 @@ class Padder:
         return next((x for prefix, x in self._fills.items() if _is_under(name, prefix)), None)
 
     def shapes(self, rows: PyTree) -> Shapes:
-        """Checks the fill values against this process's rows."""
+        """The shape of one row of each leaf to pad.
+
+        It checks the fill values against this process's rows.
+        """
         found = jax.tree.leaves_with_path(rows, lambda x: x is None)
         named = {"batch" + jax.tree_util.keystr(keys): x for keys, x in found}
         for prefix in self._fills:
@@ -79,7 +91,10 @@ class Padder:
         return shapes
 
     def padded(self, rows: PyTree, everyone: np.ndarray) -> PyTree:
-        """`everyone` has the `flat_lengths` of one process in each row."""
+        """`rows`, padded to the lengths that all processes share.
+
+        `everyone` has the `flat_lengths` of one process in each row.
+        """
         shapes = self.shapes(rows)
         axes = [(name, axis) for name in sorted(shapes) for axis in range(len(shapes[name]))]
         found = dict(zip(axes, everyone.T.tolist(), strict=True))

@@ -107,12 +107,15 @@ class Loader:
         (holder, getter), (state, random_state) = self._holder(), stored
         getattr(holder, _METHODS[getter])(state)
         if random_state is not None and (generator := self._torch_generator()):
-            self._started()  # Which draws from it.
+            self._started()  # Starting the iterator draws from the generator.
             generator.set_state(random_state)
 
     def _torch_generator(self) -> Any:
-        """A StatefulDataLoader resumes its epoch, but leaves its `generator=` in another state, so
-        that later epochs would be shuffled differently."""
+        """The loader's `torch.Generator`, if it has one, whose state is saved with the loader's.
+
+        A StatefulDataLoader resumes its epoch, but leaves its `generator=` in another state, so
+        that later epochs would be shuffled differently.
+        """
         generator = getattr(self._iterable, "generator", None)
         return generator if _getter(generator) == "get_state" else None
 
@@ -127,7 +130,10 @@ class Loader:
         )
 
     def _started(self) -> Iterator[PyTree]:
-        """In the caller's thread, so that the loader's worker processes fork from that one."""
+        """The iterator of this pass, started if need be.
+
+        It starts in the caller's thread, so that the loader's worker processes fork from that one.
+        """
         iterable = self._iterable
         if self._iterator is not None:
             return self._iterator

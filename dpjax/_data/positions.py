@@ -23,11 +23,11 @@ import numpy as np
 class Kind(enum.IntEnum):
     NONE = 0
     INDEXED = 1
-    """From `batches`. Its positions count examples."""
+    """A stream from `batches`. Its positions count examples."""
     SIZED_LOADER = 2
-    """From a loader of known length that begins afresh. Its positions count batches."""
+    """A loader of known length that begins afresh. Its positions count batches."""
     OTHER_LOADER = 3
-    """From a loader that the user may have moved on, unknown to dpjax."""
+    """A loader that the user may have moved on, unknown to dpjax."""
 
 
 class Position(NamedTuple):
@@ -39,7 +39,7 @@ class Position(NamedTuple):
     order: int = 0
     """One more than the seed of the shuffle, or 0 without one."""
     epoch: int = 0
-    """Counted over all loops."""
+    """The epoch's number, counted over all loops."""
     used: int = 0
     """How many of that epoch's examples or batches lie before it."""
     first_epoch: int = 0
@@ -70,12 +70,15 @@ class Loop:
     start: Position
     before: Position
     after: Position
-    """Like `before`, of the batch that was handed out last."""
+    """The position after the batch that was handed out last.
+
+    `before` is the one before that batch.
+    """
     is_by_next: bool = False
     """Whether calls of `next` on the stream drive it."""
     handed_out: int = 0
     trained: Position | None = None
-    """After the last batch that a step was given, unchanged and outside `jit`."""
+    """The position after the last batch that a step was given, unchanged and outside `jit`."""
     has_ended: bool = False
     is_over: bool = False
     """Whether it has ended, or has been left."""
@@ -160,7 +163,7 @@ def advanced(record: jax.Array, ticket: jax.Array, step: jax.Array) -> jax.Array
     # Several steps on one batch must not hide an earlier jump. But a run that is saved after its
     # very first batch, and begins again, shows no other.
     is_first_batch = (record[_WORDS] == Kind.NONE.value) & (before[_USED] == 0)
-    # Nor must a new stream for each epoch.
+    # A new stream for each epoch must not hide an earlier jump either.
     is_at_end = (latest[_EPOCH] == latest[_FIRST_EPOCH] + latest[_EPOCHS]) & (latest[_USED] == 0)
     is_next_loop = is_at_end & (latest[0] != Kind.NONE.value) & (before[_USED] == 0)
     goes_on = is_at(before) | (is_at(after) & ~is_first_batch) | is_next_loop

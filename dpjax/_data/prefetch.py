@@ -66,7 +66,10 @@ def _stop(reads: Reads, tasks: SimpleQueue[Any]) -> None:
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is inside JAX while the interpreter shuts down may crash the process."""
+    """Stops every prefetch thread at exit.
+
+    A thread that is inside JAX while the interpreter shuts down may crash the process.
+    """
     stops, deadline = dict(_stops), time.monotonic() + _EXIT_SECONDS
     for stop in stops.values():
         stop()

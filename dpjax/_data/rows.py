@@ -30,7 +30,10 @@ def _is_text(node: Any) -> bool:
 
 
 def _is_text_record(node: Any) -> bool:
-    """As a turn of a chat is. Each number of turns must not give a pytree of its own."""
+    """Whether `node` is text or a dict of text, as a turn of a chat is.
+
+    A list of those counts as one leaf, or each number of turns would give a pytree of its own.
+    """
     if isinstance(node, Mapping):
         return all(_is_gap(x) or _is_text_record(x) for x in node.values())
     return _is_text(node)

@@ -61,7 +61,7 @@ def _checksum_of_examples(data: list[Any]) -> dict[str, str]:
 
 
 class _Sample(NamedTuple):
-    """Of one leaf, in the sampled rows."""
+    """What one process found in the sampled rows of one leaf."""
 
     checksum: str
     is_random: bool

@@ -30,7 +30,10 @@ class SameRows:
     """Watches the first batches from one source. All processes come to the same conclusions."""
 
     def __init__(self, by_row: bool) -> None:
-        """With `by_row`, three different rows are variety, and otherwise four different batches.
+        """Starts to watch.
+
+        With `by_row`, three different rows are enough variety, and otherwise four different
+        batches.
 
         The second suits arrays that a step is given directly, where one batch may be a test's.
         """
@@ -52,7 +55,10 @@ class SameRows:
         return _checksum(jax.tree.leaves(rows)) if self._left else 0
 
     def compare(self, checksums: np.ndarray, rows: PyTree) -> None:
-        """`checksums` are all processes', and `rows` this one's."""
+        """Raises once all processes have passed the same batches, and those have varied enough.
+
+        `checksums` has every process's checksum of this batch, and `rows` are this process's.
+        """
         if (checksums != checksums[0]).any():
             self._left = 0
         if not self._left:
@@ -68,7 +74,10 @@ class SameRows:
             raise ValueError(SAME_ROWS)
 
     def compare_passes(self) -> None:
-        """At the end of a pass. Every process calls it."""
+        """At the end of the first pass, raises if all processes have read the same set of rows.
+
+        Every process calls it.
+        """
         if self._has_compared_passes or init().size == 1:
             return
         rows, self._first_pass, self._has_compared_passes = self._first_pass or [], None, True

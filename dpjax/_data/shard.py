@@ -186,7 +186,7 @@ def _real_counts(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
 
 
 def _is_without_mask(batch: Batch) -> bool:
-    """Whether it was built as `Batch(data)`."""
+    """Whether the batch was built as `Batch(data)`, with no mask."""
     is_on_host = isinstance(batch.mask, np.ndarray)
     return is_on_host and batch._filled and batch._real is None and bool(batch.mask.all())
 

@@ -44,7 +44,10 @@ class ShardBatches(Stream):
         self._sizes: RowCounts = {}
         self._same_rows = SameRows(by_row=True)
         self._loader_state: Any = None
-        """As JSON, after the loader's latest batch. It is None unless checkpoints need it."""
+        """The loader's state as JSON, after its latest batch.
+
+        It is None unless checkpoints need it.
+        """
         self._snapshots: dict[tuple[int, int], Any] = {}
         """By epoch and batch, what this process needs to go on from each recent position."""
         self._epoch = start.epoch
@@ -56,7 +59,7 @@ class ShardBatches(Stream):
         super()._move_to(position)
         self._last_batch: Batch | None = None
         self._reached = position
-        """After the latest batch that was read."""
+        """The position after the latest batch that was read."""
         self._skips_finished_loop = False
 
     def _rewind(self, position: Position) -> None:
@@ -113,7 +116,7 @@ class ShardBatches(Stream):
         return None
 
     def _read(self) -> PyTree | None:
-        # Not the state after its end, from which some loaders start again.
+        # The state after the loader's end is not kept, since some loaders start again from it.
         if (rows := self._loader.read()) is not None and self._loader_state is not None:
             self._loader_state = to_json(self._loader.state())
         return rows

@@ -23,11 +23,14 @@ class Stream(abc.ABC):
     """Batches that know their positions. `Checkpoints` takes one as `data`."""
 
     _name: str
-    """That of the public function which makes it."""
+    """The name of the public function that makes this stream."""
     _for_next: Iterator[Batch] | None
     """The loop that calls of `next` drive."""
     _read_counts: Callable[[], dict[str, int]] = dict
-    """`Checkpoints` sets it, to note in each loop what `extra` held when that began."""
+    """Reads the integers in `Checkpoints.extra`.
+
+    `Checkpoints` sets it, so that each loop can note what `extra` held when it began.
+    """
 
     def __iter__(self) -> Iterator[Batch]:
         self._for_next = None
@@ -99,7 +102,7 @@ class Stream(abc.ABC):
         return {"kind": self._name, "position": position._asdict()}
 
     def _resume_at(self, position: Position, stored: Stored) -> None:
-        """`_move_to`, for the position of a checkpoint."""
+        """Makes the next loop begin at a checkpoint's position, as `_move_to` does."""
         self._move_to(position)
         self._loop.is_over = True
         # Where the stream counts the epochs, the script has no count that could have moved on.
@@ -129,7 +132,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def _for_evaluation(self) -> Iterable[Batch]:
-        """One whole loop."""
+        """The batches of one whole loop, for `evaluate` and `predict`."""
 
     @abc.abstractmethod
     def _track(self) -> None:

@@ -19,7 +19,7 @@ def is_data_loader(loader: Any) -> bool:
 
 
 def sampler_of(loader: Any) -> Any:
-    """None unless `loader` is a DataLoader that reads its dataset by index."""
+    """The loader's sampler, or None unless it is a DataLoader that reads its dataset by index."""
     if not is_data_loader(loader):
         return None
     if isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset):

@@ -104,7 +104,7 @@ def examine() -> int:
     between = {"gpu": "NCCL", "cpu": "Gloo" if world.size > 1 else "shared memory"}
 
     def show(*lines: str) -> None:
-        """At once, so that a check that hangs or crashes loses nothing."""
+        """Prints on process 0 at once, so that a check that hangs or crashes loses nothing."""
         for line in lines if world.is_main else ():
             print(line, flush=True)
 

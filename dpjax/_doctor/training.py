@@ -80,7 +80,10 @@ def _gradients(params: Params, rows: np.ndarray, options: dict[str, Any]) -> Par
 
 
 def _plain_gradients(params: Params, batch: np.ndarray) -> Params:
-    """Every device computes all of it, with no collective."""
+    """The reference gradients, summed over the steps.
+
+    Every device computes all of them, with no collective.
+    """
 
     @jax.jit(out_shardings=replicated(init().mesh))
     def train(params: Params, batch: jax.Array) -> Params:

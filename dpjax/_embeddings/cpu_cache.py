@@ -23,7 +23,7 @@ _MOST_BYTES = 2 << 20  # More would push the first rows out again.
 
 
 def after_loading(indices: jax.Array, table: jax.Array, rows: jax.Array) -> jax.Array:
-    """`indices` as they are, but not before `rows` of `table` are in the cache.
+    """Returns `indices` unchanged, but only once `rows` of `table` are in the cache.
 
     XLA's gather waits for memory one row at a time. Reading a single number from each cache line
     keeps many loads in flight, and the two passes together take half as long.

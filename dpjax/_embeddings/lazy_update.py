@@ -81,7 +81,7 @@ def _is_node(x: Any) -> bool:
 
 
 def owned_rows(grad: Any, table: Any) -> Any:
-    """Of a sharded table, the rows of this device's shard, numbered from its start."""
+    """A sharded table's gradient, cut to this device's rows and numbered from the first one."""
     if not (is_sparse(grad) and is_shard(table)):
         return grad
     owned = len(table.data)

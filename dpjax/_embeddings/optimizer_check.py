@@ -151,12 +151,15 @@ def _refuse(table: str, reason: str, eqn: core.JaxprEqn | None = None) -> NoRetu
 
 
 class _Rows(Analysis[_Kind]):
-    """This analysis refuses what mixes a table's rows, but for a reduction of the gradient."""
+    """An analysis that refuses what mixes a table's rows, except a reduction of the gradient."""
 
     def __init__(self, tables: Mapping[Path, str]) -> None:
         self.tables, self.takes_norms = tables, False
         self._outermost: core.JaxprEqn | None = None
-        """Errors name its line, since JAX keeps inner traces with those of an earlier call."""
+        """The outermost equation that is being read.
+
+        Errors name its line, since JAX keeps inner traces with those of an earlier call.
+        """
 
     def constant(self, value: Any) -> _Kind:
         known = not isinstance(value, jax.core.Tracer) and np.ndim(value) == 0

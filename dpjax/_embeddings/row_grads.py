@@ -29,7 +29,10 @@ from dpjax._partition.shards.gatherer import Gatherer
 from dpjax._runtime.compat import scan_layout
 
 LookupSites = dict[tuple[int, Path], Any]
-"""By (order in a jaxpr, table): ids and a probe as `SparseRows`, or a nested jaxpr's sites."""
+"""The lookup sites by (order in a jaxpr, table).
+
+Each is ids and a probe as `SparseRows`, or a nested jaxpr's sites.
+"""
 
 _NESTED = "nested"  # No path is spelled so.
 
@@ -67,7 +70,10 @@ def grad_with_rows(
     gatherer: Gatherer,
     has_weight: Any,
 ) -> tuple[dict[Path, Any], PyTree]:
-    """As `jax.grad(has_aux=True)` of `objective(jaxpr(*args))`, with `SparseRows` for `tables`."""
+    """Differentiates `objective(jaxpr(*args))` as `jax.grad(has_aux=True)` does.
+
+    The gradients of `tables` are `SparseRows`.
+    """
     params, whole = by_path(args[0]), gatherer.whole(args[0])
 
     def run(dense: dict[Path, Any], probes: LookupSites) -> tuple[jax.Array, PyTree]:
@@ -208,7 +214,7 @@ def _static_slice(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[lis
 
 
 def _nested(eqn: core.JaxprEqn, args: list[Any], probes: Any) -> tuple[list[Any], LookupSites]:
-    """A call or a scan. Only an inlined call may return a table."""
+    """Follows tables into a call or a scan. Only an inlined call may return a table."""
     for x in args[scan_layout(eqn)[0] :] if eqn.primitive is lax.scan_p else ():
         if isinstance(x, Table):
             raise NotOnlyLookedUp(x, "carried or scanned over by scan")

@@ -140,7 +140,10 @@ _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 def _added_up(
     run: "_Run", batches: Iterable[Batch], spans: bool = False
 ) -> tuple[PyTree, PyTree, Rows]:
-    """The `Mean`s, the other results and the `PerRow` values. `spans` is as in `Summary`."""
+    """Runs the batches, and returns the `Mean`s, the other results and the `PerRow` values.
+
+    `spans` is `Summary.spans_batches`.
+    """
     totals, reports, listed = None, dict[Report, None](), RowResults()
     for mask, (sums, per_row), report in run.over(batches, any_count=spans):
         ops = report.summary.ops
@@ -163,7 +166,10 @@ def _added_up(
 
 
 def _in_two_stages(run: "_Run", batches: Iterator[Batch], name: str) -> tuple[PyTree, PyTree, Rows]:
-    """As `_added_up`, for a function whose result `name` needs all rows at once."""
+    """Returns what `_added_up` does, for a function whose result `name` needs all rows at once.
+
+    It runs a head on each batch, and then a tail once.
+    """
     first, are_all = _read_first(batches)
     expected, rows = sum(int(_real_rows(x)) for x in first), 0
     if not expected and are_all:  # There is nothing to keep, and every batch has the same results.
@@ -217,7 +223,7 @@ def _read_first(batches: Iterator[Batch]) -> tuple[deque[Batch], bool]:
 
 
 def _real_rows(batch: Batch) -> Any:
-    """On the devices, unless the host knows the number."""
+    """The batch's number of real rows. The devices count them, unless the host knows the number."""
     real = batch.mask if batch._real is None else np.array(batch._real)
     return real.sum(dtype=np.uint32)
 
@@ -242,7 +248,10 @@ def _refuse_unless_alike(programs: list[HeadAndTail], name: str) -> None:
 
 
 def _refuse_if_not_additive(reports: Iterable[Report]) -> None:
-    """A later batch may need another program than the first, whose results could be added up."""
+    """Raises if the results of these programs cannot be added up.
+
+    A later batch may need another program than the first, whose results could be added up.
+    """
     divisors: dict[str, tuple[float, ...]] = {}
     for report in reports:
         for name, own in report.summary.divisors.items():

@@ -41,7 +41,7 @@ from dpjax._runtime.mesh import by_rows, using
 def head_and_tail_for(
     fn: Callable[..., Any], devices: Devices, given: PyTree, batch: Batch, extra: PyTree, count: int
 ) -> "HeadAndTail":
-    """For batches of this one's shapes, in a dataset of `count` rows."""
+    """The head and tail of `fn` for batches of this one's shapes, in a dataset of `count` rows."""
     with using(devices.mesh):
         args = jax.eval_shape(_arguments, given, np.uint32(0), batch, extra, batch.mask)
     # JAX takes shortcuts on an axis of length one, so a device's single row runs as two.
@@ -50,7 +50,10 @@ def head_and_tail_for(
 
 
 class HeadAndTail:
-    """Both take the model's state. The head takes batches, and the tail what all of them gave."""
+    """A function's compiled head and tail.
+
+    Both take the model's state. The head takes batches, and the tail what all of them gave.
+    """
 
     def __init__(self, devices: Devices, cut: Cut, args: Args, count: int, results: Any) -> None:
         self._devices, self._cut, self._count, self._results = devices, cut, count, results
@@ -141,7 +144,10 @@ def _no_fallback(call: Call, why: CannotSplit) -> NoReturn:
 
 
 def _arguments(given: PyTree, start: Any, batch: Batch, extra: PyTree, places: Any) -> Args:
-    """All batches have the first one's `ctx.key`, since together they are one batch."""
+    """The function's arguments for one batch.
+
+    All batches have the first one's `ctx.key`, since together they are one batch.
+    """
     ctx, keys_at = context_of((given, np.uint32(0), start), extra)
     shared, stored = take_out(ctx.model_state, "model_state")
     # A function that reads what rows carry is never cut.
@@ -180,7 +186,7 @@ def _without_mesh() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=16)
 def _traced(fn: Callable[..., Any], shapes: _Shapes, devices: int) -> Trace:
-    """With the per-row results summed, so that they need not be kept to be averaged."""
+    """Traces `fn` with its per-row results summed, so that they need not be kept to be averaged."""
     read = reading(SCORING, fn, True)
 
     def summed(*args: Any) -> PyTree:

@@ -69,7 +69,7 @@ def _sums(loss: TracedLoss, results: Results, devices: Devices, ctx: Context) ->
 
 
 def means_and_others(out: Output, per_row: Output, count: int) -> tuple[PyTree, PyTree]:
-    """As in `whole_batch`, with the loss among them."""
+    """Splits the results as `whole_batch.means_and_others` does, with the loss among them."""
     means, others = whole_batch.means_and_others(out, per_row, count)
     if out.loss is None:
         return means, others
@@ -81,7 +81,7 @@ def _whole_sums(out: Output, per_row: Output, real: RealRows) -> Kept:
     means, others = means_and_others(out, per_row, real.count)
 
     def on_first_device(x: jax.Array) -> jax.Array:
-        """The host adds up what the devices return."""
+        """`x` as the first device's term and zeros as the others', since the host adds them up."""
         stack = jnp.zeros((jax.sharding.get_abstract_mesh().size, *x.shape), x.dtype)
         return stack.at[0].set(jnp.where(real.mask.any(), x, stack[0]))
 
@@ -121,11 +121,11 @@ def _whole_rows(out: Output, per_row: Output, real: RealRows) -> Kept:
 
 class Task(NamedTuple):
     read: Callable[[Any, bool], Output]
-    """From what the user's function returned, and `global_batch`."""
+    """Makes an `Output` from what the user's function returned, and `global_batch`."""
     root: str | None
     keep: Callable[[TracedLoss, Results, Devices, Context], Kept]
     keep_whole: Callable[[Output, Output, RealRows], Kept]
-    """Under plain `jit`."""
+    """Takes the place of `keep` under plain `jit`."""
 
 
 SCORING = Task(_scores, RESULT, _sums, _whole_sums)
@@ -133,7 +133,7 @@ PREDICTING = Task(_predictions, None, _rows, _whole_rows)
 
 
 def context_of(given: PyTree, extra: PyTree) -> tuple[Context, Callable[[jax.Array], jax.Array]]:
-    """Without rows yet, and a function from their places in this batch to their keys."""
+    """A `Context` without rows yet, and a function from rows' places in this batch to keys."""
     state, number, start = given
     key = jax.random.key(0) if state["key"] is None else jax.random.wrap_key_data(state["key"])
     key = jax.random.fold_in(key, np.uint32(2**32 - 1))  # No step has this number.
@@ -157,7 +157,10 @@ def reading(task: Task, fn: Callable[..., Any], global_batch: bool) -> Function:
 def compiled(
     task: Task, fn: Callable[..., Any], mesh: Mesh, gatherer: Gatherer, global_batch: bool
 ) -> SpmdFunction:
-    """Its state is the model's, the batch's number and the number of rows before that batch."""
+    """The compiled `task` for `fn`.
+
+    Its state is the model's, the batch's number and the number of rows before that batch.
+    """
     devices, read = Devices(mesh, gatherer), reading(task, fn, global_batch)
 
     @policy.rewriting(global_batch)
@@ -221,7 +224,10 @@ def compiled(
 
 
 def _reads_carried(jaxpr: Any, args: Args, *more: PyTree) -> bool:
-    """A function that ignores what the rows carry takes batches of any size."""
+    """Whether any result depends on the model state's `PerRow` values.
+
+    A function that ignores them takes batches of any size.
+    """
     params, (data, carried), ctx = args
     labels = label((params, data), 0), label(carried, 1), label((ctx, more), 0)
     return any(Dependence().run(jaxpr, jax.tree.leaves(labels)))

@@ -20,7 +20,10 @@ from dpjax._runtime.compat import tracing_a_loss
 def per_device(
     fn: Callable[..., PyTree], mesh: Mesh, in_specs: PyTree, out_specs: PyTree
 ) -> Callable[..., PyTree]:
-    """The specs are prefixes, with a `NamedSharding` for each array that is sharded in groups."""
+    """`fn` under `shard_map`.
+
+    The specs are prefixes, with a `NamedSharding` for each array that is sharded in groups.
+    """
     given, results = jax.tree.map(
         lambda x: x if isinstance(x, P) else _over(x, AXIS), (in_specs, out_specs)
     )

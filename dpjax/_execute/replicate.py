@@ -140,7 +140,10 @@ def keeping_shards(mesh: Mesh, params: PyTree) -> tuple[PyTree, tuple[int | None
 
 
 def mesh_of(state: TrainState) -> Mesh:
-    """That of its step. Bare parameters go on all of the job's devices, unless they are sharded."""
+    """The mesh of the state's `step` array.
+
+    Bare parameters go on all of the job's devices, unless they are sharded.
+    """
     if state.step is None and (
         sharded := list(filter(stored_shards, jax.tree.leaves(state.params)))
     ):

@@ -10,7 +10,10 @@ from dpjax._data.lengths import Padder, on_side
 
 
 class RowResults:
-    """Each batch is copied to the host as it is added, and processes exchange them once."""
+    """Collects per-row results.
+
+    Each batch is copied to the host as it is added, and processes exchange them once.
+    """
 
     def __init__(self) -> None:
         self._own: dict[tuple[int, int], list[np.ndarray]] = {}
@@ -24,7 +27,9 @@ class RowResults:
         self._batches += 1
 
     def joined(self, root: str, padder: Padder | None = None) -> PyTree:
-        """Further axes that differ between batches are padded to the longest.
+        """All batches' rows in data order.
+
+        Further axes that differ between batches are padded to the longest.
 
         They get the fill and the side of `padder`, or else zeros on the right.
         """

@@ -28,7 +28,7 @@ from dpjax._host.exchange import agree
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.world import init
 
-_SAMPLES = 256  # Of a file's numbers, which processes compare.
+_SAMPLES = 256  # How many of a mapped file's numbers the processes compare.
 
 
 class Source(NamedTuple):
@@ -61,7 +61,7 @@ def _function(make: Callable[[], PyTree], root: str) -> Source:
         terms[f"the function for {root}, with its seed"] = fingerprint(traced)
 
     def place(shardings: PyTree, _: Mesh) -> PyTree:
-        # From the one trace: a function that draws from NumPy would give other values in a second.
+        # Reuse the trace: a function that draws from NumPy would give other values in a new one.
         def run() -> PyTree:
             return jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(traced.jaxpr)())
 

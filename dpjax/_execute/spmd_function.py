@@ -63,11 +63,11 @@ class Report:
     holds_for: Callable[[int], bool] | None = None
     """Whether the program is right for another number of real rows. None if it is for no other."""
     summary: Any = None
-    """For whoever built the function, such as what `explain` prints."""
+    """Data for whoever built the function, such as what `explain` prints."""
     carried: int | None = None
     """The number of rows for which it reads `PerRow` values from the model state."""
     lists_rows: bool = False
-    """Whether its results hold `PaddedRows`."""
+    """Whether the function's results hold `PaddedRows`."""
     reads_key: bool = False
     """Whether the function draws from `ctx.key`, where that was asked."""
     is_split: bool = True
@@ -81,7 +81,7 @@ class Call(NamedTuple):
     batch: Batch
     extra: PyTree
     real_rows: int | None
-    """Of the global batch, or None if that is not known while tracing."""
+    """The global batch's number of real rows, or None if that is not known while tracing."""
     shapes: PyTree
     """The global shapes of `state`."""
 
@@ -105,7 +105,10 @@ class _Variant:
         count: int | None,
         why: CannotSplit | None = None,
     ) -> None:
-        """With `why`, it does not try to split the function."""
+        """Builds the jitted program.
+
+        With `why`, it goes straight to the fallback, and does not try to split the function.
+        """
         mesh, (given, results) = function.mesh, specs
         self.state, self.count, self.report, self.name = state, count, Report(), ""
         self.shardings = shardings_of(mesh, given)
@@ -156,7 +159,7 @@ class _Variant:
         self.compile_with(function.compiler_options)
 
     def compile_with(self, options: dict[str, Any]) -> None:
-        """JAX keeps the trace."""
+        """Makes the `jit`s anew with these compiler options. JAX keeps the trace."""
         self.jits = {count: self._jits(options, *self._shardings[:count]) for count in (2, 3)}
 
     def jit(self, args: tuple[Any, ...]) -> Any:
@@ -178,7 +181,9 @@ class SpmdFunction:
         xla_options: dict[str, Any] | None = None,
         finish: Callable[[PyTree, PyTree, Batch], PyTree] = lambda results, *_: results,
     ) -> None:
-        """`options` must be the same on all processes. `loss` picks a small result to watch.
+        """Keeps the functions, and traces nothing yet.
+
+        `options` must be the same on all processes. `loss` picks a small result to watch.
 
         `finish(results, state, batch)` runs on global arrays, after either `body` or `fallback`.
         """
@@ -188,7 +193,7 @@ class SpmdFunction:
         self.compiler_options = default if xla_options is None else xla_options
         self.specs = specs
         self._variants: dict[Any, dict[int | None, _Variant]] = {}
-        """By the arguments' shapes, and by the number of real rows."""
+        """The variants, by the arguments' shapes and then by the number of real rows."""
         self._latest: dict[Any, _Variant] = {}
         self._warned: set[str] = set()
         self._compiled_cuts: set[int] = set()
@@ -200,7 +205,10 @@ class SpmdFunction:
     def __call__(
         self, state: PyTree, batch: PyTree, extra: PyTree = None, count: int | None = None
     ) -> tuple[PyTree, Report]:
-        """With `count`, it runs the program for that many real rows, whatever the batch has."""
+        """Runs the function, and returns its results and its report.
+
+        With `count`, it runs the program for that many real rows, whatever the batch has.
+        """
         # Keep this short: it runs with cold CPU caches, and shows in a step of a few ms.
         if is_tracing():
             args = _arguments(state, self.place(batch), extra)
@@ -224,11 +232,14 @@ class SpmdFunction:
         return self._run(variant, args)
 
     def report(self, state: PyTree, batch: Batch, extra: PyTree) -> Report:
-        """That of the program which a call would run. Every process asks for it."""
+        """The report of the program that a call would run. Every process asks for it."""
         return self._agreed(_arguments(state, batch, extra), self._real_rows(batch)).report
 
     def _real_rows(self, batch: Batch) -> int | None:
-        """The number that the program must be right for. A batch without any counts as full."""
+        """The number of real rows that the program must be right for, or None if tracing hides it.
+
+        A batch without any counts as full.
+        """
         rows = batch.mask.shape[0]
         if not self.options["global_batch"]:
             return rows
@@ -272,7 +283,10 @@ class SpmdFunction:
     def trace(
         self, state: PyTree, batch: PyTree, extra: PyTree = None
     ) -> tuple[jax.stages.Traced, Report]:
-        """One process may call it alone, so a count that only others know is taken as full."""
+        """Traces the program for these arguments, and returns it with its report.
+
+        One process may call it alone, so a count that only others know is taken as full.
+        """
         batch = self.place(batch)
         args = _arguments(state, batch, extra)
         is_readable = batch._real is not None or getattr(batch.mask, "is_fully_addressable", False)
@@ -283,7 +297,7 @@ class SpmdFunction:
             return variant.jit(args).trace(*args), variant.report
 
     def _variant(self, args: tuple[Any, ...], count: int | None) -> _Variant:
-        """One that is right for these shapes and this number of real rows, new if need be."""
+        """A variant that is right for these shapes and this number of real rows, new if need be."""
         known = self._variants.setdefault((signature(args[0]), signature(args[1:])), {})
         if count in known:
             return known[count]
@@ -367,7 +381,10 @@ class SpmdFunction:
 
 
 def _arguments(state: PyTree, batch: Batch, extra: PyTree) -> tuple[Any, ...]:
-    """Without `extra` unless there is one, so that a lowered step takes two arguments."""
+    """The program's arguments.
+
+    `extra` is left out if it is None, so that a lowered step takes two.
+    """
     return (state, batch) if extra is None else (state, batch, extra)
 
 

@@ -52,18 +52,21 @@ class Devices(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Summary:
-    """For one program, whose sums are a tree of `Mean`s, a list of terms and a count of rows."""
+    """How to finish one program's sums: a tree of `Mean`s, a list of terms and a count of rows."""
 
     ops: PyTree
     """How each of the sums combines over devices and batches."""
     finish: Callable[[PyTree, PyTree, list[Any], Any], PyTree]
-    """From the state, `extra`, the terms' totals and the count, the results that are no means."""
+    """Computes the results that are not means.
+
+    It takes the state, `extra`, the terms' totals and the count.
+    """
     needs_one_batch: str | None = None
     """The name of a result without rows that cannot be put together from batches."""
     spans_batches: bool = False
     """Whether it has results without rows, and no row sees another on the way to any result."""
     has_collectives: bool = False
-    """Whether the function has its own, and so runs only under `shard_map`."""
+    """Whether the function has collectives of its own, and so runs only under `shard_map`."""
     divisors: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     """For each result that joins means of different sizes, their entries for each row."""
 
@@ -160,7 +163,10 @@ def of_split(loss: TracedLoss, means: PyTree, devices: Devices, ctx: Context) ->
 
 
 def of_whole(means: PyTree, others: PyTree) -> Summary:
-    """Under plain `jit`, the results without rows are finished already, and travel as the terms."""
+    """The `Summary` of a program under plain `jit`.
+
+    Its results without rows are finished already, and travel as the terms.
+    """
     leaves, structure = jax.tree.flatten(others)
     dtypes = [x.dtype for x in leaves]
 

@@ -32,7 +32,10 @@ def rewriting(exact: bool) -> Iterator[None]:
 
 
 def lowering_failure(traced: jax.stages.Traced) -> CannotSplit | None:
-    """Another library's primitive may trace again as it is lowered, and fail under `shard_map`."""
+    """Why the program must run under plain `jit`, if lowering it fails, or else None.
+
+    Another library's primitive may trace again as it is lowered, and fail under `shard_map`.
+    """
     if not any(any(foreign_primitives(eqn)) for eqn in traced.jaxpr.eqns):
         return None
     try:
@@ -49,7 +52,7 @@ def lowering_failure(traced: jax.stages.Traced) -> CannotSplit | None:
 
 @contextlib.contextmanager
 def as_on_one_device(why: CannotSplit) -> Iterator[None]:
-    """Around the trace for plain `jit`, in which no axis is bound."""
+    """Explains an unbound axis name in the trace for plain `jit`, where no axis is bound."""
     try:
         yield
     except NameError as error:

@@ -24,7 +24,10 @@ from dpjax._loss.traces import Args, Function, with_rows
 from dpjax._loss.types import Context, Output, is_pair
 
 _GUESSED = "guessed"
-"""In place of True, for an array that has as many entries as the only batch size that works."""
+"""What `has_rows` gives in place of True when it can only guess.
+
+The function then works on one batch size only, and the array is that long.
+"""
 
 
 class RealRows(NamedTuple):
@@ -32,7 +35,10 @@ class RealRows(NamedTuple):
 
     mask: jax.Array
     count: int  # type: ignore[assignment]
-    """As the program was traced. A batch without real rows runs on its padding."""
+    """The number of real rows that the program was traced for.
+
+    A batch without any runs on its padding.
+    """
 
     @property
     def positions(self) -> jax.Array:

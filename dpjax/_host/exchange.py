@@ -142,7 +142,10 @@ def _read(segments: Segments, start: int, out: np.ndarray) -> np.ndarray:
 
 
 def _raise_everywhere(terms: Mapping[str, str], failure: Exception | None, advice: str) -> None:
-    """The handshake showed only that something is wrong. A second exchange finds out what."""
+    """Raises the same error on every process.
+
+    The handshake showed only that something is wrong. A second exchange finds out what.
+    """
     mine = [dict(terms), failure and described(failure), advice]
     reports = list(map(decode, exchange(lambda: ({}, encode(mine)))))
     failures = {rank: report[1] for rank, report in enumerate(reports) if report[1]}

@@ -51,7 +51,10 @@ class Packed(NamedTuple):
 
 
 def slot_size(processes: int) -> int:
-    """Of the handshake. Every process receives every slot, so more processes get smaller ones."""
+    """The size in bytes of a handshake's slot.
+
+    Every process receives every slot, so more processes get smaller ones.
+    """
     return min(2048, max(256, _power_below((1 << 18) // processes)))
 
 
@@ -59,9 +62,9 @@ class _Route(NamedTuple):
     """How the rests travel, as far as it matters to the plan."""
 
     byte_cost: float
-    """Of a byte of a rest. A byte that is all-gathered costs 1."""
+    """The cost of one byte of a rest. A byte that is all-gathered costs 1."""
     payload_cost: int
-    """Of each payload that has a rest, in the same unit."""
+    """The fixed cost of each payload that has a rest, in the same unit."""
     padding: float
     """The share of a length that may be padding, to save a round and a program."""
     free_padding: int
@@ -93,7 +96,7 @@ def plan_rounds(sizes: Sequence[int], to_all: bool) -> list[Round | Packed]:
 
 
 def _common_length(sizes: Sequence[int], route: _Route) -> int:
-    """No length, or that of a payload: whichever costs least."""
+    """The length to all-gather: zero or that of one payload, whichever costs least."""
     costs, rests = {}, sum(sizes)
     for longer, length in zip(range(len(sizes), -1, -1), [0, *sorted(sizes)], strict=True):
         rests -= length

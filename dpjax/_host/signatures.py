@@ -20,7 +20,7 @@ _PIECE = 1 << 30  # OpenSSL takes less than 2 GiB at a time.
 
 
 def sign(parts: Sequence[bytes | memoryview], nonce: bytes | None = None) -> bytes:
-    """`SIZE` bytes, which do not depend on how the data is divided into parts."""
+    """The data's signature: `SIZE` bytes, which do not depend on how it is divided into parts."""
     key = payload_key()  # Each algorithm has its own half.
     if sum(map(len, parts)) <= _SHORT:
         return hashlib.blake2b(b"".join(parts), key=key[:16], digest_size=SIZE).digest()

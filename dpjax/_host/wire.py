@@ -19,7 +19,7 @@ from dpjax._host.zero_copy import outbox, outbox_array, writable
 from dpjax._runtime.world import host_mesh, init
 
 Route = Pairs | Literal["all-gather", "all-reduce"]
-"""With a chunk's size, all that tells one program from another."""
+"""How a chunk travels. With the chunk's size, this is all that tells one program from another."""
 _SMALL = 1 << 12
 
 

@@ -37,7 +37,7 @@ class StepSummary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """Prints as tables."""
+    """What `Step.explain` returns. It prints as tables."""
 
     _devices: str
     _summary: StepSummary
@@ -119,7 +119,7 @@ def outline_for(init: Any, state: TrainState, batch: PyTree) -> tuple[TrainState
 
 
 def checked_bandwidth(bandwidth: Any, link: Link) -> float:
-    """By default, what the cost model assumes."""
+    """The user's `bandwidth`, checked, or by default what the cost model assumes."""
     if bandwidth is None:
         return link.bandwidth
     if not link.gpu:
@@ -133,7 +133,10 @@ def checked_bandwidth(bandwidth: Any, link: Link) -> float:
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """One device's arguments, results and temporaries. A donated argument is also a result."""
+    """The bytes of one device's arguments, results and temporaries.
+
+    A donated argument is also a result, and counts once.
+    """
     sizes: Any = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return held + sizes.temp_size_in_bytes

@@ -11,7 +11,10 @@ from dpjax._launch.visible_gpus import has_cuda_plugin
 
 MEMORY_BYTES = 84_942_979_072  # As in h100.txtpb.
 QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
-"""For a program that is only read. These affect the kernels' machine code, and not the schedule."""
+"""Compiler options for a program that is only read.
+
+They affect the kernels' machine code, and not the schedule.
+"""
 _MOST_GPUS = 16384
 
 

@@ -50,7 +50,7 @@ class Collective(NamedTuple):
     name: str
     kind: str
     nbytes: int
-    """Of its operands or its results, whichever are larger."""
+    """The bytes of its operands or of its results, whichever are larger."""
     times: int
     """How often it runs, where loops have known lengths."""
     scope: str
@@ -78,7 +78,7 @@ def parse(text: str) -> Module:
 
 
 def collectives_of(module: Module) -> tuple[Collective, ...]:
-    """In the order in which they start."""
+    """The module's collectives, in the order in which they start."""
 
     def walk(computation: str, times: int) -> Iterator[Collective]:
         ops = module[computation]

@@ -28,7 +28,7 @@ def kernel_seconds(op: Instruction, module: Module) -> float:
 
 
 def _arithmetic(op: Instruction, module: Module) -> float:
-    """Seconds."""
+    """The seconds that the instruction's arithmetic takes, with that of what it calls."""
     inner = sum(_arithmetic(x, module) for name in op.called for x in module[name])
     if not (flops := _flops(op)):
         return inner
@@ -58,7 +58,10 @@ def _flops(op: Instruction) -> int:
 
 
 def _traffic(op: Instruction, module: Module) -> int:
-    """Bytes read and written. Of a stack that is sliced or updated in place, only the slice."""
+    """The bytes that the kernel reads and writes.
+
+    Of a stack that is sliced or updated in place, only the slice counts.
+    """
     inside = module[op.called[0]] if op.called else [op]
     if len(inside) > 1 and inside[-1].called and all(x.opcode == "parameter" for x in inside[:-1]):
         return _traffic(inside[-1], module)  # An asynchronous wrapper.

@@ -27,10 +27,10 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass
 class Timeline:
-    """In seconds, for one GPU."""
+    """The modelled times of one step on one GPU, in seconds."""
 
     bandwidth: float
-    """Bytes a second."""
+    """The bytes a second that one GPU can send."""
     step: float = 0.0
     communication: float = 0.0
     sent_bytes: float = 0.0
@@ -39,7 +39,7 @@ class Timeline:
     transfers: list[Span] = dataclasses.field(default_factory=list)
     stalls: list[Span] = dataclasses.field(default_factory=list)
     open_loops: set[str] = dataclasses.field(default_factory=set)
-    """Those whose length depends on the data. Each is counted as one round."""
+    """The loops whose length depends on the data. Each is counted as one round."""
 
     @property
     def exposed(self) -> float:
@@ -51,19 +51,22 @@ class Timeline:
 
     @property
     def hidden(self) -> float:
-        """The share of the communication."""
+        """The share of the communication that compute hides."""
         return max(0, 1 - self.exposed / self.communication) if self.communication else 1.0
 
 
 def play(module: Module, devices: int, bandwidth: float) -> Timeline:
-    """`bandwidth` is the bytes a second that one GPU can send."""
+    """Plays the module's schedule, and returns its timeline.
+
+    `bandwidth` is the bytes a second that one GPU can send.
+    """
     player = _Player(module, devices, bandwidth)
     player.run("ENTRY", 1)
     return player.timeline
 
 
 def sent_bytes(collective: Collective, group: int) -> float:
-    """By one GPU. A ring all-reduce is a reduce-scatter and an all-gather."""
+    """The bytes that one GPU sends. A ring all-reduce is a reduce-scatter and an all-gather."""
     passes = 2 if collective.kind == "all-reduce" else 1
     share = 1 if collective.kind == "collective-permute" else (group - 1) / group
     return passes * share * collective.nbytes
@@ -79,13 +82,13 @@ class _Player:
         self.within = functools.cache(self._within)
 
     def _within(self, computation: str) -> list[Instruction]:
-        """Its collectives, those in what it calls too."""
+        """The collectives in a computation, and in what it calls."""
         ops = self.module[computation]
         inner = [x for op in ops for name in op.called for x in self.within(name)]
         return [op for op in ops if op.name in self.collectives] + inner
 
     def run(self, computation: str, weight: int) -> None:
-        """Plays it once, and counts what is sent and waited for `weight` times."""
+        """Plays a computation once, and counts what is sent and waited for `weight` times."""
         pending: dict[str, float] = {}  # When each started collective will end.
         for op in self.module[computation]:
             inner = [x for name in op.called for x in self.within(name)]

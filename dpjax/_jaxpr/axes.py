@@ -37,7 +37,10 @@ Axes = Callable[[core.JaxprEqn], AxisLabels | None]
 
 
 def aligned(eqn: core.JaxprEqn, mixed: Iterable[int] = ()) -> AxisLabels:
-    """Axis i of every operand and result is the same axis, unless it is in `mixed`."""
+    """Labels for an operation in which axis i of every operand and result is the same axis.
+
+    The axes in `mixed` get None.
+    """
     mixed = set(mixed)
 
     def labels(atoms: Iterable[Any]) -> list[Labels]:
@@ -47,7 +50,7 @@ def aligned(eqn: core.JaxprEqn, mixed: Iterable[int] = ()) -> AxisLabels:
 
 
 def along(param: str) -> Axes:
-    """The operation mixes the entries along the axes that its parameter `param` names."""
+    """The rule for an operation that mixes entries along the axes in its parameter `param`."""
 
     def labels(eqn: core.JaxprEqn) -> AxisLabels:
         axes = eqn.params.get(param, -1)
@@ -58,12 +61,15 @@ def along(param: str) -> Axes:
 
 
 def _leading(eqn: core.JaxprEqn, count: int) -> AxisLabels:
-    """Only the first `count` axes of each array are independent."""
+    """Labels for an operation in which only each array's first `count` axes are independent."""
     return aligned(eqn, range(count, max(map(rank_of, atoms_of(eqn)))))
 
 
 def trailing(count: int) -> Axes:
-    """The operation works on the first operand's last `count` axes. The others are a batch."""
+    """The rule for an operation on the first operand's last `count` axes.
+
+    The others are a batch.
+    """
     return lambda eqn: _leading(eqn, rank_of(eqn.invars[0]) - count)
 
 
@@ -72,7 +78,7 @@ def fourier(eqn: core.JaxprEqn) -> AxisLabels:
 
 
 def dynamic_window(eqn: core.JaxprEqn) -> AxisLabels:
-    """The operation reads or writes a window. An axis is independent if the window spans it."""
+    """Labels for reading or writing a window. An axis is independent if the window spans it."""
     # The array, the window and any result have one rank. The other operands are scalar starts.
     lengths = zip(*filter(None, map(shape_of, atoms_of(eqn))), strict=True)
     return aligned(eqn, (d for d, own in enumerate(lengths) if len(set(own)) > 1))
@@ -94,7 +100,10 @@ def sliding_window(eqn: core.JaxprEqn) -> AxisLabels:
 
 
 def dropping(param: str | None) -> Axes:
-    """The results lack the axes that the parameter `param` names, or with None all axes."""
+    """The rule for an operation that drops the axes that its parameter `param` names.
+
+    With None, it drops all axes.
+    """
 
     def labels(eqn: core.JaxprEqn) -> AxisLabels:
         every = range(rank_of(eqn.invars[0]))
@@ -125,7 +134,10 @@ def triangular_solve(eqn: core.JaxprEqn) -> AxisLabels:
 
 
 def product(eqn: core.JaxprEqn) -> AxisLabels:
-    """A `dot_general`. Any further operands are scales, one for each block of the first two."""
+    """Labels for a `dot_general`.
+
+    Any further operands are scales, one for each block of the first two.
+    """
     contracted, batch = eqn.params["dimension_numbers"]
     operands: list[Labels] = []
     result: Labels = [("batch", i) for i in range(len(batch[0]))]
@@ -192,7 +204,10 @@ def scatter(eqn: core.JaxprEqn) -> AxisLabels:
 
 
 def high_level(eqn: core.JaxprEqn) -> AxisLabels | None:
-    """JAX traces all its high-level operations to one primitive. Of those, `searchsorted`."""
+    """Labels for `searchsorted`, or None for JAX's other high-level operations.
+
+    JAX traces all of them to one primitive.
+    """
     params = high_level_params(eqn, "SearchSorted")
     if not params or rank_of(eqn.invars[0]) != params["batch_dims"] + 1:
         return None
@@ -210,7 +225,10 @@ def only(axis: int | None, atom: Any) -> Labels:
 
 
 def attention(eqn: core.JaxprEqn) -> AxisLabels:
-    """Operands that are absent are empty placeholders, and a bias may be shared by all rows."""
+    """Labels for cuDNN's fused attention.
+
+    Operands that are absent are empty placeholders, and a bias may be shared by all rows.
+    """
     rows = shape_of(eqn.invars[0])[:1]
 
     def labels(atoms: Iterable[Any]) -> list[Labels]:
@@ -220,7 +238,10 @@ def attention(eqn: core.JaxprEqn) -> AxisLabels:
 
 
 def callback(eqn: core.JaxprEqn) -> AxisLabels:
-    """Each `vmap` puts its axis first on all operands and results."""
+    """Labels for a callback or an FFI call.
+
+    Each `vmap` puts its axis first on all operands and results.
+    """
     return _leading(eqn, callback_vmaps(eqn))
 
 
@@ -234,6 +255,6 @@ def partitioned(eqn: core.JaxprEqn) -> AxisLabels | None:
 
 
 def vmapped_primitive(eqn: core.JaxprEqn) -> AxisLabels:
-    """Equinox's `vprim`, which stands for another primitive under `vmap`."""
+    """Labels for Equinox's `vprim`, which stands for another primitive under `vmap`."""
     operands = map(only, eqn.params["__batch_axes"], eqn.invars)
     return AxisLabels(list(operands), [only(0, v) for v in eqn.outvars])

@@ -143,7 +143,11 @@ class Dependence(Analysis[int]):
 Reports = dict[Any, PyTree]
 """Values that a rewritten body hands out beside its results."""
 Body = Callable[[int, list[Any], PyTree], tuple[list[Any], Reports]]
-"""From the number of one of `bodies(eqn)`, its operands and `extra`, to results and reports."""
+"""A rewritten body.
+
+It takes the number of one of `bodies(eqn)`, its operands and `extra`, and returns results and
+reports.
+"""
 
 
 def rebuild(

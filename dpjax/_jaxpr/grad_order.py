@@ -24,7 +24,7 @@ class Origin(NamedTuple):
     time: int = 0
     """The position in the program of the last real work that a value needs."""
     stack: tuple[int, int] | None = None
-    """(scan, result) if it is what a scan stacked, or a cast of that."""
+    """The numbers of the scan and of its result, for what a scan stacked or a cast of that."""
 
 
 def origins(jaxpr: Any) -> list[Origin]:

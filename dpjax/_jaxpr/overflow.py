@@ -34,7 +34,10 @@ def estimate(eqn: core.JaxprEqn, operands: Sequence[Any]) -> jax.Array | None:
 
 
 def has_wrapped(value: Any, estimated: Any) -> Any:
-    """Wrapping moves a value by its dtype's whole range, and rounding by far less."""
+    """Whether any entry of `value` has wrapped, judged by its estimate in floats.
+
+    Wrapping moves a value by its dtype's whole range, and rounding by far less.
+    """
     half = 2.0 ** (jnp.iinfo(value.dtype).bits - 1)
     return (abs(estimated - value.astype(estimated.dtype)) > half).any()
 
@@ -87,7 +90,7 @@ def _run(jaxpr: Any, args: Sequence[_Value], rows: int | None) -> tuple[list[Any
 
 
 def _spans(eqn: core.JaxprEqn, rows: int | None) -> bool:
-    """Whether it sums or counts along an axis whose length is a multiple of `rows`."""
+    """Whether the equation sums or counts along an axis whose length is a multiple of `rows`."""
     if not rows:
         return False
 

@@ -21,12 +21,12 @@ from dpjax._jaxpr.primitives import Trait, has, is_identity
 class _Precision(enum.IntEnum):
     ZERO = 0
     BFLOAT16 = 1
-    """Numbers that were in bfloat16. A float32 sum of them has more bits, and is not."""
+    """The numbers were in bfloat16. A float32 sum of them has more bits, and so is `HIGHER`."""
     HIGHER = 2
 
 
 def computed_in_bfloat16(jaxpr: Any) -> list[bool]:
-    """Whether that holds for each of the program's results."""
+    """For each of the program's results, whether it was computed in bfloat16."""
     args = [_Precision.HIGHER] * len(open_jaxpr(jaxpr).invars)
     return [x is _Precision.BFLOAT16 for x in _Precisions().run(jaxpr, args)]
 

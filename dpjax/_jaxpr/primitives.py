@@ -241,7 +241,7 @@ _UNKNOWN = Rule(None, Trait.FOREIGN)
 EQUINOX_CHECK = "branched_error_if_impl"
 """The name of the `jit` around `equinox.error_if`."""
 _MIXING_KEYS = ("key<rbg>", "key<urbg>")
-"""Given an array of keys, these generators draw everything from the first."""
+"""The key dtypes whose generators, given an array of keys, draw everything from the first."""
 
 
 def rule_of(eqn: core.JaxprEqn) -> Rule:

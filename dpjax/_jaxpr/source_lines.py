@@ -20,12 +20,12 @@ def _folder(package: str) -> str:
 
 
 def is_jaxs_own(jaxpr: Any) -> bool:
-    """Whether it was traced from one of JAX's functions, such as `jnp.var`."""
+    """Whether the jaxpr was traced from one of JAX's functions, such as `jnp.var`."""
     return _folder("jax") in (open_jaxpr(jaxpr).debug_info.func_src_info or "")
 
 
 def is_from_jax_function(eqn: core.JaxprEqn, names: Collection[str]) -> bool:
-    """Whether it is a call of one of JAX's functions of those `names`, or was made by one."""
+    """Whether the equation calls one of JAX's functions of those `names`, or was made by one."""
     if "jaxpr" in eqn.params and eqn.params.get("name") in names:
         return is_jaxs_own(eqn.params["jaxpr"])
     frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
@@ -41,7 +41,7 @@ def is_called_by(eqn: core.JaxprEqn, packages: Collection[str], helper: str) -> 
 
 
 def is_installed(jaxpr: Any) -> bool:
-    """Whether it was traced from a function of any installed library."""
+    """Whether the jaxpr was traced from a function of any installed library."""
     where = open_jaxpr(jaxpr).debug_info.func_src_info or ""
     return is_jaxs_own(jaxpr) or any(folder in where for folder in _INSTALLED)
 
@@ -70,5 +70,5 @@ def _users_line(frames: Iterable[tuple[str, int]]) -> str | None:
 
 
 def _is_standard(file: str) -> bool:
-    """Whether it is beside `functools`, as `contextlib` is."""
+    """Whether `file` is in the standard library's top folder, as `contextlib` is."""
     return os.path.dirname(file) == os.path.dirname(functools.__file__)

@@ -28,7 +28,7 @@ class Taint(enum.Flag):
     SUMMED = enum.auto()
     """It depends on a sum of all devices' data."""
     SUMMED_PADDING = enum.auto()
-    """The mask had no part in that sum."""
+    """It depends on such a sum, and the mask had no part in that sum."""
 
 
 def label(tree: PyTree, taint: Taint | int) -> PyTree:
@@ -36,7 +36,10 @@ def label(tree: PyTree, taint: Taint | int) -> PyTree:
 
 
 class Taints(Analysis[Taint]):
-    """Where this analysis is unsure, a result depends on the data and not on the mask."""
+    """Follows taints through a jaxpr.
+
+    Where this analysis is unsure, a result depends on the data and not on the mask.
+    """
 
     def __init__(self) -> None:
         self._stored = Taint.NOTHING  # In any `jax.Ref` so far.

@@ -10,7 +10,10 @@ from dpjax._jaxpr.primitives import Trait, has, inner_jaxprs
 
 
 def multiplications(eqn: core.JaxprEqn) -> int:
-    """The number in the equation's products, nested ones too. A while loop counts as one round."""
+    """The number of multiplications in the equation's products, nested ones too.
+
+    A while loop counts as one round.
+    """
     if has(eqn, Trait.PRODUCT):
         left, right, result = map(size_of, (*eqn.invars[:2], eqn.outvars[0]))
         # For (m, k) times (k, n) the three sizes multiply to the square of m·k·n.

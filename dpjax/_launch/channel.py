@@ -20,25 +20,25 @@ from dpjax._launch.faults import say, spawn
 
 Message = dict[str, Any]
 QUIET_SECONDS = 15.0
-"""Before a process says what it is waiting for."""
+"""How long a process waits before it says what it is waiting for."""
 # A job that has turned away another secret, and is still incomplete after this time, was most
 # likely waiting for that very process.
 _PATIENCE_SECONDS = 40.0
 _HANDSHAKE_SECONDS = _SEND_SECONDS = 10.0
 _TICK_SECONDS = 0.5
 _MOST_HANDSHAKES = 256  # At once, so that strangers cannot use up this process's threads or files.
-_MOST_REFUSALS = 8  # That are reported, so that strangers cannot fill the log.
+_MOST_REFUSALS = 8  # Only so many are reported, so that strangers cannot fill the log.
 
 
 class Channel:
-    """One thread may read while others send."""
+    """One end of a connection that carries JSON messages. One thread may read while others send."""
 
     def __init__(self, link: socket.socket) -> None:
         self._link = link
         self._lock = threading.Lock()  # OpenSSL cannot read and write a connection at once.
 
     def send(self, kind: str, **fields: Any) -> None:
-        """Never raises. The reader learns that the channel is lost."""
+        """Sends a message. It never raises: the reader learns that the channel is lost."""
         line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
         with self._lock:
             try:
@@ -96,7 +96,7 @@ class Listener:
         self._server, self._context, self._admit = server, context, admit
         self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
         self._refused: dict[str, float] = {}
-        """When each address that has not joined since was turned away."""
+        """For each address that was turned away and has not joined since, when that happened."""
         spawn(self._accept)
 
     def overdue(self) -> str | None:
@@ -150,7 +150,10 @@ def listen(host: str, port: int, advice: str) -> socket.socket:
 
 
 def dial(host: str, port: int, context: ssl.SSLContext) -> Channel:
-    """One attempt. An `OSError` may pass, and a `RuntimeError` will not."""
+    """Makes one attempt to open a channel.
+
+    A retry may get past an `OSError`, but not a `RuntimeError`.
+    """
     address = network.join_address(host, port)
     link = _without_delay(socket.create_connection((host, port), timeout=3))
     link.settimeout(_HANDSHAKE_SECONDS)
@@ -168,7 +171,10 @@ def dial(host: str, port: int, context: ssl.SSLContext) -> Channel:
 
 
 def await_route(host: str, limit: float) -> None:
-    """Raises if there is none. It waits on Kubernetes, where only a started pod's name resolves."""
+    """Raises if there is no route to `host`.
+
+    On Kubernetes it waits first, since only a started pod's name resolves.
+    """
     start, has_told = time.monotonic(), False
     while True:
         try:
@@ -210,6 +216,9 @@ def _refusal(address: str) -> str:
 
 
 def _without_delay(link: socket.socket) -> socket.socket:
-    """Or a message that follows the handshake would wait 40 ms for an acknowledgement."""
+    """Sets TCP_NODELAY.
+
+    Without it, a message that follows the handshake would wait 40 ms for an acknowledgement.
+    """
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     return link

@@ -19,14 +19,17 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 PEER_PREFIX = "spiffe://dpjax/"
-"""Every certificate has a name that starts so. Host names are not checked."""
+"""The start of the name in every process's certificate. Host names are not checked."""
 _AUTHORITY = "dpjax authority"
 _CURVE = ec.SECP256R1()  # gRPC does not accept Ed25519.
 _PEM = serialization.Encoding.PEM
 
 
 class Credentials:
-    """One process's. `certificate_file`, `key_file` and `authority_file` last as long as it."""
+    """One process's keys and certificates.
+
+    `certificate_file`, `key_file` and `authority_file` last as long as this object.
+    """
 
     def __init__(self, secret: str) -> None:
         # A certificate lets anyone test guesses at the secret, and scrypt makes each guess slow.
@@ -68,7 +71,10 @@ class Credentials:
         return context
 
     def _file(self, content: bytes) -> str:
-        """`ssl` and JAX read only files. This one has no name, so a kill leaves no key behind."""
+        """Puts `content` in a file and returns its path, since `ssl` and JAX read only files.
+
+        The file has no name, so a kill leaves no key behind.
+        """
         self._files.append(file := tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         file.write(content)
         return f"/dev/fd/{file.fileno()}"

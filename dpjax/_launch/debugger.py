@@ -36,7 +36,10 @@ def read_keyboard_through(descriptor: int) -> None:
 
 
 def skip_breakpoints(rank: int) -> None:
-    """For a process with no keyboard, in which pdb would read nothing and quit the job."""
+    """Makes `breakpoint()` print a note and go on.
+
+    This is for a process with no keyboard, in which pdb would read nothing and quit the job.
+    """
     if sys.breakpointhook is not sys.__breakpointhook__ or os.environ.get("PYTHONBREAKPOINT"):
         return
     skipped = set()

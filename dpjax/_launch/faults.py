@@ -53,7 +53,7 @@ def is_peer_lost(error: BaseException) -> bool:
 
 
 def described(error: BaseException) -> str:
-    """Its traceback, and then its cause in one line."""
+    """The error's traceback, and then its cause in one line."""
     trace = "".join(traceback.format_exception(error)).rstrip()[-20_000:]
     # When a host callback raises, XLA's message is its whole traceback.
     _, is_wrapped, inner = str(error).rpartition("Traceback (most recent call last):\n")
@@ -88,7 +88,10 @@ def report(job: Job, fault: Fault) -> None:
 
 
 def say(text: str) -> None:
-    """In one write, so that no other thread's output splits it. Nobody need be reading."""
+    """Prints to stderr in one write, so that no other thread's output splits it.
+
+    It does not raise if nobody is reading.
+    """
     with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
         stream.write(f"dpjax: {text}\n".encode(errors="replace"))
 

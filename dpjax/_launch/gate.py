@@ -88,7 +88,10 @@ class _Gate:
                 has_told = True
 
     def _start_ranks(self, loopback: str | None, port: int) -> None:
-        """Only once the coordinator listens, since gRPC waits a second after it is refused."""
+        """Tells the waiting ranks to start, once the coordinator listens.
+
+        gRPC would wait a second after it is refused.
+        """
         network.await_listener(loopback or self._host, port)
         for link in self._waiting.values():
             link.send("start", host=loopback, port=port)

@@ -23,7 +23,7 @@ class Job:
     size: int
     coordinator: str
     identity: str
-    """The same in all processes of this job, and different in any other job."""
+    """A name that is the same in all processes of this job, and different in any other job."""
     timeout: float
     notes: str | None = None
     """The folder in which `dpjax run` expects notes from its workers."""
@@ -64,7 +64,7 @@ def claim_job() -> Job | None:
 
 
 def adopt_job(rank: int, size: int) -> Job:
-    """For a process that has joined its job by itself, whatever the environment says."""
+    """The `Job` of a process that has joined by itself, whatever rank the environment gives."""
     job = Job(rank, size, "its coordinator", "", default_timeout(os.environ))
     if _JOB in os.environ and not is_child_of_a_rank():
         job = dataclasses.replace(Job(**json.loads(os.environ[_JOB])), rank=rank, size=size)
@@ -73,7 +73,10 @@ def adopt_job(rank: int, size: int) -> Job:
 
 
 def is_child_of_a_rank() -> bool:
-    """Such a process, like a loader's, inherits the rank's variables but is not a rank."""
+    """Whether a rank started this process, as it does a loader's worker.
+
+    Such a process inherits the rank's variables but is not a rank.
+    """
     return os.environ.get(_OWNER, "") not in ("", str(os.getpid()))
 
 

@@ -32,7 +32,8 @@ _COUNTS = (
     *("AWS_BATCH_JOB_NUM_NODES", "BATCH_TASK_COUNT", "CLOUD_RUN_TASK_COUNT", "SM_HOST_COUNT"),
     *("LOCAL_WORLD_SIZE", "SKYPILOT_NUM_NODES"),
 )
-# Ranks, each such a sign unless a count says that there is one task. RANK may be LoRA's.
+# Each of these ranks is a sign of several tasks, unless a count says that there is one.
+# RANK is not among them, since it may be LoRA's.
 _UNCOUNTED = (
     *("JAX_PROCESS_ID", "JOB_COMPLETION_INDEX"),
     *("PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID"),
@@ -53,7 +54,7 @@ class _Found(NamedTuple):
     rank: int
     size: int
     host: str
-    """Rank 0's, or "" if the launcher does not say."""
+    """Rank 0's host, or "" if the launcher does not say."""
     identity: str
     port: str = ""
     is_guess: bool = False
@@ -61,7 +62,10 @@ class _Found(NamedTuple):
 
 
 def find_task(env: Environment, coordinator: str | None = None) -> Task | None:
-    """None if this process was started alone. `coordinator` overrides the variables."""
+    """This process's `Task`, or None if it was started alone.
+
+    `coordinator` overrides the variables.
+    """
     env = _without_doubles({name: value.strip() for name, value in env.items() if value.strip()})
     # The innermost launcher wins: torchrun and mpirun may themselves run under Slurm.
     scheduled = _torchrun(env) or _open_mpi(env) or _pmi(env) or _slurm(env)
@@ -97,7 +101,7 @@ def find_task(env: Environment, coordinator: str | None = None) -> Task | None:
 
 
 def _without_doubles(env: Environment) -> Environment:
-    """Of Kubeflow's count of nodes and a count of processes, keeps the one that is of tasks.
+    """`env` with only one of Kubeflow's count of nodes and a count of processes: that of the tasks.
 
     Kubeflow sets a WORLD_SIZE too, for processes that only torchrun would start.
     """
@@ -144,7 +148,7 @@ def _open_mpi(env: Environment) -> _Found | None:
 
 
 def _pmi(env: Environment) -> _Found | None:
-    """MPICH, Intel MPI and others with the Process Management Interface."""
+    """Reads the variables of MPICH, Intel MPI and others with the Process Management Interface."""
     if "PMI_RANK" not in env or "PMI_SIZE" not in env:
         return None
     rank, size = _place(env, "PMI_RANK", "PMI_SIZE")
@@ -170,7 +174,7 @@ def _slurm(env: Environment) -> _Found | None:
 
 
 def _plain(env: Environment) -> _Found | None:
-    """Variables that Kubernetes, an operator or the user's own script has set."""
+    """Reads the variables that Kubernetes, an operator or the user's own script has set."""
     pairs = [(r, n) for r, sizes in _RANKS.items() for n in sizes if r in env and n in env]
     if not (names := next((pair for pair in pairs if env[pair[1]] != "1"), None)):
         return _Found(0, 1, "", "") if pairs else None
@@ -182,7 +186,11 @@ def _plain(env: Environment) -> _Found | None:
 
 
 def _refuse_signs(env: Environment, is_counted: bool) -> None:
-    """`is_counted` if a launcher has said that it started one task. Another may be inside it."""
+    """Raises if a variable says that this process is one of several.
+
+    `is_counted` is true if a launcher has said that it started one task. Another launcher may be
+    inside it.
+    """
     counts = {name: env[name] for name in _COUNTS if name in env}
     signs = [name for name, count in counts.items() if count not in ("0", "1")]
     if is_counted and not counts:
@@ -200,7 +208,10 @@ def _refuse_signs(env: Environment, is_counted: bool) -> None:
 
 
 def _hosts(env: Environment, name: str) -> int:
-    """How many the JSON lists, in the layout of TensorFlow and Vertex AI, or of SageMaker."""
+    """How many hosts the JSON in variable `name` lists.
+
+    It reads the layout of TensorFlow and Vertex AI, and that of SageMaker.
+    """
     try:
         value = json.loads(env.get(name, "[]"))
         return len(value) if isinstance(value, list) else sum(map(len, value["cluster"].values()))

@@ -58,7 +58,7 @@ def await_listener(host: str, port: int) -> None:
 
 
 def is_own(host: str) -> bool:
-    """Whether it is this host's name, or one of its IPv4 addresses."""
+    """Whether `host` is this host's name, or one of its IPv4 addresses."""
     if host.partition(".")[0] == socket.gethostname().partition(".")[0]:
         return True
     with contextlib.suppress(OSError), socket.socket() as probe:
@@ -83,7 +83,10 @@ def route_to(host: str) -> tuple[str, str]:
 
 
 def allow_many_sockets() -> None:
-    """Gloo keeps a socket to every peer, and the usual soft limit is 1,024 open files."""
+    """Raises the soft limit on open files to the hard one.
+
+    Gloo keeps a socket to every peer, and the usual soft limit is 1,024 open files.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS refuses an unlimited number.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -12,7 +12,10 @@ ADVICE = f"Set {VARIABLE} to one long random value on every host, or copy {_FILE
 
 
 def find() -> str:
-    """The variable, or else the file in the user's home, which is made on first use."""
+    """The secret, from `DPJAX_SECRET` or else from a file in the user's home.
+
+    That file is made on first use.
+    """
     if secret := _from_environment():
         return secret
     path = Path(os.path.expanduser(_FILE))
@@ -57,7 +60,10 @@ def _is_kept_in(path: Path) -> bool:
 
 
 def _create(path: Path) -> None:
-    """All of a job's processes may do this at once. The first link wins, and its file is whole."""
+    """Makes the secret's file, unless it exists.
+
+    All of a job's processes may do this at once. The first hard link wins, and its file is whole.
+    """
     if path.exists():
         return
     path.parent.mkdir(mode=0o700, exist_ok=True)

@@ -41,7 +41,7 @@ class _Ending(NamedTuple):
 
 
 def run(command: Sequence[str], shares: Sequence[Share], cluster: Cluster) -> int:
-    """Returns the job's exit status."""
+    """Runs this node's workers through all attempts, and returns the job's exit status."""
     events = _Events()
 
     def on_signal(number: int, _: object = None) -> None:

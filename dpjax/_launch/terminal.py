@@ -31,11 +31,11 @@ def open_missing_streams() -> None:
 
 class Terminal:
     def __init__(self, on_closed: Callable[[], None]) -> None:
-        """`on_closed` is called when the reader of our output has gone, as `head` does."""
+        """Keeps `on_closed`, to call when the reader of our output has gone, as `head` does."""
         self._on_closed = on_closed
         self._printing, self._is_asked = threading.Lock(), threading.Event()
         self.lost_coordinator: set[int] = set()
-        """The ranks that XLA has aborted for that reason."""
+        """The ranks that XLA has aborted because they lost the coordinator."""
 
     def columns(self) -> str:
         """The terminal's width, less the prefix of rank 0 and the column at which lines wrap."""

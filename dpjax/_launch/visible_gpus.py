@@ -54,7 +54,10 @@ def has_cuda_plugin() -> bool:
 
 
 def wants_gpus(env: Mapping[str, str]) -> bool:
-    """False if the user has asked for another platform, or has hidden all GPUs."""
+    """Whether JAX may use GPUs.
+
+    It may not if the user has asked for another platform, or has hidden all GPUs.
+    """
     platforms = env.get("JAX_PLATFORMS") or env.get("JAX_PLATFORM_NAME") or "cuda"
     return platforms.split(",")[0].strip() in ("cuda", "gpu") and _visible(env) != 0
 
@@ -72,7 +75,7 @@ def usable_ids(env: Mapping[str, str]) -> list[int]:
 
 
 def parse_ids(env: Mapping[str, str], name: str) -> list[int]:
-    """Empty unless the variable names some."""
+    """The GPU numbers in variable `name`. The list is empty if it is unset or "all"."""
     words = env.get(name, "").replace(",", " ").split()
     if words != ["all"] and not all(map(str.isdecimal, words)):
         raise ValueError(f"{name} is {env[name]!r}. Set it to numbers of GPUs, such as 0,1.")

@@ -18,7 +18,8 @@ from dpjax._launch.resources import Share
 from dpjax._launch.terminal import Terminal
 from dpjax._launch.worker import STACK_SIGNAL
 
-_ABORT_SECONDS = 0.5  # For its last lines to be read, and for the rank that caused it to report.
+# The wait after a worker aborts, for its last lines to be read and the rank at fault to report.
+_ABORT_SECONDS = 0.5
 
 
 class Workers(NamedTuple):

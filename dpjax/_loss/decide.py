@@ -102,7 +102,10 @@ def decide(
     handled = analysis.of_kind(Kind.COUNT) & ~analysis.with_sums if analysis.has_own_gathers else 0
 
     def coupling_of(fact: Fact) -> Sites:
-        """A result that is as long as the batch, or has gathered it, needs its sites complete."""
+        """The sites through which rows see other rows, on the way to a result.
+
+        A result that is as long as the batch, or has gathered it, needs its sites complete.
+        """
         needed = fact.sites if fact.has_whole_batch_axis else fact.sites & whole
         return (fact.coupling | needed) & ~handled
 
@@ -215,7 +218,10 @@ def _check_split(active: Sequence[Site], plan: RowPlan, setting: Setting) -> Non
 
 
 def cannot_accumulate(decision: Decision, why: Exception, accumulate: int) -> Refusal:
-    """`why` is the end of a sentence about the exchange between parts."""
+    """The error for a function that cannot be accumulated exactly.
+
+    `why` is the end of a sentence about the exchange between parts.
+    """
     site = decision.exchange
     advice = f" {DECLARE}" if site and site.kind in (Kind.KERNEL, Kind.MIXING) else ""
     return Refusal(

@@ -36,7 +36,7 @@ def as_float(x: jax.Array) -> jax.Array:
 
 
 def check_rows(name: str, values: jax.Array, result: Result, rows: int) -> None:
-    """Unless `values` has one entry for each row along its first axis, says so."""
+    """Raises `Refusal` unless `values` has one entry for each row along its first axis."""
     if values.shape[0] != rows:
         raise Refusal(
             f"{name} has shape {values.shape}, but this device has {rows} rows. "

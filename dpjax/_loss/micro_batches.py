@@ -21,7 +21,7 @@ from dpjax._partition.rows.parts import Part, parts_of, with_order
 class MicroBatch(NamedTuple):
     data: PyTree
     key: jax.Array | None
-    """None if all parts share the key of one device."""
+    """The micro-batch's random key, or None if all parts share the key of one device."""
     row_keys: jax.Array
     part: Part
 

@@ -85,7 +85,10 @@ def merged_state(
 
 
 def with_finished(state: PyTree, finished: PyTree, rows: jax.Array) -> PyTree:
-    """`state` with the leaves that were computed from totals, which are the others' None."""
+    """`state` with the leaves that were computed from totals.
+
+    `finished` has None for the others.
+    """
     return jax.tree.map(
         lambda old, new: old if new is None else jnp.where(rows > 0, new, old), state, finished
     )

@@ -35,13 +35,16 @@ from dpjax._partition.rows.parts import AllParts, Part, Term
 from dpjax._partition.shards.gatherer import Gatherer
 
 Totals = dict[int, Any]
-"""The totals by the number of their site, or by one of these numbers:"""
+"""The totals, by the number of their site or by `LOSS`, `WEIGHT` or `ROWS`."""
 LOSS, WEIGHT, ROWS = -1, -2, -3
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The loss's gradient is `factor` times the sum, over all parts, of the `target`'s."""
+    """What each part differentiates.
+
+    The loss's gradient is `factor` times the sum, over all parts, of the `target`'s.
+    """
 
     loss: TracedLoss
     params: PyTree
@@ -67,7 +70,10 @@ class Objective:
 
     @property
     def _may_be_nan_when_empty(self) -> bool:
-        """The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero."""
+        """Whether a part without weight may give a NaN gradient.
+
+        The user's own mean over no tokens is 0/0, whose gradient is NaN even at weight zero.
+        """
         shapes = self.loss.shapes
         return bool(shapes.loss) and shapes.raw.loss.ndim == 0 and self.loss.weighted
 

@@ -116,7 +116,10 @@ def refuse_padding(
 
 
 def check_count_when_run(holds_for: Callable[[int], bool], count: jax.Array, full: int) -> None:
-    """In a step inside the user's `jit`, where only the running program knows the real count."""
+    """Makes the running program fail if it is not right for the batch's `count` of real rows.
+
+    This is for a step inside the user's `jit`, where only the running program knows that count.
+    """
 
     lock = threading.Lock()  # Each device calls back in a thread of its own.
 
@@ -134,7 +137,10 @@ def check_count_when_run(holds_for: Callable[[int], bool], count: jax.Array, ful
 
 
 def mask_on_host(batch: Batch, mesh: Mesh) -> np.ndarray:
-    """Unless the host knows every device's count, this waits for the devices."""
+    """The global mask as a NumPy array.
+
+    Unless the host knows every device's count, this waits for the devices.
+    """
     if batch._real is not None:
         return prefix_mask(batch._real, batch.mask.shape[0] // mesh.size)
     return np.asarray(jax.device_put(batch.mask, replicated(mesh)))

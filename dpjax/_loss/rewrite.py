@@ -46,7 +46,7 @@ class Result:
 
     assembly: Assembly
     fact: Fact | None = None
-    """None with `global_batch=False`, for which nothing is analysed."""
+    """What the row analysis found. None with `global_batch=False`, for which it does not run."""
     coupled: bool = False
     rows: Split | None = None
     """Where its rows are, if that is certain. Otherwise they are taken to be its first axis."""
@@ -127,7 +127,10 @@ class Rewritten:
 
 
 def rewrite(fn: Function, args: Args, setting: Setting) -> Rewritten:
-    """`args` are those of one part. Raises `CannotSplit` for a function that needs plain `jit`."""
+    """Rewrites `fn` to run on one part, whose arguments are `args`.
+
+    Raises `CannotSplit` for a function that needs plain `jit`.
+    """
     rows, traces = len(args[2].mask), Traces(fn, args)
     traces.check_mesh(rows)
     if not setting.global_batch:
@@ -146,7 +149,9 @@ def rewrite(fn: Function, args: Args, setting: Setting) -> Rewritten:
 
 
 def _with_enough_rows(traces: Traces, args: Args, setting: Setting) -> Rewritten:
-    """JAX takes shortcuts on an axis of length one, and sometimes on two axes of equal length.
+    """Rewrites the function, at one more row if need be.
+
+    JAX takes shortcuts on an axis of length one, and sometimes on two axes of equal length.
 
     A part with such a number of rows runs with a row of padding, so that its trace is the usual.
     """

@@ -69,7 +69,10 @@ def write_carried(stored: Rows, new: Rows, mask: jax.Array, length: int | None) 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PaddedRows:
-    """All real rows and then padding, since a program's shapes cannot depend on their number."""
+    """An array of all real rows and then padding.
+
+    A program's shapes cannot depend on the number of real rows.
+    """
 
     values: jax.Array
 

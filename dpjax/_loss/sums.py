@@ -29,7 +29,7 @@ class Results(NamedTuple):
     terms: Terms
     model_state: PyTree
     raw: Output
-    """As the function returned it."""
+    """The `Output` as the function returned it, without the model state."""
     scalars: dict[str, Any]
     objective: Any = None
     """What to differentiate, if that is not simply a sum."""
@@ -57,7 +57,10 @@ class TracedLoss:
 
 
 def trace_loss(fn: Rewritten, args: Args, part: Part, root: str | None) -> TracedLoss:
-    """`root` is what errors call the metrics. With None, they are per-row values to be kept."""
+    """Traces one part's sums, and finds which results padding would make wrong.
+
+    `root` is what errors call the metrics. With None, they are per-row values to be kept.
+    """
     old_state = None if fn.state_changes is None else args[2].model_state
     changes = jax.tree.map(
         lambda changes, result: changes and result.assembly is not Assembly.FROM_TOTALS,
@@ -125,7 +128,7 @@ def _hazards(fn: Rewritten, shapes: Results, taints: Results) -> list[PaddingHaz
     if any(Flag.PADDING in fact.flags for fact in facts):
         hazards.append(padding.UNMASKED_COLLECTIVE)
     hazards += padding.find_hazards(scalars, jax.tree.leaves((taints.raw, taints.model_state)))
-    if not any(fn.decision.coupling):  # That is exact.
+    if not any(fn.decision.coupling):  # With coupling, the model state is exact.
         hazards += padding.state_hazards(named_leaves(taints.model_state, "model_state"))
     return hazards
 

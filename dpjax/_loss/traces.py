@@ -99,7 +99,10 @@ class Traces:
         return trace
 
     def get(self, rows: int) -> Trace | None:
-        """None if the function fails on that many rows, as one with a fixed batch size does."""
+        """The trace at `rows` rows, or None if the function fails on that many.
+
+        One with a fixed batch size does.
+        """
         if rows not in self._made and rows not in self.errors:
             try:
                 self._made[rows] = self._trace(rows)
@@ -108,7 +111,10 @@ class Traces:
         return self._made.get(rows)
 
     def forget(self, rows: int) -> None:
-        """A run may meet thousands of row counts, and must not keep a trace for each."""
+        """Drops the trace at `rows` rows.
+
+        A run may meet thousands of row counts, and must not keep a trace for each.
+        """
         self._made.pop(rows, None)
         self.errors.pop(rows, None)
 

@@ -10,7 +10,7 @@ from dpjax._core.placement import Flattened, Partial, Placement, Split
 
 
 class Peers(Protocol):
-    """Those among whom values are spread: the parts of a batch, or the devices of a group."""
+    """The holders of a value's shards or terms: the parts of a batch, or the devices of a group."""
 
     def all_gather(self, values: list[Any], placements: list[Any]) -> list[Any]: ...
 

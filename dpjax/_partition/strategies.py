@@ -22,12 +22,15 @@ _OPERAND_SIZES = "start_indices", "limit_indices", "slice_sizes"
 
 
 class Strategy(NamedTuple):
-    """If the operands are split so, the results are. None stands for a replicated value."""
+    """A way to run an operation on shards: how its operands and results are split.
+
+    None stands for a replicated value.
+    """
 
     operands: list[Split | None]
     results: list[Split | None]
     op: str | None = None
-    """If the split axis is reduced, the result is `Partial(op)`."""
+    """The `op` of the `Partial` result, if the split axis is reduced."""
 
 
 def along(
@@ -104,7 +107,10 @@ def on_shards(eqn: core.JaxprEqn, strategy: Strategy, shards: int) -> core.Jaxpr
 
 
 def _reshaped(eqn: core.JaxprEqn, axis: int, shards: int) -> Strategy | None:
-    """The shards stay contiguous only along the new axis that starts where theirs did."""
+    """The strategy for a reshape, if it has one.
+
+    The shards stay contiguous only along the new axis that starts where theirs did.
+    """
     if eqn.params["dimensions"] is not None:
         return None
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])

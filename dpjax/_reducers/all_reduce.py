@@ -36,7 +36,10 @@ class AllReduce(Reducer):
 
 
 def all_reduce_leaves(leaves: Grads, comm: Communicator, label: str) -> Grads:
-    """The exact sums, in buckets that `explain` lists under `label`. For other reducers."""
+    """All-reduces `leaves` exactly, for other reducers.
+
+    `explain` lists the buckets under `label`.
+    """
     named = {label + path: x for path, x in leaves.items()}
     totals = comm.in_buckets(named, dict.fromkeys(named, AllReduce()))
     return {path: totals[label + path] for path in leaves}

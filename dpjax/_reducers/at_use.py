@@ -17,7 +17,10 @@ from dpjax._reducers.wire import in_range
 
 @dataclasses.dataclass(frozen=True)
 class ReducedAtUse(Reducer):
-    """`scatter` has summed them already, so this only says which `Shard`s they are."""
+    """The reducer for gradients that `scatter` has summed already.
+
+    It only wraps them as `Shard`s.
+    """
 
     dim: int
     stage = Stage.SUMS

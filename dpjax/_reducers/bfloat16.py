@@ -28,7 +28,10 @@ _ALIGNMENT = 8  # Numbers in 16 bytes. NCCL is slower on a part that starts anyw
 
 @dataclasses.dataclass(frozen=True)
 class Bfloat16AllReduce(AllReduce):
-    """The sum is rounded to bfloat16 once, as one device would round it, and all-gathered."""
+    """An all-reduce that sends bfloat16 and adds in float32.
+
+    The sum is rounded to bfloat16 once, as one device would round it, and all-gathered.
+    """
 
     wire: Any = jnp.bfloat16
 
@@ -65,7 +68,7 @@ def _grid(devices: int) -> np.ndarray:
 
 
 def _summed_shard(x: jax.Array, groups: Groups) -> jax.Array:
-    """On the GPU at place p of host h, the float32 sum of its group's `x[p, h]`."""
+    """The float32 sum of `x[p, h]` over a group, on the GPU at place p of host h."""
     grid = _grid(groups.size)
     parts = lax.all_to_all(x, split_axis=0, concat_axis=0, tiled=True, **groups.among(grid))
     own = parts.sum(0, dtype=jnp.float32)

@@ -11,7 +11,10 @@ from dpjax._reducers.types import Communicator, Grads, Reducer, Stage, States
 
 @dataclasses.dataclass(frozen=True)
 class Max(Reducer):
-    """Such a leaf's "gradient" is its next value, and grows with the largest activation seen."""
+    """The reducer for FP8 scales, which takes their maximum.
+
+    Such a leaf's "gradient" is its next value, and grows with the largest activation seen.
+    """
 
     stage = Stage.SUMS
     adds = False

@@ -49,12 +49,12 @@ class PowerSGD:
 
 @dataclasses.dataclass(frozen=True)
 class PowerSGDReducer(Reducer):
-    """Its shared state is the right factor."""
+    """The reducer behind `PowerSGD`. Its shared state is the right factor."""
 
     rank: int
 
     def accepts(self, leaf: jax.ShapeDtypeStruct) -> bool:
-        """The leaves whose factors are at most half their size."""
+        """Whether the leaf is a float matrix whose factors are at most half its size."""
         is_matrix = leaf.ndim > 1 and leaf.size > 0 and is_floating(leaf)
         return is_matrix and 2 * self.rank * sum(_squarest(leaf)) <= leaf.size
 

@@ -21,7 +21,7 @@ from dpjax._reducers.wire import as_bits, in_range, longest_chain
 
 @dataclasses.dataclass(frozen=True)
 class ReduceScatter(Reducer):
-    """Gives `Shard`s."""
+    """The reducer that leaves each device a `Shard` of each summed gradient."""
 
     wire: Any = None
     stage = Stage.BUCKETS
@@ -44,7 +44,7 @@ class ReduceScatter(Reducer):
         return in_range(reduce, grads, self.wire, topology), states
 
     def scatter(self, rows: jax.Array, topology: Topology) -> jax.Array:
-        """On the device at place i of each group, the sum of all devices' row i."""
+        """Returns, on the device at place i of each group, the sum of all devices' row i."""
         groups, link = Groups(topology.shards), topology.link
         own = reduce_scatter(rows, self.wire, groups, link)
         narrow = self.wire and link.gpu and 1 < len(groups.grid) <= longest_chain(self.wire)
@@ -55,7 +55,7 @@ class ReduceScatter(Reducer):
 
 
 def reduce_scatter(rows: jax.Array, wire: Any, groups: Groups, link: Link) -> jax.Array:
-    """On the device at place i, the sum of row i within its group."""
+    """Returns, on the device at place i, the sum of row i within its group."""
     if not link.gpu:
         exchange = functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, **groups.within)
         return as_bits(exchange, rows, wire).sum(0)

@@ -11,7 +11,7 @@ from dpjax._reducers.types import Communicator, Grads, Reducer, Stage, States
 
 @dataclasses.dataclass(frozen=True)
 class SparseAllReduce(Reducer):
-    """Takes and gives `SparseRows`."""
+    """The reducer of a table's gradient, which it takes and returns as `SparseRows`."""
 
     stage = Stage.SUMS
     adds = False

@@ -32,15 +32,18 @@ States = dict[Path, ReducerState]
 
 class Stage(enum.Enum):
     BUCKETS = enum.auto()
-    """During the backward pass, one bucket of undivided sums at a time, and without state."""
+    """It runs in the backward pass, on one bucket of undivided sums at a time, without state."""
     SUMS = enum.auto()
-    """After the buckets, on all of its undivided sums."""
+    """It runs after the buckets, on all of its undivided sums."""
     GRADIENTS = enum.auto()
-    """After the division: the sum of the devices' arrays is the gradient."""
+    """It runs after the division, when the sum of the devices' arrays is the gradient."""
 
 
 class Reducer(abc.ABC):
-    """Subclasses are frozen dataclasses, so that equal settings compare equal."""
+    """A way to combine gradients over devices.
+
+    Subclasses are frozen dataclasses, so that equal settings compare equal.
+    """
 
     stage = Stage.GRADIENTS
     adds = True
@@ -66,7 +69,7 @@ class Reducer(abc.ABC):
 
 
 class BucketRecord(NamedTuple):
-    """A line of `explain`."""
+    """One bucket's line in `explain`."""
 
     names: tuple[str, ...]
     dtype: np.dtype
@@ -88,7 +91,10 @@ class Communicator:
     records: list[BucketRecord] = dataclasses.field(default_factory=list)
 
     def in_buckets(self, leaves: Grads, reducers: Mapping[str, Reducer]) -> Grads:
-        """Each leaf through its reducer. They are named for `explain`, in the order computed."""
+        """Reduces each leaf with its reducer, bucket by bucket.
+
+        The keys of `leaves` are their names in `explain`, in the order that they are computed.
+        """
         link = self.topology.link
 
         def reduce(bucket: Bucket, parts: Grads) -> Grads:

@@ -35,7 +35,10 @@ def in_range(
 
 
 def as_bits(collective: Callable[[jax.Array], jax.Array], x: jax.Array, wire: Any) -> jax.Array:
-    """A collective that only moves `x`. It gets integers, since the CPU would widen the floats."""
+    """Runs a collective that only moves `x`, in `wire`.
+
+    It gets integers, since the CPU would widen the floats.
+    """
     if not wire:
         return collective(x)
     return collective(x.astype(wire).view(jnp.uint16)).view(wire).astype(x.dtype)

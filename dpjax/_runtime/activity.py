@@ -22,7 +22,7 @@ from dpjax._runtime import stacks
 from dpjax._runtime.compat import CALLBACK_LOGGERS
 from dpjax._runtime.stalls import Doing
 
-_MOST_LOOKS = 10_000  # At one step, which may be a script's last for days.
+_MOST_LOOKS = 10_000  # The most samples of one step, which may be a script's last for days.
 
 entered: Counter[str] = Counter()
 """How often each kind of collective call has been entered."""
@@ -131,7 +131,7 @@ class Observer:
             self._looks.append(not (_open or _is_launching or _has_pending_step()))
 
     def fields(self) -> dict[str, Any]:
-        """Those of a `Status`."""
+        """The fields of a `Status` that say what this process is doing."""
         self._collect_results()
         waits_for = _unfinished[0][0] if _unfinished else _steps if _is_launching else None
         doing = min(_open, default=Doing.NOTHING)
@@ -192,7 +192,10 @@ def _check(step: int, result: jax.Array) -> bool:
 
 
 def _on_callback_log(record: logging.LogRecord) -> bool:
-    """JAX logs a callback's error at once, but raises it only when all local devices have ended."""
+    """A logging filter that records a callback's error as its step's failure.
+
+    JAX logs that error at once, but raises it only when all local devices have ended.
+    """
     is_in_step = _is_launching or _has_pending_step()
     if is_in_step and record.exc_info and (error := record.exc_info[1]):
         _note_failure(_steps, error)

@@ -18,7 +18,10 @@ EXECUTING_FRAME = ("jax._src.interpreters.pxla", "__call__", "args")
 """The module and the function that make a compiled program's first call, and its arguments."""
 
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-"""For `jax.jit`. Where `jax.Inline` exists, True inlines only when the program is lowered."""
+"""The value of `jax.jit`'s `inline` that inlines while tracing.
+
+Where `jax.Inline` exists, True inlines only when the program is lowered.
+"""
 
 _VMAPPED = "dpjax_vmapped"
 Factors = list[list[Any]]
@@ -54,7 +57,7 @@ def has_mutual_tls() -> bool:
 
 
 def cublas_version() -> int | None:
-    """Of the library that JAX has loaded, as 130200 for 13.2.0."""
+    """The version of the cuBLAS that JAX has loaded, as 130200 for 13.2.0, or None without CUDA."""
     from jax._src.lib import cuda_versions
 
     return cuda_versions.cublas_get_version() if cuda_versions else None
@@ -62,7 +65,10 @@ def cublas_version() -> int | None:
 
 @functools.cache
 def has_compiler_option(name: str, value: Any) -> bool:
-    """XLA renames its options between versions, and refuses those that it does not know."""
+    """Whether XLA has this compiler option.
+
+    It renames its options between versions, and refuses those that it does not know.
+    """
     try:
         with jax.core.eval_context(), jax.set_mesh(None):
             jax.jit(lambda: 0).lower().compile({name: value})
@@ -74,7 +80,10 @@ def has_compiler_option(name: str, value: Any) -> bool:
 
 
 def barriers_stop_fusion() -> bool:
-    """On the CPU. Older versions remove an `optimization_barrier` before they fuse."""
+    """Whether an `optimization_barrier` stops fusion on the CPU.
+
+    Older versions remove it before they fuse.
+    """
     return jax.__version_info__ >= (0, 12, 1)
 
 
@@ -84,12 +93,18 @@ def is_tracing() -> bool:
 
 
 def has_side_effects(eqn: core.JaxprEqn) -> bool:
-    """JAX counts the use of a mesh axis among the effects, and has no public name for that kind."""
+    """Whether the equation has effects, apart from using a mesh axis.
+
+    JAX counts that among the effects, and has no public name for that kind.
+    """
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def computes_on_host(eqn: core.JaxprEqn) -> bool:
-    """Under `compute_on`, which jax 0.10 records in an equation's context."""
+    """Whether `compute_on` puts the equation on the host.
+
+    jax 0.10 records that in an equation's context.
+    """
     return "device_host" in (eqn.params.get("compute_type"), getattr(eqn.ctx, "compute_type", None))
 
 
@@ -123,7 +138,10 @@ def custom_call(eqn: core.JaxprEqn) -> tuple[str, Any] | None:
 
 
 def high_level_params(eqn: core.JaxprEqn, name: str) -> dict[str, Any] | None:
-    """If it is the high-level primitive `name`. JAX traces all of those to one primitive."""
+    """The equation's parameters if it is the high-level primitive `name`, or else None.
+
+    JAX traces all of those to one primitive.
+    """
     inner: Any = eqn.params.get("_prim")
     return inner.params if type(inner).__name__ == name else None
 
@@ -171,7 +189,10 @@ def pallas_vmapped_axes(eqn: core.JaxprEqn) -> tuple[Factors, Factors]:
 
 
 def partitioning_factors(eqn: core.JaxprEqn) -> tuple[Factors, Factors] | None:
-    """From the `sharding_rule` of a `custom_partitioning`, unless that is a function."""
+    """The axes along which a `custom_partitioning` may be split, from its `sharding_rule`.
+
+    It is None if that rule is absent or a function.
+    """
     rule: Any = eqn.params.get("sharding_rule")
     if not hasattr(rule, "operand_mappings"):
         return None

@@ -22,13 +22,19 @@ class View(NamedTuple):
 
     host: str
     installed: str
-    """A checksum of those that the driver shows it."""
+    """A checksum of the GPUs that the driver shows the process."""
     visible: str
-    """With `host` and `installed`, the same for processes that number the GPUs alike."""
+    """Its CUDA_VISIBLE_DEVICES.
+
+    Processes that share this, `host` and `installed` number the GPUs alike.
+    """
     usable: Sequence[int] | None
-    """None if JAX would look for GPUs, and the driver has listed none."""
+    """The GPUs that it may take.
+
+    None if JAX would look for GPUs, and the driver has listed none.
+    """
     chosen: Sequence[int] = ()
-    """By the user or by `dpjax run`."""
+    """The GPUs that the user or `dpjax run` has chosen for it."""
 
 
 def settings() -> dict[str, str]:
@@ -119,18 +125,26 @@ def take(ids: Sequence[int]) -> None:
 
 
 def keep_nccl_on_loopback() -> None:
-    """For a job on one host, where NCCL would otherwise listen on the network all the same."""
+    """Makes NCCL listen on loopback, unless the user has named an interface.
+
+    In a job on one host, it would otherwise listen on the network all the same.
+    """
     os.environ["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or "lo"
 
 
 def let_nccl_leave_loopback() -> None:
-    """A job of several hosts inherits that setting if a one-host program has submitted it."""
+    """Undoes `keep_nccl_on_loopback`.
+
+    A job of several hosts inherits that setting if a one-host program has submitted it.
+    """
     if os.environ.get("NCCL_SOCKET_IFNAME") == "lo":
         del os.environ["NCCL_SOCKET_IFNAME"]
 
 
 def refuse_faulty_cublas(devices: Sequence[jax.Device]) -> None:
-    """Some versions free tensor memory twice when a kernel, such as NCCL's, runs beside theirs.
+    """Raises if cuBLAS may corrupt results on these devices.
+
+    Some versions free tensor memory twice when a kernel, such as NCCL's, runs beside theirs.
 
     JAX only logs that. Of NVIDIA's cards, those of compute capability 10 and 11 have such memory.
     """
@@ -146,7 +160,10 @@ def refuse_faulty_cublas(devices: Sequence[jax.Device]) -> None:
 
 
 def refuse_fallback(env: Mapping[str, str]) -> None:
-    """JAX only logs it when CUDA fails to start, and goes on with the CPU."""
+    """Raises if the host has GPUs and JAX is on the CPU, or warns if JAX has no CUDA plugin.
+
+    JAX only logs it when CUDA fails to start, and goes on with the CPU.
+    """
     if jax.default_backend() != "cpu" or not (
         visible_gpus.wants_gpus(env) and visible_gpus.installed_gpus()
     ):

@@ -50,7 +50,10 @@ def by_rows(mesh: Mesh) -> NamedSharding:
 
 
 def shardings_of(mesh: Mesh, specs: Any) -> Any:
-    """What is a sharding already stays as it is."""
+    """`specs`, with each `PartitionSpec` as a sharding on `mesh`.
+
+    What is a sharding already stays as it is.
+    """
     return jax.tree.map(lambda x: NamedSharding(mesh, x) if isinstance(x, P) else x, specs)
 
 

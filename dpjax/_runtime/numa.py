@@ -23,14 +23,20 @@ def bind_to(gpus: Sequence[int]) -> None:
 
 
 def _cores_near(gpu: int) -> list[int]:
-    """Linux lists all cores for a device whose node it does not know."""
+    """The cores of a GPU's NUMA node.
+
+    Linux lists all cores for a device whose node it does not know.
+    """
     ranges = (_PCI / _bus_id(gpu) / "local_cpulist").read_text().split(",")
     ends = [[int(end) for end in text.split("-")] for text in ranges]
     return [core for pair in ends for core in range(pair[0], pair[-1] + 1)]
 
 
 def _bus_id(gpu: int) -> str:
-    """From the driver, since CUDA may number the GPUs in another order than nvidia-smi."""
+    """A GPU's PCI address.
+
+    It comes from the driver, since CUDA may number the GPUs in another order than nvidia-smi.
+    """
     cuda = ctypes.CDLL("libcuda.so.1")
     bus = ctypes.create_string_buffer(32)
     if cuda.cuInit(0) or cuda.cuDeviceGetPCIBusId(bus, len(bus), gpu):

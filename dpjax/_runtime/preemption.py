@@ -29,7 +29,7 @@ class Preemption:
         """Whether only an elastic job's launcher has asked. A script may then run to its end."""
         self.held_at: int | None = None
         self.on_stop: Callable[[Any, Any], None] | None = None
-        """Called with the arguments of the agreed point, and of each after it."""
+        """The function to call with the arguments of the agreed point, and of each after it."""
         self.points = 0
         self._stop_at: int | None = None
         self._changed = threading.Condition()  # Reentrant, as the signal handler needs.

@@ -45,7 +45,10 @@ def post(topic: str, rank: int, value: Any) -> None:
 
 
 def await_posts(topic: str, job: Job) -> None:
-    """A barrier. It waits longer than the watchdog, whose error can name the missing ranks."""
+    """Waits until all ranks have posted on `topic`.
+
+    It waits longer than the watchdog, whose error can name the missing ranks.
+    """
     distributed_client().wait_at_barrier(topic, int(2000 * startup_timeout(job.timeout)))
 
 

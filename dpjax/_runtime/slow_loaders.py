@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from dpjax._launch.faults import name_ranks_on_hosts
 from dpjax._runtime.stalls import Status
 
-_MORE_IDLE = 0.15  # Than the usual rank, as a share of the time.
-_ERRORS = 5.0  # And by this many standard errors, since a long job asks very often.
+_MORE_IDLE = 0.15  # A slow rank idles more than the usual one by this share of the time.
+_ERRORS = 5.0  # It must also differ by this many standard errors, as a long job tests very often.
 _WINDOW_STEPS = 600  # After so many the counts start anew, so that a late slowdown shows.
 
 
@@ -50,7 +50,10 @@ class SlowLoaderDetector:
 
 
 def _stands_out(share: float, usual: float, count: float) -> bool:
-    """The test for two proportions, of `count` samples each."""
+    """Whether `share` is clearly above `usual`.
+
+    This is the test for two proportions, of `count` samples each.
+    """
     mean = (share + usual) / 2
     error = math.sqrt(max(0, 2 * mean * (1 - mean)) / count)
     return share - usual > max(_MORE_IDLE, _ERRORS * error)

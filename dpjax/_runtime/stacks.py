@@ -28,7 +28,7 @@ def main_stack() -> str:
 
 
 def callback_stack() -> str:
-    """That of a host callback which a step is running, if there is one."""
+    """The stack of a host callback that a step is running, or "" if there is none."""
     frames = sys._current_frames().values()
     running = (f for f in frames if _is_within(f, CALLBACK_LOGGERS, "callback_impl"))
     return _formatted(next(running, None))

@@ -30,14 +30,14 @@ _RAISE_IT = "If it is only slow, raise --timeout or DPJAX_TIMEOUT."
 
 
 class Doing(enum.IntEnum):
-    """Of several at once, the first counts."""
+    """What a rank is busy with. Of several at once, the first in this list counts."""
 
     DEBUGGING = enum.auto()
     COMPILING = enum.auto()
     STORING = enum.auto()
     """Reading or writing a checkpoint."""
     WAITING = enum.auto()
-    """In a step or a collective, which only other ranks can let finish."""
+    """Being in a step or a collective, which only other ranks can let finish."""
     NOTHING = enum.auto()
 
 
@@ -47,12 +47,12 @@ class Status:
 
     host: str
     heartbeat: int
-    """Its serial number."""
+    """The heartbeat's serial number."""
     entered: dict[str, int]
     last_exchange: Sequence[int] = (0, 0)
     doing: Doing = Doing.NOTHING
     progress: int = 0
-    """It grows whenever a step, a compilation or other work finishes."""
+    """A count that grows whenever a step, a compilation or other work finishes."""
     waits_for: int | None = None
     """The number of the oldest step that has not finished."""
     failure: tuple[int, str] | None = None
@@ -67,7 +67,7 @@ class Status:
     fault: Fault | None = None
     sigterm: bool = False
     held_at: int | None = None
-    """See `preemption.py`."""
+    """The rank's count of stopping points when it began to hold. See `preemption.py`."""
     idleness: Sequence[float] = (0, 0)
     """How many steps were looked at, and the sum of the shares of them that the devices idled."""
 
@@ -83,7 +83,7 @@ class StallDetector:
         self._ahead: Counter[str] = Counter()
         """For each kind of call, the highest count of any rank."""
         self._behind: set[int] = set()
-        # For how many seconds each rank has been so.
+        # For how many seconds each rank has been silent, still and missing.
         self._silent: dict[int, float] = defaultdict(float)
         self._still: dict[int, float] = defaultdict(float)
         self._missing: dict[int, float] = defaultdict(float)
@@ -96,7 +96,7 @@ class StallDetector:
         return next(filter(None, (check() for check in (*checks, self._alone, self._stuck))), None)
 
     def notice(self) -> str | None:
-        """What has outlasted the timeout, and is no fault."""
+        """A note about a compilation that has outlasted the timeout, which is no fault."""
         slow = self._where(lambda r, s: s.doing == Doing.COMPILING)
         if slow and min(self._still[rank] for rank in slow) > self._timeout:
             return f"{name_ranks(slow)}: still compiling after {self._timeout:g} s. The job waits."
@@ -136,7 +136,7 @@ class StallDetector:
         return next((Fault(*s.fault) for s in self._statuses.values() if s.fault), None)
 
     def _failed_step(self) -> Fault | None:
-        """A step has failed on some device, and others wait for that device."""
+        """The fault if a step has failed on some device, and others wait for that device."""
         waiting = self._where(lambda r, s: s.waits_for and self._still[r] > _WAIT_AFTER_FAILURE)
         if not waiting:
             return None
@@ -187,7 +187,7 @@ class StallDetector:
         return any(status.waits_for and status.waits_for <= latest for status in statuses)
 
     def _absent(self) -> Fault | None:
-        """A rank has ended while behind, or has been missing for the whole timeout."""
+        """The fault if a rank has ended while behind, or has been missing for the whole timeout."""
         ended = self._where(lambda rank, status: rank in self._behind and status.done)
         late = self._where(lambda rank, _: self._missing[rank] > self._timeout)
         if not (absent := ended or late) or self._may_follow_a_failure():
@@ -203,7 +203,7 @@ class StallDetector:
         return self._stalled(late, text)
 
     def _alone(self) -> Fault | None:
-        """Others have long waited for a rank that compiles, or is at its checkpoint."""
+        """The fault if others have long waited for a rank that compiles or is at a checkpoint."""
         # On GPUs processes autotune a program together, so it would wait for one that has ended.
         waiting = self._where(lambda _, s: s.doing == Doing.WAITING or (s.done and self._on_gpus))
         waited = max((self._still[rank] for rank in waiting), default=0)
@@ -226,7 +226,7 @@ class StallDetector:
         return None
 
     def _stuck(self) -> Fault | None:
-        """No rank gets anywhere, although none is missing from a call that dpjax counts."""
+        """The fault if no rank gets anywhere, though none is missing from a counted call."""
         waiting = self._where(lambda _, status: status.doing == Doing.WAITING)
         excused = self._where(lambda r, status: status.doing < Doing.WAITING or self._missing[r])
         if not waiting or excused or min(self._still.values()) <= self._timeout:

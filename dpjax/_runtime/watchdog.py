@@ -117,7 +117,7 @@ class Watchdog:
         self._over.set()
 
     def _pause(self, seconds: float) -> bool:
-        """Until the next heartbeat is due. True if it was woken early."""
+        """Waits until the next heartbeat is due, and returns True if it was woken early."""
         looks = math.ceil(seconds / _LOOK_SECONDS)
         for _ in range(looks):
             if self._wake.wait(seconds / looks):
@@ -179,7 +179,10 @@ class Watchdog:
 
     @contextlib.contextmanager
     def ending_on_error(self) -> Iterator[None]:
-        """For errors while the job forms. Raising them would block in JAX's exit barrier."""
+        """Ends the process on an error while the job forms.
+
+        Raising it would block in JAX's exit barrier.
+        """
         try:
             yield
         except TimeoutError as error:

@@ -34,7 +34,10 @@ class _Membership:
     hosts: int | None = None
     payload_key: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
     credentials: Credentials | None = None
-    """Kept, because JAX reads their files again from time to time."""
+    """The process's credentials.
+
+    They are kept because JAX reads their files again from time to time.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +114,7 @@ def host_count() -> int | None:
 
 
 def payload_key() -> bytes:
-    """With which the job's processes sign the objects that they send each other."""
+    """The key with which the job's processes sign the objects that they send each other."""
     return _membership().payload_key
 
 
@@ -124,7 +127,7 @@ def _membership() -> _Membership:
     elif (job := claim_job()) and job.size > 1:
         return _join(job, gpus.own_view(env))
     elif not compat.backends_started():
-        # Only jax.distributed would read the first, and nothing the second.
+        # JAX itself reads the first variable only in jax.distributed, and the second never.
         gpus.take(
             parse_ids(env, "JAX_LOCAL_DEVICE_IDS") or parse_ids(env, "JAX_CUDA_VISIBLE_DEVICES")
         )
@@ -134,7 +137,10 @@ def _membership() -> _Membership:
 
 
 def _warm_up(mesh: Mesh) -> None:
-    """A mesh's first collective waits only 30 s for peers, so run one while all are in `init`."""
+    """Runs a first collective on `mesh`, while all processes are in `init`.
+
+    A mesh's first collective waits only 30 s for peers.
+    """
     mapped = jax.shard_map(mesh=mesh, in_specs=(), out_specs=jax.P())
     total = mapped(lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS))
     with jax.core.eval_context(), jax.set_mesh(mesh):

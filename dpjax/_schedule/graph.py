@@ -46,7 +46,7 @@ class Node:
 
 
 class Graph:
-    """`fn()`, with the calls that `inline` picks replaced by their contents."""
+    """The graph of `fn()`, with the calls that `inline` picks replaced by their contents."""
 
     def __init__(self, fn: Callable[[], PyTree], inline: Callable[[core.JaxprEqn], bool]) -> None:
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
@@ -54,7 +54,7 @@ class Graph:
         self._count, self._effects = 0, list[Node]()
         self.results: list[Value] = self._read(jaxpr, [], source_info_util.new_name_stack())
         self.nodes = _pending([*sources(self.results), *self._effects])
-        """In the traced order, without dead code, which a tie would bring back to life."""
+        """The nodes in the traced order, without dead code, which a tie would revive."""
 
     def _read(self, jaxpr: Any, args: list[Value], calls: Any) -> list[Value]:
         def add(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
@@ -87,7 +87,7 @@ def inputs_of(values: Iterable[Value]) -> list[Value]:
 
 
 def _pending(nodes: Iterable[Node]) -> list[Node]:
-    """Those of `nodes` and their ancestors that have not run, in the traced order."""
+    """The nodes that have not run, among `nodes` and their ancestors, in the traced order."""
     found, stack = set(), list(nodes)
     while stack:
         if not (node := stack.pop()).has_run and node not in found:

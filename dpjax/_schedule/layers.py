@@ -23,7 +23,7 @@ from dpjax._jaxpr.primitives import Trait, has
 from dpjax._schedule.order import scheduled
 
 Arrays = dict[int, jax.Array]
-"""By the number of the program's result."""
+"""Arrays by the number of the program's result."""
 Layer = Callable[[list[Any], Arrays], tuple[list[Any], Arrays]]
 """One round of a scan, which also gives the gradients to be reduced."""
 
@@ -32,11 +32,11 @@ class Stacks(NamedTuple):
     """The gradients that one scan stacks."""
 
     results: dict[int, int]
-    """Each one's place among the scan's results."""
+    """Each gradient's place among the scan's results."""
     dtypes: dict[int, Any]
-    """What a layer of each can be held in, before and after its reduction."""
+    """The dtype that one layer of each gradient can be held in, before and after its reduction."""
     reduce: Callable[[Arrays], Arrays]
-    """For one layer of all of them."""
+    """Reduces one layer of all these gradients."""
 
 
 def run_with_layers(

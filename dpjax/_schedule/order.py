@@ -38,7 +38,10 @@ _NONE: Transfers = frozenset()
 _SCOPES = ("dpjax_bucket", "dpjax_shards")
 """The named scopes whose collectives are placed. The loss's own are part of its compute."""
 _SHARE_OF_BACKWARD = 0.7
-"""The simulated link takes this much of it. The rest is slack: ties exist only between stages."""
+"""The share of the backward pass that the simulated link takes.
+
+The rest is slack: ties exist only between stages.
+"""
 _LOOKAHEAD = 0.25
 """A transfer that would be ready within this much of a stage starts before it, and not after."""
 
@@ -64,7 +67,7 @@ class _Schedule:
         self.needs: dict[Node, Transfers] = {}
         """The transfers that a node depends on."""
         self.due: dict[Node, int] = {}
-        """The number of the last kernel of the model that it needs, or 0 if it needs none."""
+        """For each node, the number of the model's last kernel that it needs, or 0 if none."""
         for node in graph.nodes:
             # Most nodes share their set with an operand, which keeps this from being quadratic.
             sets = {id(x): x for x in map(self.up_to, node.after) if x}.values()
@@ -74,7 +77,7 @@ class _Schedule:
             self.due[node] = node.number if is_own else inherited
 
     def up_to(self, node: Node) -> Transfers:
-        """What it needs, and itself if it is a transfer."""
+        """The transfers that `node` depends on, with the node itself if it is a transfer."""
         return self.needs[node] | {node} if node in self.transfers else self.needs[node]
 
     def ready(self, ahead: float = 0, before: float = math.inf) -> list[Node]:
@@ -233,7 +236,7 @@ def _is_transfer(node: Node) -> bool:
 
 
 def _is_kernel(eqn: core.JaxprEqn) -> bool:
-    """Whether its operands are in memory anyway, so that a tie on one prevents no fusion."""
+    """Whether the equation's operands are in memory anyway, so that a tie prevents no fusion."""
     return has(eqn, Trait.SLOW) or primitives.is_plain_call(eqn)
 
 

@@ -48,7 +48,10 @@ class Sums(NamedTuple):
 
 class LocalSums(NamedTuple):
     sums: Sums
-    """Its `grads` has every parameter, in the order that the backward pass computes them."""
+    """This device's sums.
+
+    Their `grads` has every parameter, in the order that the backward pass computes them.
+    """
     extremes: dict[int, jax.Array]
     """The loss's maxima and minima over rows, stacked by micro-batch."""
     per_row: Rows
@@ -57,7 +60,7 @@ class LocalSums(NamedTuple):
     reduced: Collection[Path]
     """The gradients that are summed over devices already, inside their scan."""
     plan: StepPlan
-    """With what the backward pass has shown of the gradients' precision."""
+    """The plan, with what the backward pass has shown of the gradients' precision."""
 
 
 def differentiated(objective: Objective, plan: StepPlan) -> Round:

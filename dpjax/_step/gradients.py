@@ -59,12 +59,15 @@ class Inputs(NamedTuple):
 class Gradients(NamedTuple):
     output: Output
     grads: Grads
-    """NaN when the total weight is zero. A leaf may be `SparseRows` or a `Shard`."""
+    """The gradients, which are NaN when the total weight is zero.
+
+    A leaf may be `SparseRows` or a `Shard`.
+    """
     states: States
     has_weight: jax.Array | bool
     """Whether the total weight is not zero: plain True where that is known beforehand."""
     plan: StepPlan
-    """With what the traced loss has shown of the tables."""
+    """The plan, with what the traced loss has shown of the tables."""
     report: Report
 
 
@@ -89,7 +92,7 @@ def _of_rows(loss_fn: Callable[..., Any], exact: bool) -> Function:
 
 
 def _with_scalar_weight(output: Output) -> Output:
-    """Undoes what `_of_rows` did with it."""
+    """Moves a scalar weight, which `_of_rows` put among the metrics, back to `Output.weight`."""
     if _WEIGHT not in output.metrics:
         return output
     metrics = dict(output.metrics)
@@ -100,7 +103,10 @@ def _with_scalar_weight(output: Output) -> Output:
 
 
 class _AlsoByBackwardRules(Dependence):
-    """A custom derivative's rule may read an operand that its value does not."""
+    """A `Dependence` in which a custom derivative's results depend on all of its operands.
+
+    Its rule may read an operand that its value does not.
+    """
 
     def equation(self, eqn: core.JaxprEqn, args: list[int]) -> list[int]:
         return self.operation(eqn, args) if custom_call(eqn) else super().equation(eqn, args)

@@ -33,7 +33,10 @@ _OTHER_STEP = (
 
 
 def stored_opt_state(plan: StepPlan, opt_state: PyTree) -> PyTree:
-    """A leaf keeps its shape, unless it is sharded and no axis divides evenly."""
+    """The optimizer's state as it is stored.
+
+    A leaf keeps its shape, unless it is sharded and no axis divides evenly.
+    """
 
     def stored(leaf: LeafPlan, x: jax.Array) -> Any:
         padded = leaf.placement == FLATTENED
@@ -76,7 +79,10 @@ def first_reducer_state(plan: StepPlan, params: PyTree) -> PyTree:
 
 
 def own_reducer_states(state: TrainState) -> States:
-    """Inside a step, where the first axis of each error has only this device's entry."""
+    """Inside a step, this device's reducer states, with each error's first axis dropped.
+
+    That axis has only this device's entry.
+    """
     states = by_path(state.compression, is_reducer_state)
     return {path: own._replace(error=own.error[0]) for path, own in states.items()}
 
@@ -93,7 +99,10 @@ def _reducer_shapes(plan: StepPlan, params: PyTree) -> PyTree:
 
 
 def _model_state_specs(plan: StepPlan, model_state: PyTree) -> PyTree:
-    """What rows carry is stored beside those rows, if it divides evenly. The rest is replicated."""
+    """The model state's specs.
+
+    `PerRow` values are split along the batch axis, if that divides evenly. The rest is replicated.
+    """
     length, topology = carried_rows(model_state), plan.topology
     whole, by_rows = REPLICATED.spec(topology), P(topology.replica_axis)
     if length is None or length % topology.replicas:

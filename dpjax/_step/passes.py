@@ -37,7 +37,7 @@ class Passed(NamedTuple):
     loss: TracedLoss
     args: Args
     part: Part
-    """With `args`, the arguments that `loss` was traced on."""
+    """The part that `loss` was traced on, together with `args`."""
     local: LocalSums
     passes: float
     """The work of all stages, in forward and backward passes."""
@@ -54,7 +54,10 @@ def run_passes(
     batch: Batch,
     states: States,
 ) -> Passed:
-    """Runs on each device. `params` are as the device stores them, and `batch` is its rows."""
+    """Runs the passes from Trace to Reduce, on each device.
+
+    `params` are as the device stores them, and `batch` is its rows.
+    """
     micro = micro_batches(batch, ctx.key, setting.accumulate, setting.global_batch)
     whole = plan.gatherer.whole(params)
 

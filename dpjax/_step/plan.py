@@ -66,7 +66,7 @@ class Update(enum.Enum):
     ON_SHARDS = "on shards"
     """Each device updates its shard. Those of a replicated parameter are then all-gathered."""
     LAZY = "lazy"
-    """Only the rows that have a gradient."""
+    """Only the rows that have a gradient are updated."""
     OVERWRITE = "overwrite"
     """The reduced gradient is the next value. The optimizer sees a gradient of zero."""
 
@@ -78,12 +78,15 @@ class Order(enum.Enum):
     CHAIN = enum.auto()
     """Each bucket waits for the one before: the best that an XLA without early starts allows."""
     SCHEDULE = enum.auto()
-    """`_schedule` does."""
+    """`_schedule` places each collective."""
 
 
 @dataclass(frozen=True)
 class LeafPlan:
-    """For a frozen parameter or a leaf of the optimizer's state, only `placement` counts."""
+    """How one leaf is stored, reduced and updated.
+
+    For a frozen parameter or a leaf of the optimizer's state, only `placement` counts.
+    """
 
     path: Path
     shape: tuple[int, ...]
@@ -111,9 +114,9 @@ class StepPlan:
     accumulate: int
     global_batch: bool
     params: dict[Path, LeafPlan]
-    """Those that are trained."""
+    """The plans of the trained parameters."""
     frozen: dict[Path, LeafPlan]
-    """The others. The loss reads them, and no later stage sees them."""
+    """The plans of the frozen parameters. The loss reads them, and no later stage sees them."""
     opt_state: PyTree = None
     """A tree of `LeafPlan`s, or None if all of it is replicated."""
     sharding: ShardingRule | None = None
@@ -136,7 +139,7 @@ class StepPlan:
 
 @dataclass(frozen=True)
 class Options:
-    """As `make_train_step` takes them."""
+    """The options of a step, as `make_train_step` takes them."""
 
     mesh: Mesh
     accumulate: int = 1
@@ -175,7 +178,10 @@ class Options:
         return own | {"mesh": topology} | switch
 
     def checked(self, has_state: bool = True) -> "Options":
-        """Without `has_state`, there is no `TrainState` for a reducer to keep anything in."""
+        """These options, validated and in canonical form.
+
+        Without `has_state`, there is no `TrainState` for a reducer to keep anything in.
+        """
         names = (self.sparse,) if isinstance(self.sparse, str) else self.sparse
         if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
             raise TypeError(f"sparse={names!r} is not valid. Pass paths like ['embed/embedding'].")
@@ -233,7 +239,10 @@ def _compressor(compression: Compression) -> Reducer:
 def plan_step(
     options: Options, params: PyTree, optimizer: optax.GradientTransformation | None = None
 ) -> StepPlan:
-    """Only the shapes and dtypes of `params` are read."""
+    """Plans each leaf's placement, reducer and update.
+
+    Only the shapes and dtypes of `params` are read.
+    """
     params = jax.eval_shape(lambda params: params, params)
     frozen = _frozen(options, params)
     trained = without(params, frozen)
@@ -311,7 +320,10 @@ def _sharding_rule(
 
 
 def freezing(plan: StepPlan, unread: Collection[Path]) -> StepPlan:
-    """For the backward pass, which can spare the gradients that the optimizer would not read."""
+    """The plan for the backward pass, without the gradients that the optimizer would not read.
+
+    Those parameters become frozen, unless their reducer keeps state or none would be left to train.
+    """
     plain = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
     leaves = {path: plan.params[path] for path in plain if path in unread}
     spared = {path: x for path, x in leaves.items() if type(x.reducer).init is Reducer.init}
@@ -320,7 +332,10 @@ def freezing(plan: StepPlan, unread: Collection[Path]) -> StepPlan:
 
 
 def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
-    """`lookups` counts the rows that a micro-batch reads, in the tables that are only looked up."""
+    """The plan, with each table's reducer and update chosen by how the loss reads it.
+
+    `lookups` counts the rows that a micro-batch reads, in the tables that are only looked up.
+    """
     leaves, parts = dict(plan.params), plan.topology.replicas * plan.accumulate
     for path in plan.tables:
         dim = leaves[path].dim
@@ -333,7 +348,10 @@ def with_lookups(plan: StepPlan, lookups: Mapping[Path, int]) -> StepPlan:
 
 
 def with_bfloat16(plan: StepPlan, paths: Collection[Path]) -> StepPlan:
-    """`paths` are the gradients that the model computes in bfloat16."""
+    """The plan, with bfloat16 reducers for `paths` where that pays.
+
+    `paths` are the gradients that the model computes in bfloat16.
+    """
     link, leaves = plan.topology.link, dict(plan.params)
     narrow = [path for path in paths if leaves[path].reducer in _IN_BFLOAT16]
     # It takes twice the collectives, which only a schedule hides, and which few bytes do not repay.
@@ -344,14 +362,14 @@ def with_bfloat16(plan: StepPlan, paths: Collection[Path]) -> StepPlan:
 
 
 def uncompressed(plan: StepPlan) -> StepPlan:
-    """For a line search, which needs whole and exact gradients in the middle of an update."""
+    """The plan for a line search, which needs whole, exact gradients in the middle of an update."""
     paths = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
     plain = {p: replace(plan.params[p], placement=REPLICATED, reducer=_EXACT) for p in paths}
     return replace(plan, params=plan.params | plain, gatherer=Gatherer())
 
 
 def on_whole_arrays(plan: StepPlan) -> StepPlan:
-    """For a step under plain `jit`, which sees global arrays and leaves their shards to XLA."""
+    """The plan for plain `jit`, which sees global arrays and leaves their shards to XLA."""
     return replace(plan, opt_state=None, sharding=None, gatherer=Gatherer(), order=Order.XLA)
 
 
@@ -363,7 +381,7 @@ def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
 
 
 def leaf_records(plan: StepPlan) -> tuple[LeafRecord, ...]:
-    """For `explain`."""
+    """Each parameter's size, reduction and update, for `explain`."""
     trained = [
         LeafRecord(path, x.like.size, x.reducer.algorithm(plan.topology.link), x.update.value)
         for path, x in plan.params.items()
@@ -372,7 +390,7 @@ def leaf_records(plan: StepPlan) -> tuple[LeafRecord, ...]:
 
 
 def storage_notes(plan: StepPlan) -> tuple[str, ...]:
-    """For `explain`."""
+    """The note in `explain` on how much of a sharded model each device stores."""
     if not plan.gatherer.is_needed:
         return ()
     shards, leaves = plan.topology.shards, (plan.params | plan.frozen).values()
@@ -383,7 +401,7 @@ def storage_notes(plan: StepPlan) -> tuple[str, ...]:
 
 
 def sharding_warnings(plan: StepPlan) -> list[str]:
-    """For parameters that matter, and that stay whole only because no axis divides evenly."""
+    """A warning if large parameters stay whole only because no axis divides evenly."""
     rule, leaves = plan.sharding, (plan.params | plan.frozen).values()
     if rule is None:
         return []

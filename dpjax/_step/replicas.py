@@ -35,7 +35,7 @@ _SAME_VALUES = (
 )
 _TOLERANCE = 1e-3
 _FIRST_COMPARISON, _CHECK_EVERY = 8, 128
-_MOST_LEAVES = 64  # In one check. Reading hundreds takes as long as a step of a small model.
+_MOST_LEAVES = 64  # Per check, since reading hundreds takes as long as a small model's step.
 _SMALL = 1 << 14  # A leaf of up to so many elements is summed on the host, which compiles nothing.
 _SAMPLED = 16
 _EXACT_IN_FLOAT32 = 2**24 - 3
@@ -45,7 +45,10 @@ Sums = list[tuple[float, float]]
 
 
 def check_when_due(state: PyTree, calls: int) -> None:
-    """Before a step's call of that number: at 1, 2, 4 and so on, and then at every 128th."""
+    """Compares the replicas, if the step's call of that number is due a check.
+
+    Calls 1, 2, 4 and so on are, and then every 128th.
+    """
     if calls % _CHECK_EVERY and calls & (calls - 1):
         return
     activity.entered["step #check"] += 1  # So that a rank which stays away has missed a step.
@@ -106,7 +109,7 @@ def _tolerance(leaf: object) -> float:
 
 
 def _cheapest_sums(device: int, leaf: Any) -> Sums:
-    """Of a small leaf, only the copy on one of this process's devices is read."""
+    """A leaf's `Sums`. Of a small leaf, only the copy on one of this process's devices is read."""
     if np.size(leaf) > _SMALL or not getattr(leaf, "is_fully_replicated", True):
         return _sums_on_devices(leaf)
     if isinstance(leaf, jax.Array):
@@ -124,7 +127,10 @@ def _signs() -> np.ndarray:
 
 
 def _sums_on_devices(leaf: Any) -> Sums:
-    """One leaf at a time, so that leaves of one shape share a program."""
+    """A leaf's `Sums` on each of this process's devices.
+
+    It takes one leaf at a time, so that leaves of one shape share a program.
+    """
     with jax.set_mesh(None):
         sums = _projection_and_norm(leaf)
     return [shard.data.tolist() for shard in sums.addressable_shards]
@@ -132,7 +138,11 @@ def _sums_on_devices(leaf: Any) -> Sums:
 
 @jax.jit
 def _projection_and_norm(x: jax.Array) -> jax.Array:
-    """With random signs, a difference changes the sum by about its own norm."""
+    """The sum of `x` with random signs, and its norm.
+
+    Integers get a checksum and zero. With random signs, a difference changes the sum by about its
+    own norm.
+    """
     x = jax.random.key_data(x) if is_key(x) else x
     places = jnp.zeros(x.shape, jnp.uint32)
     for axis in range(x.ndim):

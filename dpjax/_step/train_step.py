@@ -116,12 +116,18 @@ class Step:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """What keeps the buckets apart. Pass it to a `jax.jit` of your own around the step."""
+        """The XLA options that keep the buckets apart.
+
+        Pass them to a `jax.jit` of your own around the step.
+        """
         self._options_read = self._function.compiler_options
         return dict(self._options_read)
 
     def lower(self, state: TrainState, batch: PyTree, extra: PyTree = None) -> jax.stages.Lowered:
-        """JAX's `lower`. The arguments may hold `ShapeDtypeStruct`s."""
+        """Lowers the step, as `jax.jit(...).lower` does.
+
+        The arguments may hold `ShapeDtypeStruct`s.
+        """
         _check_state(state)
         return self._function.trace(state, batch, extra)[0].lower()
 
@@ -155,7 +161,10 @@ class Step:
 
 
 def _check_position(state: TrainState, batch: PyTree) -> None:
-    """Reading the state's position waits for the devices, so this reads it only where in doubt."""
+    """Raises if a resume or a look at the data has made the batch jump from the state's position.
+
+    Reading that position waits for the devices, so this reads it only where in doubt.
+    """
     if (ticket := ticket_of(batch)) is None or state.position is None:
         return
     loop, is_resumed = ticket.loop, state.origin.is_just_restored
@@ -172,7 +181,10 @@ def _with_position(mesh: Mesh, results: PyTree, old: TrainState, batch: Batch) -
 
 
 def _apart_from(extra: PyTree, state: TrainState) -> TrainState:
-    """Copies what is in both, as when a teacher starts as `state.params`, so `extra` survives."""
+    """`state`, with copies of the arrays that `extra` holds too, so that `extra` survives donation.
+
+    A teacher may start as `state.params`, for instance.
+    """
     shared = set(map(id, jax.tree.leaves(extra)))
     if shared.isdisjoint(map(id, jax.tree.leaves(state))):
         return state

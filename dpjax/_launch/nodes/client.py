@@ -40,7 +40,10 @@ from dpjax._launch.nodes.server import RendezvousServer
 
 
 class Link:
-    """One launcher's end. In an elastic job it delivers "rejoining" and mends itself when lost."""
+    """One launcher's end of its link.
+
+    In an elastic job it delivers "rejoining" and mends itself when lost.
+    """
 
     def __init__(self, cluster: Cluster, workers: int, deliver: Callable[[Message], None]) -> None:
         self._cluster, self._deliver = cluster, deliver
@@ -105,7 +108,7 @@ class Link:
         self._deliver({"kind": "error", "text": f"the launcher of node 0 {how}"})
 
     def _read(self) -> str:
-        """Delivers messages until the link is lost, and returns how it was."""
+        """Delivers messages until the link is lost, and returns how it was lost."""
         silence = self._cluster.silence if self._cluster.node else math.inf
         for message in self._channel.messages(silence):
             if message["kind"] != "lost":

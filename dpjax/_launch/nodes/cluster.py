@@ -16,7 +16,7 @@ class Cluster:
     """The job as one launcher's command line describes it. `node` is that launcher's number."""
 
     nodes: int
-    """The most that may take part."""
+    """The most nodes that may take part."""
     node: int
     host: str
     port: int
@@ -26,7 +26,7 @@ class Cluster:
     least: int | None = None
     """The MIN of `--nodes MIN:MAX`. None for a fixed number."""
     devices: int = 1
-    """Of each of this node's workers."""
+    """The number of devices of each of this node's workers."""
 
     @property
     def is_elastic(self) -> bool:

@@ -17,7 +17,7 @@ _DUPLICATE_SECONDS = 30
 
 
 class Ended(Exception):
-    """Ends the job on all nodes, with this message."""
+    """An error that ends the job on all nodes, with its message."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +36,10 @@ class Member:
 
 
 class Members:
-    """A thread reads each link into one inbox, and `receive` alone acts on the messages."""
+    """The launchers that hold a link.
+
+    A thread reads each link into one inbox, and `receive` alone acts on the messages.
+    """
 
     def __init__(self, cluster: Cluster, own: Channel, hello: Message) -> None:
         self.started_at: float | None = None

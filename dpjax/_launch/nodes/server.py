@@ -120,7 +120,7 @@ class RendezvousServer:
         return next((result for result in self._results.values() if result.has_failed), None)
 
     def _await_results(self) -> None:
-        """Until all nodes have reported, one has failed, or one is lost."""
+        """Waits until all nodes have reported, one has failed, or one is lost."""
         while not self._failure():
             running = [member for member in self._active if member not in self._results]
             if not running or any(member.is_lost for member in running):

@@ -46,7 +46,7 @@ from dpjax._partition.rows.side_by_side import Unfollowed
 
 
 class _NeedsAllRows(Exception):
-    """A call or a loop cannot run on a part of the rows."""
+    """Raised when a call or a loop cannot run on a part of the rows."""
 
 
 class _Facts(Lattice[Fact]):
@@ -70,7 +70,10 @@ class _Facts(Lattice[Fact]):
 
 
 class RowAnalysis(OperationAnalysis):
-    """`plan(jaxprs, facts)` reads one function's traces, at the row counts in `sizes`."""
+    """The analysis of the batch axis, with calls and control flow.
+
+    `plan(jaxprs, facts)` reads one function's traces, at the row counts in `sizes`.
+    """
 
     nonlinear = False
     """Whether a backward rule was found that must see its cotangent at the one-device scale."""
@@ -106,7 +109,7 @@ class RowAnalysis(OperationAnalysis):
             node.moves = self.site(Kind.MIXING, eqn, "moves")
 
     def _is_declared(self, node: RowNode) -> bool:
-        """Whether it is a call of `rowwise` whose promise is about the rows that it is given."""
+        """Whether the node calls `rowwise` with a promise about the rows that it is given."""
         if declared_operands(node.eqns[0]) is None or primitives.communicates(node.eqns[0]):
             return False
         strategy = batch_axis.strategy_of(node.eqns, node.args, self.sizes)
@@ -299,7 +302,7 @@ class RowAnalysis(OperationAnalysis):
 
 
 def _is_check_of_rows(node: RowNode) -> bool:
-    """Whether it is `equinox.error_if` on per-row values, all of one layout."""
+    """Whether the node is `equinox.error_if` on per-row values, all of one layout."""
     eqn = node.eqns[0]
     if not primitives.is_plain_call(eqn) or eqn.params.get("name") != primitives.EQUINOX_CHECK:
         return False

@@ -13,7 +13,10 @@ from dpjax._runtime.compat import custom_call
 
 
 def has_backward_rule(eqn: core.JaxprEqn, nested: bool = True) -> bool:
-    """Whether it has a custom derivative, apart from JAX's own, which treat rows one by one."""
+    """Whether the equation has a custom derivative other than JAX's own.
+
+    Those treat rows one by one.
+    """
     for own in primitives.with_nested(eqn) if nested else [eqn]:
         kind, primal = custom_call(own) or (None, None)
         if kind == "jvp" and not is_jaxs_own(primal):

@@ -42,7 +42,7 @@ def grows_beside(shapes: Shapes, rows: Split | None) -> bool:
 
 
 def per_row(lengths: Sequence[int], sizes: Sequence[int], inner: int | None = 1) -> int | None:
-    """How many blocks of `inner` entries for each row make up each of `lengths`, if any do."""
+    """The number k for which each of `lengths` is k · `inner` · its number of rows, or None."""
     blocks = lengths[0] // (sizes[0] * (inner or 1))
     fits = all(x == blocks * n * (inner or 1) for x, n in zip(lengths, sizes, strict=True))
     return blocks if fits else None

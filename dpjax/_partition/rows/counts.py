@@ -21,7 +21,10 @@ _SHIFTS_AND_POWERS = [
 
 
 class Count(NamedTuple):
-    """factor · (rows - shift) ** power, or with a power of 0, factor · log(rows)."""
+    """A literal as a formula of the number of rows.
+
+    It is factor · (rows - shift) ** power, or with a power of 0, factor · log(rows).
+    """
 
     factor: float
     shift: int
@@ -34,7 +37,10 @@ class Count(NamedTuple):
         return forms.get((self.shift, self.power), Form.OTHER)
 
     def at(self, rows: jax.Array) -> jax.Array:
-        """Its value. A batch without rows counts as one, so that it makes no NaN."""
+        """The formula's value at `rows` rows.
+
+        A batch without rows counts as one, so that it makes no NaN.
+        """
         base = jnp.maximum(rows, 1) - self.shift
         if jnp.issubdtype(self.dtype, jnp.integer):
             return base.astype(self.dtype) ** int(self.power) * int(self.factor)

@@ -36,10 +36,13 @@ from dpjax._runtime.compat import has_side_effects
 @dataclasses.dataclass(frozen=True)
 class Cut:
     head: RowPlan
-    """Its results are the kept values."""
+    """The head's plan. Its results are the kept values."""
     choices: Choices
     tail: Program
-    """Its inputs are the function's arguments without rows, and then the kept values."""
+    """The tail's equations.
+
+    Its inputs are the function's arguments without rows, and then the kept values.
+    """
     reductions: dict[Any, RowNode]
     """The head's nodes that yield terms, by their result in the tail."""
     place: list[int]
@@ -161,7 +164,7 @@ def _is_inlined(eqn: core.JaxprEqn) -> bool:
 
 
 def _can_split(eqn: core.JaxprEqn) -> bool:
-    """Whether it can be part of a head, which runs under `shard_map`."""
+    """Whether the equation can be part of a head, which runs under `shard_map`."""
     if any(map(is_ref, atoms_of(eqn))):
         return False
     if any(map(primitives.places_arrays, primitives.with_nested(eqn))):
@@ -170,7 +173,10 @@ def _can_split(eqn: core.JaxprEqn) -> bool:
 
 
 def _without_draws(nodes: Sequence[RowNode], analysis: RowAnalysis) -> list[RowNode]:
-    """A draw for each row depends on the row's place in the dataset, which no fact records."""
+    """The nodes that neither draw for each row nor depend on such a draw.
+
+    A draw for each row depends on the row's place in the dataset, which no fact records.
+    """
     draws, drawn, others = analysis.of_kind(Kind.NOISE), set[Any](), []
     for node in nodes:
         if node.within & draws or drawn.intersection(variables(node.eqns[0].invars)):

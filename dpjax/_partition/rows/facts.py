@@ -39,13 +39,16 @@ class Flag(enum.Flag):
     UNMASKED = enum.auto()
     """It derives from a sum over rows in which the mask had no part."""
     PADDING = enum.auto()
-    """Such a sum went into the user's own collective."""
+    """It derives from an `UNMASKED` sum that went into the user's own collective."""
     ROWLESS = DIRECT | NEEDS_PER_ROW_VALUES | FROM_OWN_COLLECTIVE | PER_PART | UNMASKED
     ANY_GRADIENT = GRAD | OVERWRITE | DIRECT
 
 
 class Fact(NamedTuple):
-    """A value is split if it has `rows`, a partial result if it has `sites`, or else replicated."""
+    """What is known of one value of a trace.
+
+    A value is split if it has `rows`, a partial result if it has `sites`, or else replicated.
+    """
 
     rows: Split | None = None
     """Its batch axis, of which each part has its own rows."""
@@ -100,9 +103,9 @@ class Kind(enum.Enum):
 
 
 NEEDS_ALL_ROWS = (Kind.CONSTANT, Kind.MIXING, Kind.KERNEL, Kind.UNKNOWN, Kind.UNFOLLOWED)
-"""These sites run as on one device, on gathered operands."""
+"""The kinds of site that run as on one device, on gathered operands."""
 REWRITTEN = (Kind.NOISE, Kind.OWN_SUM, Kind.CHECK)
-"""These sites are rewritten wherever they stand, and no row sees another through them."""
+"""The kinds of site that are rewritten wherever they stand. No row sees another through them."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -166,7 +169,10 @@ class RowNode:
     layouts: list[Split | None] = dataclasses.field(default_factory=list)
     """How each operand must be split. None is replicated."""
     moves: Site | None = None
-    """Set if an operand is not split that way yet, or has a whole batch axis."""
+    """The site that reshards the operands.
+
+    It is set if one is not split as `layouts` says yet, or has a whole batch axis.
+    """
     inner: list["RowPlan"] = dataclasses.field(default_factory=list)
     """The plans of its bodies, if it can be rebuilt around them."""
     backward: Backward | None = None
@@ -183,5 +189,5 @@ class RowPlan:
     consts: dict[int, Site]
     """The sites of the jaxpr's constants that differ between traces."""
     literals: dict[int, Site]
-    """Likewise for the literals among its results."""
+    """The sites of the literals among its results that differ between traces."""
     within: Sites

@@ -32,20 +32,20 @@ from dpjax._partition.strategies import Strategy, resized
 from dpjax._runtime.compat import custom_call
 
 Constant = Callable[[Site | None, Any], Any]
-"""From a constant of the trace, and its site if it has one, to its value on this part."""
+"""A function from a constant of the trace, and its site if any, to its value on this part."""
 Terms = dict[int, Term]
-"""By the number of their site. Those from inside a scan are stacked."""
+"""Terms by the number of their site. Those from inside a scan are stacked."""
 
 
 class Choices(NamedTuple):
     """What becomes of each site. A site in no set sees this part's rows, and its padding."""
 
     global_sites: Sites = 0
-    """These sites give their whole-batch results, by a collective where they stand."""
+    """The sites that give their whole-batch results, by a collective where they stand."""
     masked: Sites = 0
-    """These sites give their results on this part's real rows."""
+    """The sites that give their results on this part's real rows."""
     reported: Sites = 0
-    """These reductions also yield a `Term`, to be totalled later."""
+    """The reductions that also yield a `Term`, to be totalled later."""
     estimates: bool = False
     """Whether the terms of integer sums come with an estimate."""
     accumulates: bool = False
@@ -215,7 +215,10 @@ class Execution:
         totals = self.peers.totals(terms, [site.op for site in sites if site])
 
         def with_gradient(term: Term, total: jax.Array, share: jax.Array | None) -> jax.Array:
-            """The collectives that take extremes have no gradient, so a sum of zeros carries it."""
+            """`total`, with a gradient if it is a maximum or a minimum.
+
+            The collectives that take extremes have no gradient, so a sum of zeros carries it.
+            """
             if share is None:
                 return total
             own = parts.carried(term.value, share)

@@ -57,7 +57,10 @@ class OperationAnalysis:
         accumulates: bool = False,
         summed_counts: Collection[int] = (),
     ) -> None:
-        """`summed_counts` has the ids of the first trace's literals that are a `psum(len(x))`."""
+        """Starts an analysis of traces at the row counts in `sizes`.
+
+        `summed_counts` has the ids of the first trace's literals that are a `psum(len(x))`.
+        """
         self.summed_counts = summed_counts
         self.sizes, self.has_own_gathers, self.accumulates = sizes, has_own_gathers, accumulates
         self.sites: dict[Hashable, Site] = {}
@@ -215,7 +218,10 @@ class OperationAnalysis:
             node.results = [x._replace(flags=x.flags & ~Flag.ANY_GRADIENT) for x in node.results]
 
     def _with_counts(self, fact: Fact, eqn: core.JaxprEqn) -> Fact:
-        """Beside the user's own collectives, a row count may mean one device's, or the batch's."""
+        """`fact`, adjusted for row counts that meet the user's own collectives.
+
+        There a row count may mean one device's, or the batch's.
+        """
         if not (self.has_own_gathers or self._completed or Flag.FROM_OWN_COLLECTIVE in fact.flags):
             return fact
         counts = fact.sites & self.of_kind(Kind.COUNT)
@@ -283,7 +289,9 @@ class OperationAnalysis:
         return fact if rows else fact._replace(form=Form.OTHER)
 
     def _likeliest_rows(self, shapes: Shapes) -> Split | None:
-        """A flattened axis can be read in several ways, so this follows the latest of its length.
+        """The likeliest batch axis of a value of these shapes.
+
+        A flattened axis can be read in several ways, so this follows the latest axis of its length.
 
         Dropout's mask then follows the value that it was shaped after. A wrong guess costs a
         gather, and changes no result.
@@ -329,7 +337,7 @@ class OperationAnalysis:
         node.results = [merged(node.args, rows)] * len(eqn.outvars)
 
     def use_positions(self, node: RowNode, own: int | None = None) -> None:
-        """Operands that hold positions are used as numbers, but for the component `own`."""
+        """Records that operands with rows' positions are used as numbers, except entry `own`."""
         for i, fact in enumerate(node.args):
             used, kept = fact.own_positions, ()
             if own is not None and i == 1:
@@ -392,7 +400,7 @@ class OperationAnalysis:
         if batch_axis.is_kernel(eqn) and not self.has_own_gathers:
             pairs = zip(node.args, strategy.operands, strict=True)
             return not (has_axis or adds_axis or any(x.rows and not own for x, own in pairs))
-        if self.has_own_gathers:  # There, zeros or positions may as well be the gathered rows'.
+        if self.has_own_gathers:  # Zeros or positions may then belong to the gathered rows.
             own_rows = any(rows and rows.inner for rows in strategy.operands)
             return not (strategy.op and adds_axis) and (own_rows or not (has_axis or strategy.op))
         if has(eqn, Trait.SCATTERS) and strategy.op and adds_axis:
@@ -402,7 +410,7 @@ class OperationAnalysis:
         return not (is_rigid and (has_axis or adds_axis))
 
     def _arranged(self, node: RowNode, strategy: Strategy) -> list[Fact]:
-        """What the results are computed from, once the operands are split as `split` needs."""
+        """The facts that the results come from, once the operands are split as `strategy` needs."""
         eqn, facts = node.eqns[0], list(node.args)
         node.layouts = strategy.operands
         pairs = list(zip(facts, strategy.operands, strict=True))
@@ -455,7 +463,7 @@ class OperationAnalysis:
 
 
 def _completes_sums(node: RowNode) -> bool:
-    """Whether it is a `psum`, over all devices, of plain sums over each one's rows."""
+    """Whether the node is a `psum`, over all devices, of plain sums over each one's rows."""
     eqn = node.eqns[0]
     is_sum = primitives.rule_of(eqn).op == "sum"
     is_plain = all(

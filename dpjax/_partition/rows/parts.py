@@ -88,7 +88,10 @@ def masked(x: Any, rows: Split, mask: jax.Array, op: str = "sum") -> jax.Array:
 
 
 def global_positions(x: Any, fact: Fact, part: Part) -> jax.Array:
-    """`x`, whose entries at `fact.own_positions` count along this part's rows, along all."""
+    """`x`, with its entries at `fact.own_positions` as positions in the global batch.
+
+    They are given as positions among this part's rows.
+    """
     assert fact.rows and fact.rows.inner
     x, inner, rows = jnp.asarray(x), fact.rows.inner, len(part.mask)
     outer, place = x // (rows * inner), spread(part.places, fact.rows, x.shape)
@@ -103,7 +106,7 @@ class Term(NamedTuple):
 
     value: jax.Array
     ties: jax.Array | None = None
-    """For a maximum or minimum with a gradient, how many entries reach it, and share that."""
+    """For an extreme with a gradient, how many entries reach it and so share the gradient."""
     estimate: jax.Array | None = None
     """For an integer sum, if it was asked for, the sum in floats, which do not wrap."""
 
@@ -152,7 +155,7 @@ class AllParts:
         return whole
 
     def remember(self, own: jax.Array, whole: Any) -> jax.Array:
-        """`own`, whose all-gather is now `whole` and costs nothing."""
+        """Returns `own`, and records `whole` as its all-gather, which then costs nothing."""
         self._wholes[id(own)] = own, whole
         return own
 
@@ -239,7 +242,10 @@ class AllParts:
 
 
 def _fixed(term: Term) -> Term:
-    """Were XLA to compute a term twice, its last bit might differ, and none be the extreme."""
+    """`term` without a gradient, and computed only once.
+
+    Were XLA to compute a term twice, its last bit might differ, and none be the extreme.
+    """
     return lax.optimization_barrier(lax.stop_gradient(term))
 
 

@@ -27,13 +27,16 @@ _SIZES = {"shape", "new_sizes", "sizes", "reps", "slice_sizes", "length", "unrol
 _SIZES |= {"start_indices", "limit_indices"}
 """The parameters of primitives that follow the number of rows. The analysis reads their effect."""
 _RESHAPING = (lax.broadcast_in_dim_p, lax.reshape_p, lax.copy_p)
-"""JAX leaves them out where they change nothing. Their effect shows in the shapes that follow."""
+"""Operations that JAX leaves out where they change nothing.
+
+Their effect shows in the shapes that follow.
+"""
 _WITH_SHORTCUTS = ("matmul", "einsum", "_einsum", "take_along_axis")
 """JAX's functions that squeeze an axis of length one away, and bring it back."""
 
 
 class Unfollowed(Exception):
-    """The traces do not run side by side."""
+    """Raised when the traces at different row counts do not have the same operations."""
 
     def __init__(self, eqn: core.JaxprEqn | None = None) -> None:
         self.eqn = eqn
@@ -55,7 +58,7 @@ def changes_settings(eqns: Sequence[core.JaxprEqn]) -> bool:
 
 
 def _settings(eqn: core.JaxprEqn) -> dict[str, str]:
-    """Its parameters that are plain data. As text, so that NaN equals NaN."""
+    """The equation's parameters that are plain data, as text, so that NaN equals NaN."""
     return {name: repr(value) for name, value in eqn.params.items() if _is_plain(value)}
 
 
@@ -66,7 +69,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _wiring(jaxpr: core.Jaxpr) -> list[Any]:
-    """Its operations and their wiring, with variables numbered as they appear."""
+    """The jaxpr's operations and their wiring, with variables numbered as they appear."""
     numbers: dict[Any, int] = {}
 
     def wires(atoms: Sequence[Any]) -> list[Any]:
@@ -108,7 +111,7 @@ class _Line(NamedTuple):
     operands: list[Any]
     """The number of the line or argument that each comes from, or a `_Constant`."""
     shapes: list[tuple[int, ...]]
-    """Of its operands and results."""
+    """The shapes of its operands and results."""
     settings: dict[str, str]
     inside: list["_Line"]
 
@@ -118,7 +121,7 @@ class _Constant(NamedTuple):
 
 
 def _lines(jaxpr: Any) -> list[_Line]:
-    """What it does, without what JAX does otherwise, to the same end, for an axis of length one."""
+    """The jaxpr's operations, without the shortcuts that JAX takes on an axis of length one."""
     lines: list[_Line] = []
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
@@ -142,7 +145,7 @@ def _lines(jaxpr: Any) -> list[_Line]:
 
 
 def _changes_nothing(eqn: core.JaxprEqn) -> bool:
-    """Whether it is a slice of everything, or a cast that only makes a weak type strong."""
+    """Whether the equation slices everything, or is a cast that only makes a weak type strong."""
     if eqn.primitive not in (lax.slice_p, lax.convert_element_type_p):
         return False
     before, after = ((shape_of(v), dtype_of(v)) for v in (eqn.invars[0], eqn.outvars[0]))

@@ -19,11 +19,14 @@ from dpjax._core.topology import traced_platform
 from dpjax._partition.shards.weights import Weight
 
 Scatter = Callable[[jax.Array, int], jax.Array]
-"""From a whole array and an axis, this device's shard of its sum over all devices."""
+"""A function from a whole array and an axis to this device's shard of its sum over all devices."""
 
 
 def moved(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """A collective that only moves `x`. The CPU gets integers, since it would widen the floats."""
+    """Runs a collective that only moves `x`.
+
+    The CPU gets integers, since it would widen the floats.
+    """
     if traced_platform() == "gpu" or not is_floating(x) or x.dtype.itemsize > 2:
         return collective(x)
     return collective(x.view(f"uint{8 * x.dtype.itemsize}")).view(x.dtype)
@@ -54,7 +57,7 @@ def all_gather(weight: Weight, scatter: Scatter | None) -> jax.Array:
 
 @jax.custom_vjp
 def finite_grad_unless(has_weight: jax.Array, x: jax.Array) -> jax.Array:
-    """`x`. On rows without weight, what is not finite in its gradient is taken as zero."""
+    """Returns `x`. Unless `has_weight`, what is not finite in its gradient is taken as zero."""
     return x
 
 
@@ -83,7 +86,7 @@ def regathering(
 
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         values, wanted = list(residuals[0]), residuals[1]
-        # Or XLA would merge the two gathers, and keep the first one's result.
+        # Without the barrier, XLA would merge the two gathers and keep the first one's result.
         values[: len(shards)] = lax.optimization_barrier(values[: len(shards)])
         used = [i for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)]
 

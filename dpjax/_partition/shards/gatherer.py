@@ -38,7 +38,8 @@ from dpjax._partition.shards.weights import (
 )
 from dpjax._runtime.compat import has_side_effects, remat_params, scan_layout
 
-_MOST_GATHERS = 2  # Of one array. One that is used more often, as in an RNN, is kept whole.
+# The most gathers of one array. One that is used more often, as in an RNN, is kept whole.
+_MOST_GATHERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,10 @@ class _Scope:
     def __init__(self, scatter: Scatter | None, has_weight: Any, in_remat: bool = False) -> None:
         self.scatter, self.has_weight = scatter, has_weight
         self.regathers = scatter is not None and not in_remat
-        """Under `jax.checkpoint`, the backward pass gathers again by itself."""
+        """Whether the backward pass must be made to gather again.
+
+        Under `jax.checkpoint`, it does so by itself.
+        """
         self.uses = collections.Counter[Weight]()
         self.gathered: dict[Weight, jax.Array] = {}
         self.keeps_whole = False
@@ -188,7 +192,7 @@ class _Scope:
 
 
 def _remakes_a_weight(eqn: core.JaxprEqn, args: list[Any]) -> bool:
-    """Whether it splits, rescales or rearranges a weight, and does not apply one to the rows."""
+    """Whether the equation splits, rescales or rearranges a weight, and does not apply it."""
     if eqn.primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
         return False
     sizes = list(map(size_of, eqn.invars))
@@ -202,7 +206,7 @@ def _guarded(has_weight: Any, x: jax.Array) -> jax.Array:
 
 
 class _Varies(Dependence):
-    """This analysis labels a value 0 if it is a `Constant`."""
+    """An analysis that labels a value 0 if it is a `Constant`, and 1 otherwise."""
 
     def constant(self, value: Any) -> int:
         return int(isinstance(value, jax.core.Tracer))

@@ -28,7 +28,7 @@ from dpjax._partition.shards.gather import moved
 from dpjax._partition.shards.weights import Weight, summed_across
 
 Fetch = Callable[[jax.Array], jax.Array]
-"""From sorted, distinct ids, padded with the table's length, to their rows."""
+"""A function from sorted, distinct ids, padded with the table's length, to their rows."""
 
 
 def look_up(eqn: core.JaxprEqn, table: Weight, indices: list[Any], fetch: Fetch) -> Any:
@@ -72,7 +72,10 @@ def _gather(eqn: core.JaxprEqn, length: int, indices: jax.Array, fetch: Fetch) -
 
 
 def fetch_rows(table: Weight, ids: jax.Array) -> jax.Array:
-    """A `Fetch`. The rows for padding are zero."""
+    """The table's rows at `ids`, which are as a `Fetch` takes them.
+
+    The rows for padding are zero.
+    """
     with jax.named_scope("dpjax_lookup"):
         return _from_owners(table, ids) if table.dim == 0 else _from_all(table, ids)
 
@@ -104,7 +107,10 @@ def _from_owners(table: Weight, ids: jax.Array) -> jax.Array:
     size = min(owned, round_size(len(ids), max(1, math.prod(row)) * wire.itemsize, groups.size))
 
     def in_rounds(ids: jax.Array, move: Callable[..., jax.Array], first: jax.Array) -> jax.Array:
-        """`move` gets the slots in `ids` that go to each owner, and the rows that each asks for."""
+        """Calls `move` in each round, until every device's ids have been served.
+
+        `move` gets the slots in `ids` that go to each owner, and the rows that each asks for.
+        """
         bounds = jnp.searchsorted(ids, owned * jnp.arange(groups.size + 1), method="compare_all")
 
         def one(number: jax.Array, result: jax.Array) -> jax.Array:

@@ -98,7 +98,10 @@ class _Scope:
         self.sharding, self.limits, self.groups = sharding, limits, Groups(sharding.shards)
         self._terms: list[_Term] = []
         self._gathered: dict[int, tuple[Shard, jax.Array]] = {}
-        """By the shard's id. The shard is kept, so that no other object gets its id."""
+        """The gathered arrays, by the shard's id.
+
+        The shard is kept, so that no other object gets its id.
+        """
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         return interpret(jaxpr, args, self._equation)
@@ -156,7 +159,11 @@ class _Scope:
         return [Shard(x, shape_of(v), split.axis) for x, v, split in placed]
 
     def _on_flattened(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
-        """Flattened shards have lost their axes, so only two kinds of operation can run on them."""
+        """The equation's results on flattened shards, or None if it needs whole operands.
+
+        Such shards have lost their axes, so only elementwise operations and reductions to a scalar
+        can run on them.
+        """
         shape, labels = shape_of(eqn.outvars[0]), axis_labels(eqn)
         if has(eqn, Trait.REDUCES) and labels and labels.op and shape == ():
             own = padded_with(args[0], neutral(labels.op, args[0].data.dtype), self.groups)
@@ -187,7 +194,10 @@ class _Scope:
         return [self._gathered[id(x)][1] for x in values]
 
     def all_reduce(self, values: list[_Term], _: list[Any]) -> list[Any]:
-        """All open terms of one `op` share a collective, whether they are needed yet or not."""
+        """The totals of `values`.
+
+        All open terms of one `op` share a collective, whether they are needed yet or not.
+        """
         op: Any
         for op in sorted({x.op for x in values if x.total is None}):
             due = [x for x in self._terms if x.op == op and x.total is None]

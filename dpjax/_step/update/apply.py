@@ -140,7 +140,7 @@ def _dense(plan: StepPlan) -> list[Path]:
 def _measured(
     apply: ApplyGradients, gradients: Gradients, grads: PyTree, params: PyTree, opt_state: PyTree
 ) -> tuple[tuple[PyTree, PyTree], dict[str, jax.Array]]:
-    """`apply`, whose optimizer is `norms.recording`, and the norms."""
+    """Runs `apply`, whose optimizer is `norms.recording`, and returns its results and the norms."""
     plan, own, old = gradients.plan, gradients.grads, by_path(params, is_shard)
     blank = jax.tree.map(jnp.zeros_like, norms.magnitudes({p: own[p] for p in _dense(plan)}))
     before = {path: norms.rows_that_move(old[path], own[path]) for path in plan.tables}

@@ -45,7 +45,7 @@ def recording(
 
 
 def rows_that_move(table: Any, grad: Any) -> Any:
-    """Those that a lazy update may change, and zeros for the padding of `grad`."""
+    """The table's rows that a lazy update may change, and zeros for the padding of `grad`."""
     if is_sparse(grad):
         indices = owned_rows(grad, table).indices
         table = jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), table)
@@ -53,7 +53,7 @@ def rows_that_move(table: Any, grad: Any) -> Any:
 
 
 def global_norms(named: Mapping[str, list[Any]], topology: Topology) -> dict[str, jax.Array]:
-    """Of each list of arrays, `Shard`s and `SparseRows`."""
+    """The global norm of each named list of arrays, `Shard`s and `SparseRows`."""
 
     def squares(sharded: bool) -> jax.Array:
         def total(nodes: list[Any]) -> jax.Array:
