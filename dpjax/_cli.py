@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         secret.make_up()
     network.allow_many_sockets()
     try:
-        return supervisor.run(["-m"] * args.m + script, shares, cluster)
+        return supervisor.run(["-m", *script] if args.m else script, shares, cluster)
     except (RuntimeError, TimeoutError) as error:
         faults.say(str(error))
         return 1

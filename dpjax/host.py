@@ -159,7 +159,8 @@ def _reduced(name: str, arrays: list[np.ndarray], op: str) -> Any:
         return result
     if op == "mean":
         return result.astype(float)
-    for dtype in (np.uint64,) * (stacked.dtype.kind == "u") + (np.int64, np.uint64):
+    dtypes = (np.uint64, np.int64) if stacked.dtype.kind == "u" else (np.int64, np.uint64)
+    for dtype in dtypes:
         if ((np.iinfo(dtype).min <= result) & (result <= np.iinfo(dtype).max)).all():
             return result.astype(dtype)
     raise ValueError(f"the {op} of {name} does not fit 64 bits. Pass it as floats.")

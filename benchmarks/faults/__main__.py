@@ -84,7 +84,9 @@ def disturb(run: Run, processes: int, rng: random.Random) -> str | None:
         children = psutil.Process(run.launcher.pid).children()
         workers = [p for p in children if "dpjax._launch.worker" in p.cmdline()]
         rng.choice(workers).send_signal(number)
-        return number.name + " while starting" * starting + " during a save" * saving
+        if starting:
+            return f"{number.name} while starting"
+        return f"{number.name} during a save" if saving else number.name
     return None
 
 

@@ -38,7 +38,9 @@ def main() -> None:
     args = parser.parse_args()
     if not (driver.GPUS or args.rehearse):
         parser.error("found no GPU. Install '.[cuda]' on a host with one, or pass --rehearse.")
-    options = ["--out", str(args.out.resolve()), "--torch", args.torch, *["--quick"] * args.quick]
+    options = ["--out", str(args.out.resolve()), "--torch", args.torch]
+    if args.quick:
+        options.append("--quick")
     parts = {
         "Steps": (["-m", "benchmarks.gpu.measured", *options], STEP_SECONDS),
         "Tests": (["-m", "pytest", "-v", "tests/gpu/test_gpu.py"], TEST_SECONDS),

@@ -36,7 +36,8 @@ def plain(params: Any, batch: Any, mesh: Mesh, group: int, variant: str) -> Any:
         if x.size < 1 << 20:
             return NamedSharding(mesh, P())
         last = "longer" in variant and x.shape[-1] > x.shape[-2]
-        return NamedSharding(mesh, P(*[None] * (x.ndim - 2 + last), "shard"))
+        axis = x.ndim - 1 if last else x.ndim - 2
+        return NamedSharding(mesh, P(*[None] * axis, "shard"))
 
     def step(state: Any, batch: Any) -> Any:
         by_rows = functools.partial(jax.lax.with_sharding_constraint, shardings=rows)
@@ -73,8 +74,8 @@ def main() -> None:
     args = driver.arguments(__doc__).parse_args()
     tables: Any = collections.defaultdict(lambda: collections.defaultdict(dict))
     for model, gpus, group in CASES[: 1 if args.quick else None]:
-        column = f"{model} on {gpus}" + f", groups of {group}" * (group < gpus)
-        for variant in [*OURS, *PEERS, *HYBRID_PEERS * (group < gpus)]:
+        column = f"{model} on {gpus}" + (f", groups of {group}" if group < gpus else "")
+        for variant in [*OURS, *PEERS, *(HYBRID_PEERS if group < gpus else [])]:
             program = compiled(model, gpus, group, variant)
             played = program.play(link_of("gpu", gpus).bandwidth)
             times = f"{1e3 * played.step:.1f} ({1e3 * played.exposed:.1f})"

@@ -26,7 +26,7 @@ class Race:
         self._expected: dict[int, np.ndarray] = {}
 
     def enter(self, name: str, job: driver.Job, variant: str, **options: Any) -> None:
-        moved = job("build", self.model, variant, *[options] * bool(options))[0]
+        moved = job("build", self.model, variant, *([options] if options else []))[0]
         if variant not in _UNLIKE and not options.get("compression"):
             first = self._expected.setdefault(len(job.workers), moved)
             error = float(np.linalg.norm(moved - first) / np.linalg.norm(first))

@@ -49,7 +49,7 @@ def build(model: str, variant: str) -> np.ndarray:
 
 def build_table(rows: int, distinct: int, sparse: bool) -> None:
     """The sparse benchmark's model, of whose lookups only `distinct` differ on each process."""
-    options: Any = {"sparse": ["table"] * sparse, "shard_params": True}
+    options: Any = {"sparse": ["table"] if sparse else [], "shard_params": True}
     init, step = dpjax.make_train_step(losses, OPTIMIZER, **options)
     shape = rows, embeddings.WIDTH
     state = init(lambda: {"table": jnp.full(shape, embeddings.START), "out": embeddings.READ_OUT})

@@ -63,7 +63,8 @@ def check_optimizer(
 
     def resized(counts: Mapping[Path, int]) -> PyTree:
         # A length unlike the table's own, or the axes that follow it would not show.
-        shapes = {p: (n + (n == len(leaves[p])), *leaves[p].shape[1:]) for p, n in counts.items()}
+        lengths = {p: n + 1 if n == len(leaves[p]) else n for p, n in counts.items()}
+        shapes = {p: (n, *leaves[p].shape[1:]) for p, n in lengths.items()}
         return from_paths(params, leaves | {p: leaves[p].update(shape=shapes[p]) for p in shapes})
 
     whole = jax.eval_shape(optimizer.init, resized({}))

@@ -163,7 +163,8 @@ class _Variant:
         self.jits = {count: self._jits(options, *self._shardings[:count]) for count in (2, 3)}
 
     def jit(self, args: tuple[Any, ...]) -> Any:
-        return self.jits[len(args)][is_tracing()]
+        outermost, nested = self.jits[len(args)]
+        return nested if is_tracing() else outermost
 
 
 class SpmdFunction:

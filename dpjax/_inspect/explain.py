@@ -82,10 +82,12 @@ def _modelled(timeline: Timeline, collectives: Sequence[Collective]) -> str:
     def ms(seconds: float) -> str:
         return f"{1e3 * seconds:,.2f} ms"
 
-    exposed, hidden = ms(timeline.exposed), f", {timeline.hidden:.0%} hidden" * bool(collectives)
+    exposed = ms(timeline.exposed)
+    hidden = f", {timeline.hidden:.0%} hidden" if collectives else ""
     if worst := max(collectives, key=lambda c: timeline.waits.get(c.name, 0), default=None):
-        owner = f" in {worst.scope}" * bool(worst.scope)
-        exposed += f", most of all behind the {worst.kind}{owner}" * (worst.name in timeline.waits)
+        owner = f" in {worst.scope}" if worst.scope else ""
+        if worst.name in timeline.waits:
+            exposed += f", most of all behind the {worst.kind}{owner}"
     rows = {
         "step": ms(timeline.step),
         "compute": ms(timeline.compute),
@@ -164,7 +166,7 @@ def _memory(peak: int, limit: int | None) -> str:
     if not limit:
         return f"Peak memory of each device: {peak / 2**20:,.2f} MiB."
     text = f"Peak memory of each device: {peak / 2**30:,.2f} of {limit / 2**30:.1f} GiB."
-    return text + " The step does not fit." * (peak > limit)
+    return text + " The step does not fit." if peak > limit else text
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -114,7 +114,8 @@ class _Player:
             timeline.open_loops.add(op.name)
         played = min(trips, _MOST_ROUNDS if self.within(op.called[0]) else 1)
         for number in range(1, played + 1):
-            rest, before = (trips - played) * (number == played), timeline.step
+            rest = trips - played if number == played else 0
+            before = timeline.step
             self.run(op.called[0], weight * (1 + rest))
             timeline.step += rest * (timeline.step - before)
 

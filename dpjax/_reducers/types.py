@@ -103,7 +103,9 @@ class Communicator:
             return reducer.reduce(parts, {}, self)[0]
 
         # A single device has nothing to send, so packing would be all cost.
-        buckets = plan_buckets(leaves, self.limits, reducers, self.chains) * (link.devices > 1)
+        buckets: tuple[Bucket, ...] = ()
+        if link.devices > 1:
+            buckets = plan_buckets(leaves, self.limits, reducers, self.chains)
         return reduce_buckets(
             leaves, buckets, reduce, self.chains, len(self.records), "dpjax_bucket"
         )

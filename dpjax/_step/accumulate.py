@@ -28,7 +28,8 @@ def accumulate(
     pass, `last(sums, state, micro_batch)` may take the last round's place, after the loop. It adds
     its own results to `sums`, which are None if there was no other round.
     """
-    rounds = len(jax.tree.leaves(micro_batches)[0]) - (last is not None)
+    count = len(jax.tree.leaves(micro_batches)[0])
+    rounds = count if last is None else count - 1
     final = jax.tree.map(lambda x: x[-1], micro_batches)
     if last and not rounds:
         return last(None, state, final)
