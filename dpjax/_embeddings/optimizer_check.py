@@ -229,7 +229,7 @@ def _with_rows(eqn: core.JaxprEqn, args: list[_Kind]) -> _Kind | None:
         return None
     if has(eqn, Trait.ELEMENTWISE):
         return _Kind(table, _idle(eqn, args))
-    stays = has(eqn, Trait.REARRANGES) or (has(eqn, Trait.LINEAR) and args[0].idle == 0)
+    stays = has(eqn, Trait.REARRANGES) or (eqn.primitive is lax.reduce_sum_p and args[0].idle == 0)
     return _Kind(table, args[0].idle if stays else None)
 
 

@@ -240,8 +240,6 @@ _UNKNOWN = Rule(None, Trait.FOREIGN)
 
 EQUINOX_CHECK = "branched_error_if_impl"
 """The name of the `jit` around `equinox.error_if`."""
-_MIXING_KEYS = ("key<rbg>", "key<urbg>")
-"""The key dtypes whose generators, given an array of keys, draw everything from the first."""
 
 
 def rule_of(eqn: core.JaxprEqn) -> Rule:
@@ -261,13 +259,18 @@ def holds(eqn: core.JaxprEqn, traits: Trait) -> bool:
 def axis_labels(eqn: core.JaxprEqn) -> AxisLabels | None:
     """The equation's labels, or None if it must run on whole arrays."""
     rule = rule_of(eqn)
-    if not rule.axes or (has(eqn, T.USES_KEYS) and dtype_of(eqn.invars[0]).name in _MIXING_KEYS):
+    if not rule.axes or mixes_keys(eqn):
         return None
     labels = rule.axes(eqn)
     is_logical = eqn.primitive in (lax.reduce_or_p, lax.reduce_and_p)
     if not labels or len(eqn.outvars) != 1 or (is_logical and not is_kind(eqn.invars[0], np.bool_)):
         return labels  # On integers, "or" and "and" are bitwise, and no maximum or minimum.
     return labels._replace(op=rule.op)
+
+
+def mixes_keys(eqn: core.JaxprEqn) -> bool:
+    """Whether the equation uses a generator that draws for an array of keys from the first."""
+    return has(eqn, T.USES_KEYS) and dtype_of(eqn.invars[0]).name in ("key<rbg>", "key<urbg>")
 
 
 def is_identity(eqn: core.JaxprEqn) -> bool:

@@ -148,7 +148,7 @@ def decide(
     kernels = [site for site in active if site.kind is Kind.KERNEL and site.communicates]
     warnings = tuple(
         f"{_what(site)}, so every device runs it on the whole batch. That is exact, and slow if "
-        f"it is a large part of the node. {DECLARE}"
+        f"it is a large part of the step. {DECLARE}"
         for site in kernels[:1]
         if setting.parts > 1
     )

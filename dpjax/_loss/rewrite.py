@@ -34,7 +34,7 @@ from dpjax._partition.rows.analysis import RowAnalysis
 from dpjax._partition.rows.counts import Count
 from dpjax._partition.rows.facts import Fact, Flag, Kind, RowPlan, Site
 from dpjax._partition.rows.finish import finish
-from dpjax._partition.rows.lower import Choices, Execution, Terms
+from dpjax._partition.rows.lower import Choices, Lowering, Terms
 from dpjax._partition.rows.parts import Part
 from dpjax._partition.rows.side_by_side import Unfollowed
 from dpjax._partition.rows.single_row import for_single_row
@@ -100,13 +100,13 @@ class Rewritten:
 
     def run(self, args: Args, part: Part) -> tuple[Output, Terms]:
         """This part's results and terms, from arguments that `padded` has returned."""
-        leaves, execution = jax.tree.leaves(args), Execution(self.decision.choices, part)
+        leaves, lowering = jax.tree.leaves(args), Lowering(self.decision.choices, part)
         if self.plan and self.decision.choices.active:
-            results = execution.run(self.single_row or self.plan, leaves)
+            results = lowering.run(self.single_row or self.plan, leaves)
         else:
             results = core.jaxpr_as_fun(self.jaxpr)(*leaves)
         output = jax.tree.structure(self.results).unflatten(map(jnp.asarray, results))
-        return output, execution.terms
+        return output, lowering.terms
 
     def finish(
         self, params: PyTree, ctx: Context, totals: Mapping[int, Any], count: jax.Array
@@ -168,6 +168,7 @@ def _with_enough_rows(traces: Traces, args: Args, setting: Setting) -> Rewritten
 def _exact(traces: Traces, traced_rows: int, args: Args, setting: Setting) -> Rewritten:
     rows, count = len(args[2].mask), setting.real_rows
     sizes = _sizes(traces, traced_rows, count, args[2].model_state)
+    traces.find_sums_over_rows(sizes)
     shapes = traces[sizes[0]].shapes
     roles = jax.tree.leaves(_roles(shapes))
     try:

@@ -21,7 +21,12 @@ from dpjax._loss.decide import Setting
 from dpjax._loss.types import Context, Output
 from dpjax._partition.rows.analysis import RowAnalysis
 from dpjax._partition.rows.facts import Fact, Flag, RowPlan
-from dpjax._partition.rows.normal_form import EinsumOrders, in_normal_form, traced_alike
+from dpjax._partition.rows.normal_form import (
+    EinsumOrders,
+    in_normal_form,
+    sums_over_rows,
+    traced_alike,
+)
 from dpjax._partition.rows.operations import moves_rows_itself
 from dpjax._partition.rows.side_by_side import Unfollowed, agrees_on_one_row, literals_that_differ
 
@@ -89,6 +94,7 @@ class Traces:
         self._made: dict[int, Trace] = {}
         self._summed_counts: dict[tuple[int, int], set[int]] = {}
         self._einsum_orders: EinsumOrders = {}
+        self._sums_over_rows: frozenset[int] = frozenset()
         self._has_mesh = not jax.sharding.get_abstract_mesh().empty
         self.errors: dict[int, Exception] = {}
 
@@ -131,7 +137,15 @@ class Traces:
         fn = functools.partial(self._fn)  # A new object, or JAX would keep every trace.
         with traced_alike(self._einsum_orders):
             jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True, **options)(*args)
-        return Trace(in_normal_form(jaxpr), shapes)
+        return Trace(in_normal_form(jaxpr, self._sums_over_rows), shapes)
+
+    def find_sums_over_rows(self, sizes: Sequence[int]) -> None:
+        """Rewrites the loops that sum over rows, which only a comparison of traces can find."""
+        if self._sums_over_rows or not (found := sums_over_rows([self[n].jaxpr for n in sizes])):
+            return
+        self._sums_over_rows = found
+        for rows, trace in self._made.items():
+            self._made[rows] = trace._replace(jaxpr=in_normal_form(trace.jaxpr, found))
 
     def check_mesh(self, rows: int) -> None:
         """Raises `NeedsNoMesh` if differentiating the trace would fail because of the mesh."""

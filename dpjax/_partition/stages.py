@@ -49,17 +49,17 @@ total.defvjp(lambda term, op: (total(term, op), None), lambda op, _, grad: (tota
 
 
 class CannotStage(Exception):
-    """The message ends a sentence about the code that needs other micro-batches."""
+    """The step cannot be cut. The message continues "Micro-batches need each other's values"."""
 
 
-Round = Callable[[PyTree, PyTree], PyTree]
-"""From a state and a micro-batch, to results whose last leaves are the next state."""
+MicroStep = Callable[[PyTree, PyTree], PyTree]
+"""A function that takes a state and one micro-batch, and returns the state last."""
 
 
 class Staged(NamedTuple):
     """The last stage, for the caller to loop over."""
 
-    fn: Round
+    fn: MicroStep
     micro_batches: PyTree
     """Stacked, with any kept values."""
     passes: float = 1
@@ -77,7 +77,7 @@ class _Stage:
     """The variables that later stages take from it, in order."""
 
 
-def in_stages(fn: Round, state: PyTree, micro_batches: PyTree) -> Staged:
+def in_stages(fn: MicroStep, state: PyTree, micro_batches: PyTree) -> Staged:
     """Runs all stages but the last. Raises `CannotStage` if they would cost too much."""
     one = jax.tree.map(lambda x: x[0], micro_batches)
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(state, one)
@@ -100,7 +100,8 @@ def in_stages(fn: Round, state: PyTree, micro_batches: PyTree) -> Staged:
         results = _evaluate(last.eqns, totals | dict(given), program.outvars)
         return jax.tree.structure(shapes).unflatten(results)
 
-    return Staged(last_stage, [per_micro_batch[v] for v in names], _passes(stages, program))
+    passes = sum(_work(stage.eqns) for stage in stages) / max(_work(program.eqns), 1)
+    return Staged(last_stage, [per_micro_batch[v] for v in names], passes)
 
 
 def _holds_total(eqn: core.JaxprEqn) -> bool:
@@ -122,6 +123,7 @@ def _flat(jaxpr: Any) -> Program:
 
 def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
     """The stages in order. The first `carried` inputs and the last results are the state."""
+    allowed = MOST_PASSES * _work(program.eqns)
     marks = [eqn for eqn in program.eqns if eqn.primitive is _total_p]
     known = {eqn.outvars[0] for eqn in marks}
     varying = _descendants(program.eqns, program.invars)
@@ -132,7 +134,7 @@ def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
     stages: list[_Stage] = []
     made_by: dict[Any, _Stage] = {}
     kept: set[Any] = set()
-    room = 0  # All kept values together may take as many bytes as one round of a stage does.
+    room = 0  # All kept values together may take as many bytes as a stage does for one micro-batch.
     for totals in [*_by_depth(program.eqns), []]:
         given = known | (pinned & made_by.keys())
         if totals:
@@ -142,7 +144,7 @@ def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
             budget = max(room // micro_batches - nbytes(kept), 0)
             given |= _worth_keeping(program, results, given, made_by, kept, budget)
             eqns, read = needed(program.eqns, results, given)
-        else:  # The backward pass needs every layer's values anyway.
+        else:  # The last stage keeps nothing, since its backward pass needs every layer's values.
             eqns, read = needed(program.eqns, program.outvars, given, has_side_effects)
         made = [v for eqn in eqns for v in eqn.outvars if v in varying]
         taken = (read & given).difference(made)
@@ -153,11 +155,11 @@ def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
         made_by |= dict.fromkeys(made, stages[-1])
         kept.update(reads)
         room = max(room, nbytes(made) // _FUSED)
-    if (passes := _passes(stages, program)) > MOST_PASSES:
-        raise CannotStage(
-            f"in so many places that accumulating in stages would take {passes:.1f} times the "
-            f"work of one forward and backward pass, and the limit is {MOST_PASSES}"
-        )
+        if (allowed := allowed - _work(eqns)) < 0:
+            raise CannotStage(
+                "in so many places that accumulating in stages would take over "
+                f"{MOST_PASSES} times the work of one forward and backward pass"
+            )
     return stages
 
 
@@ -192,9 +194,10 @@ def _worth_keeping(
     kept: set[Any],
     budget: int,
 ) -> set[Any]:
-    """Those of the variables `made` so far to compute `results` from.
+    """The variables that a stage should take from earlier ones, to compute its `results`.
 
-    The ones that are not `kept` already take at most `budget` bytes of each micro-batch.
+    They are among those `made` so far. Those that are not `kept` already take at most `budget`
+    bytes of each micro-batch.
     """
     limit, candidates = budget, set(made)
     while True:
@@ -212,9 +215,8 @@ def _worth_keeping(
             return read & candidates
 
 
-def _passes(stages: Sequence[_Stage], program: Program) -> float:
-    work = sum(multiplications(eqn) for stage in stages for eqn in stage.eqns)
-    return max(work, 1) / max(sum(map(multiplications, program.eqns)), 1)
+def _work(eqns: Sequence[core.JaxprEqn]) -> int:
+    return sum(map(multiplications, eqns))
 
 
 def _evaluate(eqns: Sequence[core.JaxprEqn], given: dict[Any, Any], results: Any) -> list[Any]:

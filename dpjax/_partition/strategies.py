@@ -24,7 +24,7 @@ _OPERAND_SIZES = "start_indices", "limit_indices", "slice_sizes"
 class Strategy(NamedTuple):
     """A way to run an operation on shards: how its operands and results are split.
 
-    None stands for a replicated value.
+    None stands for a value that is not split.
     """
 
     operands: list[Split | None]

@@ -25,7 +25,7 @@ from dpjax._loss.means import Mean
 from dpjax._loss.micro_batches import MicroBatch, last_of
 from dpjax._loss.objective import Objective, op_of
 from dpjax._loss.sums import context_after, next_state
-from dpjax._partition.stages import Round, Staged
+from dpjax._partition.stages import MicroStep, Staged
 from dpjax._reducers.at_use import ReducedAtUse
 from dpjax._reducers.bfloat16 import Bfloat16AllReduce
 from dpjax._reducers.sparse_rows import SparseAllReduce
@@ -63,7 +63,7 @@ class LocalSums(NamedTuple):
     """The plan, with what the backward pass has shown of the gradients' precision."""
 
 
-def differentiated(objective: Objective, plan: StepPlan) -> Round:
+def differentiated(objective: Objective, plan: StepPlan) -> MicroStep:
     """The forward and backward pass, as a function of the model state and one micro-batch."""
     # Under jit it is traced once: for the order, for the loop and for the round after the loop.
     traced = jax.jit(functools.partial(_one_micro_batch, objective, plan))

@@ -8,12 +8,15 @@ import warnings
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import dpjax
 from tests.libraries import keras_models, networks, objectives, probabilistic, solvers
-from tests.oracle import mesh_of, mine
+from tests.loss.test_backward_rules import identity_with
+from tests.oracle import mesh_of, mine, normal
 
 CASES = {
     name: make
@@ -120,6 +123,26 @@ def test_accumulated_is_exact_or_refused(name):
         refused = "accumulate" in str(error) and "global_batch=False" in str(error)
         if not (refused and name in UNDER_PLAIN_JIT):
             raise
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_params": True, "accumulate": 2}], ids=str)
+def test_a_solver_whose_field_clips_its_cotangent(options):
+    import diffrax as dx
+
+    clipped = identity_with(lambda g: jnp.clip(g, -0.002, 0.002))
+    term = dx.ODETerm(lambda t, y, w: clipped(jnp.tanh(y @ w)))
+
+    def loss(w, x):
+        def solve(y0):
+            return dx.diffeqsolve(term, dx.Euler(), 0, 1, 0.5, y0, w, max_steps=2).ys[0]
+
+        return (jax.vmap(solve)(x) ** 2).mean()
+
+    w, x = normal(0, 6, 6) / 3, normal(1, SHORT, 6)
+    with only_allowed_warnings(None):
+        init, step = dpjax.make_train_step(loss, optax.sgd(1.0), mesh=mesh_of(3), **options)
+        state, _ = step(init(w), x)
+    assert_near(w - np.asarray(state.params), jax.jit(jax.grad(loss))(w, x), "the gradient")
 
 
 def flops(jitted, *args):

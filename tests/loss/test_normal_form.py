@@ -1,14 +1,19 @@
 """Code whose trace changes with the number of rows, though it treats each row by itself."""
 
+import itertools
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from equinox.internal import unvmap_max
 from jax import lax
 
 import dpjax
 from tests.loss.one_device import assert_exact, assert_split, says_once
+from tests.loss.test_backward_rules import identity_with
 from tests.oracle import Compilations, assert_close, mine, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -80,6 +85,60 @@ def test_a_carry_that_the_body_reads_is_no_running_sum():
 
     with says_once("plain jit"):
         assert_exact(loss)
+
+
+def under_map(fn):
+    return lambda w, x, key: lax.map(
+        lambda args: fn(w, *args, len(x)), (x, jax.random.split(key, len(x))), batch_size=3
+    ).mean()
+
+
+def clipped_weight(w, row, key, _):
+    return jnp.tanh(row @ identity_with(lambda g: jnp.clip(g, -0.02, 0.02))(w))
+
+
+def cotangent_by_the_count(w, row, key, count):
+    return identity_with(lambda g: g / count)(row @ w) ** 2
+
+
+def draws_from_the_first_key(w, row, key, _):
+    key = jax.random.wrap_key_data(jnp.tile(jax.random.key_data(key), 2), impl="rbg")
+    return row @ w * jax.random.normal(key, row.shape)
+
+
+def largest_of_its_vmap(w, row, key, _):
+    return row @ w * unvmap_max(row.argmax())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fn", [clipped_weight, cotangent_by_the_count, draws_from_the_first_key, largest_of_its_vmap]
+)
+def test_a_mapped_function_that_sees_the_other_rows_of_its_chunk(fn):
+    with says_once("plain jit"):
+        assert_exact(under_map(fn), (13, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_mapped_function_that_counts_its_calls(batch_size):
+    def loss(w, x, _):
+        calls = itertools.count(1)
+        h = lax.map(lambda row: jnp.sin(row @ w * next(calls)), x, batch_size=batch_size)
+        return h.mean() * next(calls)
+
+    with warnings.catch_warnings(action="ignore"):  # A remainder is traced by a second call.
+        assert_exact(loss, (13, 12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_running_sum_that_is_not_over_rows_stays_a_loop(dtype):
+    def loss(w, x, _):
+        h = jnp.tile(x, 32).astype(dtype)
+        return (lax.scan(lambda c, _: (c + h, None), 0 * h, length=600)[0][:, :4] @ w).mean()
+
+    assert_exact(loss, accumulate=2)
 
 
 def test_jax_is_left_as_it_was():

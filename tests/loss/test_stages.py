@@ -121,7 +121,7 @@ def normalised_layers(count):
 
 def test_a_few_batch_norms_are_exact_and_one_in_every_layer_is_refused():
     assert_exact(normalised_layers(2), accumulate=2)
-    with pytest.raises(ValueError, match=r"accumulate=2: .*test_stages\.py:\d+.*the limit is 3"):
+    with pytest.raises(ValueError, match=r"accumulate=2: .*test_stages\.py:\d+.*over 3 times"):
         assert_exact(normalised_layers(12), accumulate=2)
 
 
@@ -132,6 +132,15 @@ def test_a_checkpointed_loss_and_a_maximum_that_flows_back():
         return ((h / h.max(0)) @ h.T).var()
 
     assert_exact(jax.checkpoint(loss), accumulate=3)
+
+
+@pytest.mark.slow
+def test_booleans_are_gathered_too():
+    def loss(w, x, _):
+        h = x @ w
+        return jax.nn.logsumexp(jnp.where(x[:, 0] > 0, h @ h.T, -1e9), 1).mean()
+
+    assert_exact(loss, accumulate=2)
 
 
 def test_a_print_runs_once_for_each_micro_batch():

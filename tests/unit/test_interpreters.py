@@ -172,7 +172,15 @@ def test_an_update_that_treats_rows_one_by_one_passes():
 
 
 def test_an_update_that_mixes_rows_is_refused():
-    for change in (lambda g: g / (g + 1).sum(), lambda g: g - g.mean(), lambda g: g.cumsum(0)):
+    def with_a_fill(g):
+        return g / jnp.take(g, jnp.array([0, 9]), axis=1, fill_value=1.0).sum()
+
+    for change in (
+        with_a_fill,
+        lambda g: g / (g + 1).sum(),
+        lambda g: g - g.mean(),
+        lambda g: g.cumsum(0),
+    ):
         for wrap in (*PLAIN, with_jvp):
             with pytest.raises(ValueError, match="cannot be updated row by row"):
                 check_rows(wrap(change))

@@ -12,6 +12,7 @@ after the sites' totals are known. Where a site's result flows back into per-row
 `x - x.mean(0)`, rows see other rows: that is *coupling*.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -254,11 +255,7 @@ class RowAnalysis(OperationAnalysis):
         """Reads a custom derivative's rule, which may combine rows or be nonlinear."""
         eqn = node.eqns[0]
         operands = [i for i, fact in enumerate(node.args) if _differentiated([fact])]
-        results = [i for i, v in enumerate(eqn.outvars) if has_gradient(v)]
-        try:
-            jaxprs = [trace_backward(own, operands, results) for own in node.eqns]
-        except Exception:  # If the gradient is ever taken, JAX raises this again.
-            return
+        results, jaxprs = _traced_backward(node, operands)
         forms = [Form.CONSTANT] * len(node.args) + [Form.LINEAR] * len(results)
         linear = set(Forms().run(jaxprs[0], forms)) <= {Form.LINEAR, Form.ZERO}
         self.nonlinear |= not linear
@@ -301,14 +298,24 @@ class RowAnalysis(OperationAnalysis):
         node.backward = Backward(plan, operands, results, seeds, global_sites, completes)
 
 
+def _traced_backward(node: RowNode, operands: list[int]) -> tuple[list[int], list[Any]]:
+    """The numbers of the results that take a cotangent, and the backward rule in each trace."""
+    every = [i for i, v in enumerate(node.eqns[0].outvars) if has_gradient(v)]
+    # Under `vmap`, JAX refuses a cotangent for a result that is not mapped, such as an ODE's times.
+    for results in (every, [i for i in every if node.results[i].rows]):
+        with contextlib.suppress(Exception):
+            return results, [trace_backward(eqn, operands, results) for eqn in node.eqns]
+    raise _NeedsAllRows
+
+
 def _is_check_of_rows(node: RowNode) -> bool:
-    """Whether the node is `equinox.error_if` on per-row values, all of one layout."""
+    """Whether the node is `equinox.error_if` on per-row values, all split alike."""
     eqn = node.eqns[0]
     if not primitives.is_plain_call(eqn) or eqn.params.get("name") != primitives.EQUINOX_CHECK:
         return False
     returns_rows = any(map(batch_axis.growing, batch_axis.result_shapes(node.eqns)))
-    layouts_seen = {fact.rows for fact in node.args if fact.batched}
-    is_plain = len(layouts_seen) == 1 and not has_whole_batch_axis(node.args)
+    splits = {fact.rows for fact in node.args if fact.batched}
+    is_plain = len(splits) == 1 and not has_whole_batch_axis(node.args)
     return returns_rows and is_plain
 
 

@@ -138,9 +138,9 @@ def _reshaped(eqns: Eqns, rows: Split | None, sizes: Sequence[int]) -> Split | N
     # In memory, consecutive rows are this many entries apart, before and after.
     strides = [(rows.inner or 1) * math.prod(shape[d] for d in later) for shape in before]
     for axis in growing(after):
-        nodes = [math.prod(shape[axis + 1 :]) for shape in after]
-        inner = strides[0] // nodes[0] if nodes[0] else 0
-        same = all(stride == inner * node for stride, node in zip(strides, nodes, strict=True))
+        steps = [math.prod(shape[axis + 1 :]) for shape in after]
+        inner = strides[0] // steps[0] if steps[0] else 0
+        same = all(stride == inner * step for stride, step in zip(strides, steps, strict=True))
         if inner and same and per_row([shape[axis] for shape in after], sizes, inner):
             return Split(axis, inner)
     return None

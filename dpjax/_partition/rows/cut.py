@@ -27,7 +27,7 @@ from dpjax._jaxpr.primitives import Trait, has
 from dpjax._jaxpr.programs import Program, flattened, in_common, needed
 from dpjax._partition.rows.analysis import RowAnalysis
 from dpjax._partition.rows.facts import Fact, Kind, RowNode, RowPlan, Site
-from dpjax._partition.rows.lower import Choices, Execution, completed
+from dpjax._partition.rows.lower import Choices, Lowering, completed
 from dpjax._partition.rows.parts import Part, Term, blocks_of
 from dpjax._partition.rows.rowwise import is_opaque_call
 from dpjax._runtime.compat import has_side_effects
@@ -54,10 +54,10 @@ class Cut:
 
     def run_head(self, args: Sequence[Any], part: Part) -> tuple[list[jax.Array], list[Term]]:
         """The kept values, with their rows along the first axis, and the terms."""
-        execution = Execution(self.choices, part)
-        pairs = zip(execution.run(self.head, args), self._layouts, strict=True)
+        lowering = Lowering(self.choices, part)
+        pairs = zip(lowering.run(self.head, args), self._splits, strict=True)
         kept = [_rows_first(x, rows, len(part.mask)) for x, rows in pairs]
-        return kept, [execution.terms[site.number] for site in self.sites]
+        return kept, [lowering.terms[site.number] for site in self.sites]
 
     def run_tail(
         self, args: Sequence[Any], kept: Sequence[Any], totals: Sequence[Any]
@@ -70,23 +70,21 @@ class Cut:
                 return [completed(self.reductions[result], operands, known[result])]
             return bind(eqn, operands)
 
-        return interpret(
-            self.tail, [*args, *map(_as_traced, kept, self._layouts, self._kept)], rule
-        )
+        return interpret(self.tail, [*args, *map(_as_traced, kept, self._splits, self._kept)], rule)
 
     def kept_types(self, count: int) -> list[jax.ShapeDtypeStruct]:
         """The types of what `run_tail` takes, where the dataset has `count` rows."""
         return [
             jax.eval_shape(functools.partial(_rows_first, rows=rows, count=count), aval)
-            for aval, rows in zip(self._kept, self._layouts, strict=True)
+            for aval, rows in zip(self._kept, self._splits, strict=True)
         ]
 
     @property
     def _kept(self) -> list[Any]:
-        return [v.aval for v in self.tail.invars[len(self.tail.invars) - len(self._layouts) :]]
+        return [v.aval for v in self.tail.invars[len(self.tail.invars) - len(self._splits) :]]
 
     @property
-    def _layouts(self) -> list[Split]:
+    def _splits(self) -> list[Split]:
         return [fact.rows for fact in self.head.results if fact.rows]
 
 

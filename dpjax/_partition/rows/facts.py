@@ -166,7 +166,7 @@ class RowNode:
     """The sites of the literal operands that differ between traces, by the operand's number."""
     positions: dict[int, tuple[Site, Fact]] = dataclasses.field(default_factory=dict)
     """The operands whose own positions must become positions in the whole batch."""
-    layouts: list[Split | None] = dataclasses.field(default_factory=list)
+    operand_splits: list[Split | None] = dataclasses.field(default_factory=list)
     """How each operand must be split. None is replicated."""
     moves: Site | None = None
     """The site that reshards the operands.

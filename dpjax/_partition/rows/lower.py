@@ -56,7 +56,7 @@ class Choices(NamedTuple):
         return self.global_sites | self.masked | self.reported
 
 
-class Execution:
+class Lowering:
     """Runs plans on one part, and collects the `terms` of the reported reductions."""
 
     def __init__(self, choices: Choices, part: Part) -> None:
@@ -97,7 +97,7 @@ class Execution:
             numbers.append(number)
             ready.update(dict.fromkeys(eqn.outvars, number + 1 if self._is_total(node) else number))
         ordered = sorted(zip(numbers, plan.nodes, strict=True), key=lambda pair: pair[0])
-        return [[s for _, s in own] for _, own in itertools.groupby(ordered, lambda pair: pair[0])]
+        return [[x for _, x in own] for _, own in itertools.groupby(ordered, lambda pair: pair[0])]
 
     def _constant(self, site: Site | None, value: Any) -> Any:
         if site and self._is_on(site):
@@ -113,7 +113,9 @@ class Execution:
                 operands[i] = parts.global_positions(operands[i], fact, self.part)
         if not self._is_on(node.site if _needs_all_rows(node) else node.moves):
             return operands
-        pairs = list(zip(node.args, node.layouts or [x.rows for x in node.args], strict=True))
+        pairs = list(
+            zip(node.args, node.operand_splits or [x.rows for x in node.args], strict=True)
+        )
         old = [
             (wanted if fits(fact.rows, wanted) else fact.rows) or REPLICATED
             for fact, wanted in pairs
@@ -147,7 +149,9 @@ class Execution:
         results = bind(self._sized(node), operands)
         if eqn.primitive is lax.broadcast_in_dim_p and self._is_on(node.moves):
             # Should this matrix be needed by its other axis, only the operand has to be gathered.
-            small = reshard(operands, [node.layouts[0] or REPLICATED], [REPLICATED], self.peers)[0]
+            small = reshard(
+                operands, [node.operand_splits[0] or REPLICATED], [REPLICATED], self.peers
+            )[0]
             shape, dims = node.eqns[-1].params["shape"], eqn.params["broadcast_dimensions"]
             self.peers.remember(results[0], self.peers.broadcast(small, shape, dims))
         return results
@@ -156,7 +160,7 @@ class Execution:
         """The equation, for operands with this part's rows on one axis and all rows on others."""
         if not self._is_on(node.moves) or is_kernel(node.eqns[0]):
             return node.eqns[0]
-        strategy, local = Strategy(node.layouts, [node.results[0].rows]), node.eqns[0].params
+        strategy, local = Strategy(node.operand_splits, [node.results[0].rows]), node.eqns[0].params
         return resized(node.eqns[-1], strategy, lambda name, axis: local[name][axis])
 
     def _whole(self, node: RowNode, operands: list[Any]) -> list[Any]:
@@ -171,7 +175,7 @@ class Execution:
             shape, axis = eqn.params["shape"], eqn.params["dimension"]
             counted = lax.iota(eqn.params["dtype"], shape[axis])
             return self._own(node, [self.peers.broadcast(counted, shape, [axis])])
-        if eqn.primitive is lax.gather_p and (rows := node.layouts[0]):
+        if eqn.primitive is lax.gather_p and (rows := node.operand_splits[0]):
             return self._own(node, [self.peers.picked(eqn, operands[0], rows, operands[1])])
         if not has_backward_rule(eqn):
             return self._own(node, bind(eqn, operands))
@@ -186,14 +190,14 @@ class Execution:
     def _term(self, node: RowNode, operands: list[Any]) -> Term:
         site, eqn, operands = node.site, self._sized(node), list(operands)
         assert site
-        i = next(i for i, rows in enumerate(node.layouts) if rows)
+        i = next(i for i, rows in enumerate(node.operand_splits) if rows)
         if has(eqn, Trait.SCATTERS):
             base = jax.typeof(operands[0])
             i, operands[0] = 2, jnp.full(base.shape, neutral(site.op, base.dtype))
             # Padding repeats indices.
             promises = {"unique_indices": False, "indices_are_sorted": False}
             eqn = eqn.replace(params=eqn.params | promises)
-        rows: Any = node.layouts[i]
+        rows: Any = node.operand_splits[i]
         operands[i] = parts.masked(operands[i], rows, self.part.mask, site.op)
         finds_ties = site.op != "sum" and Flag.GRAD in site.flags
         if finds_ties:
@@ -231,7 +235,7 @@ class Execution:
         """A loop, cond or checkpoint, rebuilt around its rewritten bodies."""
 
         def body(i: int, operands: list[Any], _: None) -> tuple[list[Any], Terms]:
-            inner = Execution(self.choices, self.part)
+            inner = Lowering(self.choices, self.part)
             return inner.run(node.inner[i], operands), inner.terms
 
         results, terms = rebuild(node.eqns[0], operands, body)
@@ -248,12 +252,16 @@ class Execution:
         @jax.custom_vjp
         def forward(operands: list[Any], part: Part) -> list[Any]:
             if node.inner and node.inner[0].within & self.choices.active:
-                return Execution(self.choices, part).run(node.inner[0], operands)
+                return Lowering(self.choices, part).run(node.inner[0], operands)
             return bind(node.eqns[0], operands)
 
         def backward(saved: tuple[list[Any], Part], given: list[Any]) -> tuple[list[Any], None]:
             operands, part = saved
-            inner = Execution(choices, part)
+            # JAX refused cotangents for these, so one device would fail on any that is not zero.
+            refused = [
+                x.any() for i, x in enumerate(given) if i not in rule.results and is_inexact(x)
+            ]
+            inner = Lowering(choices, part)
             given = [
                 inner.peers.summed(given[i]) if i in summed else given[i] for i in rule.results
             ]
@@ -263,6 +271,7 @@ class Execution:
                 rows, x = node.args[i].rows, jnp.asarray(x)
                 # A nonlinear rule may turn the zero cotangent of padding into anything.
                 x = parts.masked(x, rows, part.mask) if rows and is_inexact(x) else x
+                x = jnp.where(jnp.stack(refused).any(), jnp.nan, x) if refused else x
                 placement = REPLICATED if complete else Partial()
                 (cotangents[i],) = reshard([x], [placement], [Partial()], inner.peers)
             return cotangents, None

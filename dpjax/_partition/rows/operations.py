@@ -260,7 +260,7 @@ class OperationAnalysis:
         """Places an operation that needs all rows at once."""
         self.use_positions(node)
         node.inner, node.backward, node.moves = [], None, None
-        node.layouts = [None] * len(node.args)
+        node.operand_splits = [None] * len(node.args)
         own_rows = any(fact.rows and fact.rows.inner for fact in node.args)
         theirs = any(
             fact.has_whole_batch_axis and Flag.FROM_OWN_COLLECTIVE in fact.flags
@@ -371,7 +371,9 @@ class OperationAnalysis:
             return
         if not self.has_own_gathers and batch_axis.picks_across_rows(node.eqns, args):
             self.whole(node)
-            node.layouts[0] = args[0].rows  # The few entries are gathered, and not the matrix.
+            node.operand_splits[0] = args[
+                0
+            ].rows  # The few entries are gathered, and not the matrix.
             return
         index: tuple[int, ...] = ()
         if any(fact.own_positions for fact in args):
@@ -412,7 +414,7 @@ class OperationAnalysis:
     def _arranged(self, node: RowNode, strategy: Strategy) -> list[Fact]:
         """The facts that the results come from, once the operands are split as `strategy` needs."""
         eqn, facts = node.eqns[0], list(node.args)
-        node.layouts = strategy.operands
+        node.operand_splits = strategy.operands
         pairs = list(zip(facts, strategy.operands, strict=True))
         moved = [fact for fact, wanted in pairs if not fits(fact.rows, wanted)]
         mixed = any(map(grows_beside, self._outs(node), strategy.results))
@@ -435,7 +437,7 @@ class OperationAnalysis:
 
     def _reduction(self, node: RowNode, op: str, facts: list[Fact]) -> None:
         eqn, (shapes,) = node.eqns[0], self._outs(node)
-        reduced = [fact for fact, rows in zip(facts, node.layouts, strict=False) if rows]
+        reduced = [fact for fact, rows in zip(facts, node.operand_splits, strict=False) if rows]
         flags, scatters = merged(reduced).flags, has(eqn, Trait.SCATTERS)
         base, summands = (facts[:1], facts[1:]) if scatters else ([], facts)
         if scatters and op != "sum" and Flag.GRAD in flags:

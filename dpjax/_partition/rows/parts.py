@@ -202,6 +202,7 @@ class AllParts:
             blocks = lax.all_gather(blocks, AXIS, axis=axis, tiled=True)
             return _take(blocks, rows, self._order).astype(x.dtype)
         # Stages exchange only sums, so each part puts its rows in their places among zeros.
+        blocks = blocks.astype(accumulation_dtype(blocks.dtype))  # Booleans cannot be added.
         zeros = jnp.zeros_like(
             blocks, shape=(*blocks.shape[:axis], count, *blocks.shape[axis + 1 :])
         )

@@ -33,8 +33,8 @@ from dpjax._partition.shards.weights import (
     Weight,
     bare,
     is_weight,
-    on_shards,
     recut,
+    without_gather,
 )
 from dpjax._runtime.compat import has_side_effects, remat_params, scan_layout
 
@@ -115,7 +115,7 @@ class _Scope:
             return self.run(primitives.callee(eqn), args)
         if eqn.primitive is lax.scan_p:
             return bind(eqn, [], lambda: self.scan(eqn, args))
-        if (shards := on_shards(eqn, args)) is not None:
+        if (shards := without_gather(eqn, args)) is not None:
             return [
                 x if is_weight(x) or is_identity(eqn) else _guarded(self.has_weight, x)
                 for x in shards
@@ -140,8 +140,10 @@ class _Scope:
         self.uses.update(filter(is_weight, args))
         own = {i: x for i, x in enumerate(args) if is_weight(x) and self.uses[x] <= _MOST_GATHERS}
         self.keeps_whole |= len(own) < sum(map(is_weight, args)) or _remakes_a_weight(eqn, args)
-        # What has effects must not run a second time.
-        if not (own and self.regathers and eqn.outvars) or has_side_effects(eqn):
+        # What has effects must not run a second time. Other libraries' backward rules may refuse
+        # the cotangents that a second rule around them would pass on.
+        runs_once = has_side_effects(eqn) or any(primitives.foreign_primitives(eqn))
+        if runs_once or not (own and self.regathers and eqn.outvars):
             return bind(eqn, list(map(self.whole, args)))
         others = [None if i in own else self.whole(x) for i, x in enumerate(args)]
 

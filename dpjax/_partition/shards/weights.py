@@ -87,7 +87,7 @@ def recut(weight: Weight, dim: int) -> Weight:
     return dataclasses.replace(weight, data=data, dim=dim, length=shape[dim])
 
 
-def on_shards(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
+def without_gather(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
     """The equation's results without a gather, or None if it needs whole arrays."""
     if is_identity(eqn):
         results = bind(eqn, [x.data if is_weight(x) else bare(x) for x in args])
