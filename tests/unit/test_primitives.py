@@ -22,14 +22,15 @@ def test_each_primitive_has_one_entry():
 def test_each_name_in_the_table_exists():
     import equinox.internal  # noqa: F401
     import jax.custom_batching
+    import jax.experimental.compute_on
     import jax.experimental.layout
     import jax.experimental.pallas
     import jax.experimental.xla_metadata
 
     assert jax.nn.dot_product_attention  # Its module makes cuDNN's primitives.
     live = {x.name for x in gc.get_objects() if issubclass(type(x), core.Primitive)}
-    # jax 0.10 has the first. The second is Lineax's, which the tests of libraries use.
-    assert primitives.RULES.keys() - live - {"linear_solve"} == {"closed_call"}
+    # This one is Lineax's, which only the tests of libraries import.
+    assert primitives.RULES.keys() - live <= {"linear_solve"}
 
 
 def test_no_interpreter_spells_a_primitives_name():
