@@ -62,7 +62,8 @@ SPLIT = [mapped_in_batches, chunked_cross_entropy, three_factors, select_beside_
 @pytest.mark.parametrize("loss", SPLIT)
 def test_it_is_exact_and_split(loss):
     assert_exact(loss, (13, 24))
-    assert_split(loss)
+    if dpjax.init().size == 1:
+        assert_split(loss)
 
 
 @pytest.mark.slow

@@ -106,7 +106,8 @@ def test_with_sharded_state(options):
     )
     state, _ = step(init(params), mine(batch))
     grads = jax.jit(jax.grad(clip))(params, batch, jax.random.key(0))
-    assert_close(state.params, jax.tree.map(np.subtract, params, grads), 1e-4)
+    whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(mesh_of(3), jax.P()))(state.params)
+    assert_close(whole, jax.tree.map(np.subtract, params, grads), 1e-4)
 
 
 def normalised_layers(count):

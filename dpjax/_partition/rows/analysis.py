@@ -256,6 +256,11 @@ class RowAnalysis(OperationAnalysis):
         eqn = node.eqns[0]
         operands = [i for i, fact in enumerate(node.args) if _differentiated([fact])]
         results, jaxprs = _traced_backward(node, operands)
+        if not jaxprs:  # That does no harm if the gradient is never taken, which lowering checks.
+            if node.inner:
+                raise _NeedsAllRows
+            node.site = self.site(Kind.BACKWARD, eqn)
+            return
         forms = [Form.CONSTANT] * len(node.args) + [Form.LINEAR] * len(results)
         linear = set(Forms().run(jaxprs[0], forms)) <= {Form.LINEAR, Form.ZERO}
         self.nonlinear |= not linear
@@ -299,13 +304,16 @@ class RowAnalysis(OperationAnalysis):
 
 
 def _traced_backward(node: RowNode, operands: list[int]) -> tuple[list[int], list[Any]]:
-    """The numbers of the results that take a cotangent, and the backward rule in each trace."""
+    """The numbers of the results that take a cotangent, and the backward rule in each trace.
+
+    Both are empty if the rule cannot be traced.
+    """
     every = [i for i, v in enumerate(node.eqns[0].outvars) if has_gradient(v)]
     # Under `vmap`, JAX refuses a cotangent for a result that is not mapped, such as an ODE's times.
     for results in (every, [i for i in every if node.results[i].rows]):
         with contextlib.suppress(Exception):
             return results, [trace_backward(eqn, operands, results) for eqn in node.eqns]
-    raise _NeedsAllRows
+    return [], []
 
 
 def _is_check_of_rows(node: RowNode) -> bool:

@@ -6,7 +6,7 @@ compiles to the program that its author wrote.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -132,8 +132,12 @@ class Lowering:
         eqn, site, active = node.eqns[0], node.site, node.within & self.choices.active
         if not active:
             return bind(eqn, operands)
-        if node.backward and self._is_on(site):
-            return self._with_backward(node, operands)
+        if site and site.kind is Kind.BACKWARD and self._is_on(site):
+            return (
+                self._with_backward(node, operands)
+                if node.backward
+                else _no_gradient(eqn, operands)
+            )
         # A custom derivative that comes this far has no gradient, so it is a plain call too.
         if node.inner and (has(eqn, Trait.PLAIN_CALL) or custom_call(eqn)):
             return self.run(node.inner[0], operands)
@@ -309,6 +313,17 @@ def completed(node: RowNode, operands: Sequence[Any], total: Any) -> jax.Array:
     if not has(eqn, Trait.SCATTERS):
         return total
     return COMBINE[node.site.op](operands[0], total)  # type: ignore[union-attr]
+
+
+def _no_gradient(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    """An operation whose backward rule could not be read. To need it is to fall back to `jit`."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise ValueError("its backward rule cannot be traced by itself")
+
+    forward = jax.custom_vjp(lambda *operands: bind(eqn, operands))
+    forward.defvjp(lambda *operands: (forward(*operands), None), backward)
+    return forward(*operands)
 
 
 def _unchanged(_: RowNode, operands: list[Any]) -> list[Any]:
