@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jax.sharding import Mesh, NamedSharding
 
 from dpjax._core.checks import is_mapped, narrow
@@ -25,6 +24,7 @@ from dpjax._core.trees import PyTree, describe, listing, map_named, named_leaves
 from dpjax._execute.replicate import as_array, digest, from_main
 from dpjax._execute.spmd_function import fingerprint
 from dpjax._host.exchange import agree
+from dpjax._jaxpr.interpret import replaying
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.world import init
 
@@ -63,7 +63,7 @@ def _function(make: Callable[[], PyTree], root: str) -> Source:
     def place(shardings: PyTree, _: Mesh) -> PyTree:
         # Reuse the trace: a function that draws from NumPy would give other values in a new one.
         def run() -> PyTree:
-            return jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(traced.jaxpr)())
+            return replaying(traced.jaxpr, shapes)()
 
         return jax.jit(run, out_shardings=shardings)()
 

@@ -92,10 +92,16 @@ def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
     return lambda *args: interpret(jaxpr, args, rule)
 
 
+def replaying(jaxpr: Any, shapes: PyTree) -> Callable[..., PyTree]:
+    """The jaxpr as a function of pytrees, whose results have the structure of `shapes`."""
+    structure = jax.tree.structure(shapes)
+    return lambda *args: structure.unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
+
+
 def traced(fn: Callable[[], PyTree]) -> tuple[Callable[[], PyTree], PyTree]:
     """`fn`, traced once so that calling it runs no Python of its own, and its results' shapes."""
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    return lambda: jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(jaxpr)()), shapes
+    return replaying(jaxpr, shapes), shapes
 
 
 def no_mesh() -> AbstractContextManager[Any]:
@@ -116,4 +122,4 @@ def outside_mesh(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     types = jax.tree.map(lambda x: without_sharding(jax.typeof(x)), args)
     with no_mesh():
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
-    return jax.tree.structure(shapes).unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
+    return replaying(jaxpr, shapes)(*args)

@@ -35,8 +35,6 @@ class Trait(enum.IntFlag):
     """It moves or repeats the entries of one operand, and computes nothing."""
     JOINS = enum.auto()
     """It puts the entries of several operands side by side."""
-    BLOCKWISE = enum.auto()
-    """It cuts or joins along a labelled axis, which is right only for whole blocks of rows."""
     FILLS = enum.auto()
     """It can make an axis of equal entries from nothing."""
     REDUCES = enum.auto()
@@ -137,12 +135,13 @@ _TABLE = {
     "broadcast_in_dim": Rule(axes.broadcast, _MOVES | T.FILLS),
     "empty empty2": Rule(None, T.FILLS),
     "rev": Rule(axes.along("dimensions"), _MOVES),
-    "slice split": Rule(axes.aligned, _MOVES | T.BLOCKWISE),
-    "tile": Rule(axes.aligned, _MOVES | T.BLOCKWISE | T.FILLS),
+    # Along the batch axis, the next two and `concatenate` are right only for whole blocks of rows.
+    "slice split": Rule(axes.aligned, _MOVES),
+    "tile": Rule(axes.aligned, _MOVES | T.FILLS),
     "squeeze": Rule(axes.dropping("dimensions"), _MOVES),
     "transpose": Rule(axes.transpose, _MOVES),
     "unstack": Rule(axes.dropping("axis"), _MOVES),
-    "concatenate": Rule(axes.aligned, T.JOINS | T.ADDS | T.BLOCKWISE),
+    "concatenate": Rule(axes.aligned, T.JOINS | T.ADDS),
     "pad": Rule(axes.padding, T.JOINS | T.ADDS),
     "stack": Rule(axes.stack, T.JOINS | T.ADDS),
     # Indexing.

@@ -22,7 +22,7 @@ from dpjax._core.dtypes import is_key
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr.atoms import dtype_of, open_jaxpr, size_of
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild, scan_operands
-from dpjax._jaxpr.interpret import bind, constants, interpret
+from dpjax._jaxpr.interpret import bind, constants, interpret, replaying
 from dpjax._jaxpr.primitives import Trait, equations, has, is_plain_call, mixes_keys, with_nested
 from dpjax._jaxpr.programs import Program, flattened
 from dpjax._partition.rows.backward import has_backward_rule
@@ -69,10 +69,10 @@ def _map(original: Callable[..., Any], f: Any, xs: PyTree, *, batch_size: Any = 
         # `f` runs as often as it would on one device, since it may count its calls, as Flax does.
         jaxpr, shapes = jax.make_jaxpr(functools.partial(f), return_shape=True)(row)
         traces.append(jaxpr)
-        return _as_function(jaxpr, shapes)(row)
+        return replaying(jaxpr, shapes)(row)
 
     mapped = functools.partial(original, recorded, batch_size=batch_size)
-    fn = _as_function(*jax.make_jaxpr(mapped, return_shape=True)(xs))
+    fn = replaying(*jax.make_jaxpr(mapped, return_shape=True)(xs))
     closures = {
         tuple(id(x) for x in own.consts if isinstance(x, jax.core.Tracer)) for own in traces
     }
@@ -81,11 +81,6 @@ def _map(original: Callable[..., Any], f: Any, xs: PyTree, *, batch_size: Any = 
         return fn(xs)
     # The promise holds only if `f` is the same at all row counts, so its checksum goes with it.
     return declared(fn, 0, 0, f"{checksums.pop():x}")(xs)
-
-
-def _as_function(jaxpr: Any, shapes: PyTree) -> Callable[[PyTree], PyTree]:
-    structure = jax.tree.structure(shapes)
-    return lambda arg: structure.unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arg)))
 
 
 def _checksum(jaxpr: Any) -> int:
