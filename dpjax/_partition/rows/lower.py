@@ -133,11 +133,9 @@ class Lowering:
         if not active:
             return bind(eqn, operands)
         if site and site.kind is Kind.BACKWARD and self._is_on(site):
-            return (
-                self._with_backward(node, operands)
-                if node.backward
-                else _no_gradient(eqn, operands)
-            )
+            if node.backward:
+                return self._with_backward(node, operands)
+            return _no_gradient(bind(eqn, operands))
         # A custom derivative that comes this far has no gradient, so it is a plain call too.
         if node.inner and (has(eqn, Trait.PLAIN_CALL) or custom_call(eqn)):
             return self.run(node.inner[0], operands)
@@ -315,15 +313,21 @@ def completed(node: RowNode, operands: Sequence[Any], total: Any) -> jax.Array:
     return COMBINE[node.site.op](operands[0], total)  # type: ignore[union-attr]
 
 
-def _no_gradient(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-    """An operation whose backward rule could not be read. To need it is to fall back to `jit`."""
+@jax.custom_vjp
+def _no_gradient(results: list[Any]) -> list[Any]:
+    """The results of an operation whose backward rule could not be read.
 
-    def backward(*_: Any) -> NoReturn:
-        raise ValueError("its backward rule cannot be traced by itself")
+    A step that needs their gradient falls back to `jit`. The operation keeps its own forward rule,
+    so an error which that raises on one device is raised here too.
+    """
+    return results
 
-    forward = jax.custom_vjp(lambda *operands: bind(eqn, operands))
-    forward.defvjp(lambda *operands: (forward(*operands), None), backward)
-    return forward(*operands)
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise ValueError("its backward rule cannot be traced by itself")
+
+
+_no_gradient.defvjp(lambda results: (results, None), _refuse_gradient)
 
 
 def _unchanged(_: RowNode, operands: list[Any]) -> list[Any]:
