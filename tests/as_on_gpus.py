@@ -1,6 +1,7 @@
 """Lets CPU devices run the program that GPUs would."""
 
 import dataclasses
+import math
 
 import pytest
 
@@ -9,14 +10,16 @@ from dpjax._core.topology import link_of
 
 @pytest.fixture
 def as_on_gpus(monkeypatch):
-    """In hosts of two, on a link so quick that a small model has many buckets."""
+    """In hosts of two, on a link so quick that a small model has many buckets and owners."""
 
     def link(_, devices, __):
-        return dataclasses.replace(link_of("gpu", devices), latency=2e-10)
+        return dataclasses.replace(
+            link_of("gpu", devices, math.gcd(devices, 2)), latency=2e-10, flops=1e6
+        )
 
     monkeypatch.setattr("dpjax._runtime.mesh.link_of", link)
     monkeypatch.setattr("dpjax._collectives.ragged.traced_platform", lambda: "gpu")
-    monkeypatch.setattr("dpjax._reducers.bfloat16.GPUS_PER_HOST", 2)
+    monkeypatch.setattr("dpjax._step.plan.memory_of", lambda _: 1 << 30)
     # An old XLA would not keep the schedule, but it gives the same values.
     monkeypatch.setattr("dpjax._step.plan.starts_early", lambda: True)
 

@@ -5,8 +5,8 @@ as nothing, so FLOPs are counted here from one GPU's optimized program, with eac
 often as it runs:
 
 - products: 2 for each multiply-add of a matrix product.
-- attention: the same by the kernel's shapes, for 2 products forward and 5 backward, with no
-  discount for the causal mask.
+- attention: the same by the kernel's shapes, for 2 products forward and 5 backward, halved for
+  the causal mask.
 - elementwise: 1 for each number that an arithmetic, logical or comparing operation makes or that
   a reduction reads, integers too. That includes the random bits, and whatever fusion repeats.
 """
@@ -25,9 +25,9 @@ import optax
 import dpjax
 from benchmarks.gpu import cudnn
 from benchmarks.harness import driver
-from dpjax._inspect.h100 import imagined_mesh
+from dpjax._inspect import kernel_time
 from dpjax._inspect.hlo import Instruction, Module, collectives_of, parse
-from dpjax._inspect.kernel_time import _flops
+from dpjax._inspect.imagined import QUICK_COMPILE, imagined_mesh
 
 GPUS, HEAD, KEPT = 8, 64, 0.9
 LAYOUTS = {"replicated": False, "shard_params": True}
@@ -109,7 +109,7 @@ def compiled(model: Decoder, shard_params: bool, per_device: bool) -> Module:
     array = functools.partial(jax.ShapeDtypeStruct, (GPUS * model.rows, model.tokens))
     batch = {"ids": array(jnp.int32), "targets": array(jnp.int32), "real": array(bool)}
     loss_fn, options = (weighted, {"global_batch": False}) if per_device else (token_mean, {})
-    with cudnn.for_absent_gpus() as how:
+    with cudnn.traceable():
         init, step = dpjax.make_train_step(
             loss_fn,
             optax.adamw(1e-4),
@@ -117,7 +117,9 @@ def compiled(model: Decoder, shard_params: bool, per_device: bool) -> Module:
             shard_params=shard_params,
             **options,
         )
-        return parse(step.lower(jax.eval_shape(init, shapes(model)), batch).compile(how).as_text())
+        return parse(
+            step.lower(jax.eval_shape(init, shapes(model)), batch).compile(QUICK_COMPILE).as_text()
+        )
 
 
 def _executed(module: Module, computation: str = "ENTRY") -> Iterator[tuple[Instruction, int]]:
@@ -137,8 +139,8 @@ def flops(module: Module) -> collections.Counter[str]:
             counts[kind] += times * math.prod(op.results[0].shape)
         elif op.opcode in ("reduce", "reduce-window"):
             counts["elementwise, other"] += times * math.prod(op.operands[0].results[0].shape)
-        elif count := _flops(op):
-            counts["attention" if "__cudnn$fmha" in op.attributes else "products"] += times * count
+        elif count := kernel_time.flops(op):
+            counts["attention" if kernel_time.is_attention(op) else "products"] += times * count
     return counts
 
 

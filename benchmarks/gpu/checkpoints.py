@@ -7,7 +7,7 @@ from benchmarks.harness import driver
 from benchmarks.workloads.large_decoders import DECODERS, OPTIMIZER, loss, shapes
 from dpjax._checkpoints.checksums import sums
 from dpjax._checkpoints.loading import with_shardings
-from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
+from dpjax._inspect.imagined import QUICK_COMPILE, imagined_mesh
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""JAX's cuDNN attention without a GPU: traced, run on the CPU, or compiled for absent H100s.
+"""JAX's cuDNN attention without a GPU: traced, or run on the CPU.
 
 The primitives stay JAX's own, with their rules for gradients, `vmap` and partitioning. Only the
 questions to the driver and the final kernel are replaced. JAX caches what it has traced and
@@ -9,16 +9,15 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax._src.interpreters import mlir
 
-from dpjax._inspect.h100 import QUICK_COMPILE
+from dpjax._core.cards import CARDS
+from dpjax._runtime.compat import absent_cudnn
 
-_CUDNN_VERSION, _H100 = 91500, (9, 0)
 _HIDDEN = -1e30  # Finite, so that a query which may see no key gives no NaN.
 
 
@@ -28,20 +27,9 @@ class KernelCall(NamedTuple):
     """On one device, after any partitioning."""
 
 
-@contextlib.contextmanager
-def traceable() -> Iterator[None]:
-    """Tells JAX that it has cuDNN and an H100, which is enough to trace and differentiate."""
-
-    def version(text: str) -> tuple[int, ...]:
-        return tuple(map(int, text.split(".")))
-
-    with mock.patch.multiple(
-        fused,
-        check_cudnn_version=lambda: _CUDNN_VERSION,
-        check_compute_capability=lambda least: version(least) <= _H100,
-        is_cuda_compute_capability_equal=lambda wanted: version(wanted) == _H100,
-    ):
-        yield
+def traceable() -> contextlib.AbstractContextManager[None]:
+    """Tells JAX that it has cuDNN and an H100, which is enough to trace and compile."""
+    return absent_cudnn(CARDS["H100"].compute_capability)
 
 
 @contextlib.contextmanager
@@ -77,25 +65,6 @@ def on_cpu() -> Iterator[list[KernelCall]]:
         for primitive in kernels:
             rules.pop(primitive, None)
         rules.update(before)
-
-
-@contextlib.contextmanager
-def for_absent_gpus() -> Iterator[dict[str, Any]]:
-    """Lets the kernel compile for an `imagined_mesh`. The program can be read, and not run.
-
-    XLA would ask cuDNN to plan any call that it knows by name, so the name gets a prefix, and XLA
-    is told to accept unknown calls. Lower and compile inside the block.
-
-    Yields:
-        The options to pass to `Lowered.compile`.
-    """
-    name_of = fused.get_custom_call_name
-
-    def renamed(*args: Any, **kwargs: Any) -> str:
-        return "absent" + name_of(*args, **kwargs)
-
-    with traceable(), mock.patch.object(fused, "get_custom_call_name", renamed):
-        yield QUICK_COMPILE | {"xla_gpu_mock_custom_calls": True}
 
 
 def _forward(*operands: jax.Array, is_training: bool, **params: Any) -> list[jax.Array]:

@@ -1,5 +1,6 @@
-"""The steps that are compared on H100s. They are compiled without a GPU, and never run."""
+"""The steps that are compared on GPUs. They are compiled without a GPU, and never run."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,11 +8,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from benchmarks.workloads import models, networks_jax
+from benchmarks.workloads.large_decoders import OPTIMIZER
+from dpjax._core.cards import CARDS
 from dpjax._inspect import timeline
 from dpjax._inspect.explain import peak_bytes
-from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
 from dpjax._inspect.hlo import parse
-from dpjax._runtime.compat import has_compiler_option
+from dpjax._inspect.imagined import QUICK_COMPILE, imagined_mesh
+from dpjax._inspect.links import Cluster
+from dpjax._runtime.compat import absent_cudnn, has_compiler_option
 
 _IN_LOOPS = {
     "xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON",
@@ -34,18 +38,31 @@ TUNINGS: dict[str, dict[str, Any]] = {
 
 class Program(NamedTuple):
     text: str
-    gpus: int
+    cluster: Cluster
     peak_bytes: int
 
-    def play(self, bandwidth: float) -> timeline.Timeline:
-        return timeline.play(parse(self.text), self.gpus, bandwidth)
+    def play(self, bandwidth: float | None = None) -> timeline.Timeline:
+        return timeline.play(parse(self.text), self.cluster._replace(bandwidth=bandwidth))
+
+
+def cluster(hosts: int, per_host: int = 8, card: str = "H100") -> Cluster:
+    return Cluster(CARDS[card], hosts * per_host, per_host)
+
+
+def program_for(on: Cluster, lower: Callable[[Mesh], Any]) -> Program:
+    """Compiles what `lower` makes of the cluster's mesh."""
+    with absent_cudnn(on.card.compute_capability):
+        program = lower(imagined_mesh(on.gpus, on.card, on.gpus_per_host)).compile(QUICK_COMPILE)
+    return Program(program.as_text(), on, peak_bytes(program))
 
 
 def tuned(tuning: str) -> dict[str, Any]:
     return {name: x for name, x in TUNINGS[tuning].items() if has_compiler_option(name, x)}
 
 
-def lowered(model: str, mesh: Mesh, variant: str, gpu: bool = True, **options: Any) -> Any:
+def lowered(
+    model: str, mesh: Mesh, variant: str, gpu: bool = True, update: Any = None, **options: Any
+) -> Any:
     """`variant` is "dpjax", or "pmean" or "jit" with the name of a tuning after a comma."""
     params = [jax.ShapeDtypeStruct(shape, np.float32) for shape in models.shapes(model)]
     batch = tuple(
@@ -53,13 +70,13 @@ def lowered(model: str, mesh: Mesh, variant: str, gpu: bool = True, **options: A
         for x in models.rows(model, 0, gpu)
     )
     if variant == "dpjax":
-        init, step = networks_jax.ours(model, mesh=mesh, **options)
+        init, step = networks_jax.ours(model, update, mesh=mesh, **options)
         return step.lower(jax.eval_shape(init, params), batch)
-    state = params, jax.eval_shape(networks_jax.optimizer(model).init, params)
+    state = params, jax.eval_shape((update or networks_jax.optimizer(model)).init, params)
     name, tuning = variant.split(", ")
-    return networks_jax.plain(model, name, mesh, tuned(tuning)).lower(state, batch)
+    return networks_jax.plain(model, name, mesh, tuned(tuning), update).lower(state, batch)
 
 
-def compiled(model: str, gpus: int, variant: str, **options: Any) -> Program:
-    program = lowered(model, imagined_mesh(gpus), variant, **options).compile(QUICK_COMPILE)
-    return Program(program.as_text(), gpus, peak_bytes(program))
+def compiled(model: str, on: Cluster, variant: str, **options: Any) -> Program:
+    """The model's step with AdamW, and clipping by the global norm."""
+    return program_for(on, lambda mesh: lowered(model, mesh, variant, update=OPTIMIZER, **options))

@@ -11,14 +11,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import dpjax
-from benchmarks.gpu.programs import Program
+from benchmarks.gpu.programs import Program, cluster, program_for
 from benchmarks.harness import driver
 from benchmarks.workloads import large_decoders
 from benchmarks.workloads.large_decoders import DECODERS, OPTIMIZER, TOKENS, loss
-from dpjax._core.topology import link_of
 from dpjax._execute.xla_options import compiler_options
-from dpjax._inspect.explain import peak_bytes
-from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
 
 # The model, the GPUs, and how many of them share one copy.
 CASES = [("7B", 8, 8), ("7B", 64, 64), ("7B", 64, 8), ("70B", 64, 64), ("unrolled", 8, 8)]
@@ -58,16 +55,17 @@ def plain(params: Any, batch: Any, mesh: Mesh, group: int, variant: str) -> Any:
 
 
 def compiled(model: str, gpus: int, group: int, variant: str) -> Program:
-    mesh, params = imagined_mesh(gpus), large_decoders.shapes(DECODERS[model])
+    params = large_decoders.shapes(DECODERS[model])
     batch = (jax.ShapeDtypeStruct((gpus, TOKENS), np.int32),) * 2
-    if variant in OURS:
+
+    def lower(mesh: Mesh) -> Any:
+        if variant not in OURS:
+            return plain(params, batch, mesh, group, variant)
         options: Any = {"mesh": mesh, "shard_params": group, "compression": OURS[variant]}
         init, step = dpjax.make_train_step(lambda p, batch: loss(p, batch), OPTIMIZER, **options)
-        lowered = step.lower(jax.eval_shape(init, params), batch)
-    else:
-        lowered = plain(params, batch, mesh, group, variant)
-    program = lowered.compile(QUICK_COMPILE)
-    return Program(program.as_text(), gpus, peak_bytes(program))
+        return step.lower(jax.eval_shape(init, params), batch)
+
+    return program_for(cluster(gpus // 8), lower)
 
 
 def main() -> None:
@@ -77,7 +75,7 @@ def main() -> None:
         column = f"{model} on {gpus}" + (f", groups of {group}" if group < gpus else "")
         for variant in [*OURS, *PEERS, *(HYBRID_PEERS if group < gpus else [])]:
             program = compiled(model, gpus, group, variant)
-            played = program.play(link_of("gpu", gpus).bandwidth)
+            played = program.play()
             times = f"{1e3 * played.step:.1f} ({1e3 * played.exposed:.1f})"
             tables["Modelled ms (exposed)"][column][variant] = times
             tables["Peak memory, GiB"][column][variant] = f"{program.peak_bytes / 2**30:.2f}"

@@ -11,7 +11,7 @@ import dpjax
 from benchmarks.gpu.programs import lowered
 from benchmarks.harness import driver
 from benchmarks.workloads import models
-from dpjax._inspect.h100 import imagined_mesh
+from dpjax._inspect.imagined import imagined_mesh
 
 
 def seconds(model: str, mesh: Mesh, variant: str) -> float:

@@ -18,9 +18,10 @@ from benchmarks.harness import worker
 from benchmarks.harness.jax_job import join, version  # noqa: F401
 from benchmarks.harness.worker import memory  # noqa: F401
 from benchmarks.workloads import models, networks_jax
-from dpjax._core.topology import link_of
+from dpjax._core.cards import CARDS
 from dpjax._inspect.explain import peak_bytes
 from dpjax._inspect.hlo import parse
+from dpjax._inspect.links import Cluster
 from dpjax._inspect.timeline import play
 
 runners: dict[str, Callable[[int], object]] = {}
@@ -146,4 +147,4 @@ def peak(variant: str) -> float:
 def modelled(variant: str) -> float:
     """The timeline's milliseconds, for H100s on NVLink."""
     module, devices = parse(lowerers[variant]().compile().as_text()), jax.device_count()
-    return 1e3 * play(module, devices, link_of("gpu", devices).bandwidth).step
+    return 1e3 * play(module, Cluster(CARDS["H100"], devices, devices)).step

@@ -18,9 +18,13 @@ class Decoder(NamedTuple):
     key_heads: int
     scanned: bool = True
     """With `jax.checkpoint` around each layer. Otherwise it is unrolled, and has none."""
+    fused: bool = False
+    """Whether attention is cuDNN's. Scanned layers then need no `jax.checkpoint`."""
 
 
 DECODERS = {
+    "1.2B": Decoder(24, 2048, 5120, 16, fused=True),
+    "1.2B, unrolled": Decoder(24, 2048, 5120, 16, scanned=False, fused=True),
     "7B": Decoder(32, 4096, 11008, 32),
     "70B": Decoder(80, 8192, 28672, 8),
     "unrolled": Decoder(12, 4096, 11008, 32, scanned=False),
@@ -45,7 +49,12 @@ def shapes(model: Decoder) -> dict[str, Any]:
     }
 
 
-def loss(params: Any, batch: Any, by_rows: Callable[[jax.Array], jax.Array] = lambda x: x) -> Any:
+def loss(
+    params: Any,
+    batch: Any,
+    by_rows: Callable[[jax.Array], jax.Array] = lambda x: x,
+    fused: bool = False,
+) -> Any:
     """Under plain `jit`, `by_rows` must constrain the activations. dpjax does not pass it."""
 
     def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -58,7 +67,9 @@ def loss(params: Any, batch: Any, by_rows: Callable[[jax.Array], jax.Array] = la
     def layer(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
         h = norm(x, p["norm"])
         q, k, v = (dense(h, p[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
-        h = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        h = jax.nn.dot_product_attention(
+            q, k, v, is_causal=True, implementation="cudnn" if fused else None
+        )
         x += dense(h.reshape(x.shape), p["out"])
         h = norm(x, p["second norm"])
         return x + dense(jax.nn.silu(dense(h, p["gate"])) * dense(h, p["up"]), p["down"]), None
@@ -68,6 +79,7 @@ def loss(params: Any, batch: Any, by_rows: Callable[[jax.Array], jax.Array] = la
         for own in params["layers"]:
             x = layer(x, own)[0]
     else:
-        x = jax.lax.scan(jax.checkpoint(layer, prevent_cse=False), x, params["layers"])[0]
+        body = layer if fused else jax.checkpoint(layer, prevent_cse=False)
+        x = jax.lax.scan(body, x, params["layers"])[0]
     logits = dense(norm(x, params["norm"]), params["head"]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()

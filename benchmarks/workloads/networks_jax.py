@@ -118,18 +118,23 @@ def losses(model: str, norm: Norm, params: list[jax.Array], batch: Any) -> jax.A
     return optax.softmax_cross_entropy_with_integer_labels(x, y)
 
 
-def ours(model: str, **options: Any) -> tuple[Any, Any]:
+def ours(model: str, update: Any = None, **options: Any) -> tuple[Any, Any]:
     def loss_fn(params: Any, batch: Any, ctx: dpjax.Context) -> jax.Array:
         norm = batch_norm(dpjax.linen.BatchNorm(False), mask=ctx.mask)
         return losses(model, norm, params, batch)
 
     if model == "resnext":  # As in its peers, each device has its own batch statistics.
         options["global_batch"] = False
-    return dpjax.make_train_step(loss_fn, optimizer(model), **options)
+    return dpjax.make_train_step(loss_fn, update or optimizer(model), **options)
 
 
-def plain(model: str, variant: str, mesh: Mesh, options: dict[str, Any] | None = None) -> Any:
-    """`variant` is "pmean" under `shard_map`, "jit" on sharded inputs, or "no communication"."""
+def plain(
+    model: str, variant: str, mesh: Mesh, options: dict[str, Any] | None = None, update: Any = None
+) -> Any:
+    """`variant` is "pmean" under `shard_map`, "jit" on sharded inputs, or "no communication".
+
+    `update` is an optimizer to use in place of the model's own.
+    """
     norm = batch_norm(nn.BatchNorm(False, axis_name="data" if variant == "pmean" else None))
 
     def step(state: Any, batch: Any) -> Any:
@@ -137,7 +142,7 @@ def plain(model: str, variant: str, mesh: Mesh, options: dict[str, Any] | None =
         loss, grads = jax.value_and_grad(lambda p: losses(model, norm, p, batch).mean())(params)
         if variant == "pmean":
             loss, grads = jax.lax.pmean((loss, grads), "data")
-        updates, opt_state = optimizer(model).update(grads, opt_state)
+        updates, opt_state = (update or optimizer(model)).update(grads, opt_state, params)
         return (optax.apply_updates(params, updates), opt_state), loss
 
     specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": False}

@@ -24,3 +24,7 @@ def summary_of(error: BaseException) -> str:
     """The error's type and the start of its message, to quote in a sentence."""
     text = str(error).strip().partition("\n")[0].removesuffix(".")
     return f"{type(error).__name__}: {textwrap.shorten(text, 160)}"
+
+
+class DoesNotFit(Exception):
+    """A plan would need more memory than a device has, so the step takes a leaner one."""

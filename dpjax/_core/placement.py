@@ -89,12 +89,6 @@ class ShardingRule:
     shards: int
     smallest: int
     """The fewest numbers in a sharded leaf. Counters and other tiny leaves stay replicated."""
-    avoids_layers: bool = False
-    """Whether to prefer long axes to short ones.
-
-    The loss is not traced yet, and a short axis may stack layers, which must be gathered one at a
-    time. Of the long ones, the first needs no transposition.
-    """
     table_lengths: frozenset[int] = frozenset()
     """The sparse tables' numbers of rows.
 
@@ -110,8 +104,9 @@ class ShardingRule:
             return Split(0) if 0 in dims else REPLICATED
         if not is_inexact(x) or math.prod(shape) < self.smallest:
             return REPLICATED
-        if self.avoids_layers:
-            dims.sort(key=lambda dim: -min(shape[dim], _LONG_AXIS))
+        # The loss is not traced yet, and a short axis may stack layers, which are gathered and
+        # reduced one at a time. Of the long axes, the first needs no transposition.
+        dims.sort(key=lambda dim: -min(shape[dim], _LONG_AXIS))
         return Split(dims[0]) if dims else FLATTENED
 
 

@@ -1,7 +1,9 @@
 """The devices of a step, the roles of their mesh axes, and the links between them."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Hashable, Iterable
 
 import jax
 from jax.sharding import Mesh
@@ -11,6 +13,9 @@ AXIS = "data"
 HYBRID_AXES = ("group", "shard")
 """Under hybrid sharding, the state's shardings divide `AXIS` into these two."""
 GPUS_PER_HOST = 8
+"""What is assumed where the hosts are not known."""
+NVLINK = 350e9
+"""The bytes a second that a GPU is assumed to send within its host."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,29 +30,47 @@ class Link:
     """Bytes a second that one device sends."""
     copying: float
     """Bytes a second that one device packs into a bucket."""
-    hosts: int | None = None
-    """The number of hosts, for a job of several processes on the CPU, if it is known."""
+    per_host: int
+    """How many consecutive devices share a host. It divides `devices`."""
+    network: float
+    """Bytes a second that leave one host, on the slowest network that plans should suit."""
+    flops: float
+    """One device's rate of float32 matrix products."""
 
     @property
     def overlaps(self) -> bool:
         """Whether a collective leaves the device free to compute. On one host, Gloo does not."""
-        return self.gpu or (self.hosts or 1) > 1
+        return self.gpu or self.per_host < self.devices
 
     def seconds(self, nbytes: float) -> float:
         """The time of one ring all-reduce of `nbytes`."""
         return self.latency + nbytes * 2 * (self.devices - 1) / self.devices / self.bandwidth
 
 
-def link_of(platform: str, devices: int, hosts: int | None = None) -> Link:
+def link_of(platform: str, devices: int, per_host: int | None = None) -> Link:
     """The assumed link between `devices` devices of `platform`.
 
-    The CPU's figures are measured on loopback. The GPU's assume hosts of eight H100s.
+    The CPU's figures are measured on loopback. The GPU's assume H100s. Their `bandwidth` is that of
+    a network card for each GPU, and their `network` that of one card for each host.
     """
     if platform == "cpu":
-        return Link(False, devices, 280e-6 * (devices - 1), 1.3e9, 5e9, hosts)
-    hosts = -(-devices // GPUS_PER_HOST)
-    latency = 3e-6 * (min(devices, GPUS_PER_HOST) - 1) + 20e-6 * math.log2(hosts)
-    return Link(True, devices, latency, 350e9 if hosts == 1 else 300e9, 1.5e12)
+        latency = 280e-6 * (devices - 1)
+        return Link(False, devices, latency, 1.3e9, 5e9, per_host or devices, 1.3e9, 50e9)
+    per_host = per_host or (
+        math.gcd(devices, GPUS_PER_HOST) if devices > GPUS_PER_HOST else devices
+    )
+    hosts = devices // per_host
+    latency = 3e-6 * (per_host - 1) + 20e-6 * math.log2(hosts)
+    bandwidth = NVLINK if hosts == 1 else min(300e9, 50e9 * per_host)
+    return Link(True, devices, latency, bandwidth, 1.5e12, per_host, 50e9, 300e12)
+
+
+def devices_per_host(hosts: Iterable[Hashable]) -> int:
+    """The largest size of equal blocks of consecutive devices that each lie within one host.
+
+    `hosts` has each device's host. A host with more devices than others counts as several.
+    """
+    return math.gcd(*(len(list(run)) for _, run in itertools.groupby(hosts)))
 
 
 def traced_platform() -> str:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from dpjax._core.topology import AXIS, HYBRID_AXES
 from dpjax._core.trees import PyTree
-from dpjax._runtime.compat import tracing_a_loss
+from dpjax._runtime.compat import lowering_with_two_meshes, tracing_a_loss
 
 
 def per_device(
@@ -30,6 +30,12 @@ def per_device(
     # With check_vma, JAX would sum each gradient by itself, and refuse ordinary scans.
     mapped = jax.shard_map(fn, mesh=mesh, in_specs=given, out_specs=results, check_vma=False)
     return lambda *args: _relabelled(mapped(*_relabelled(args, in_specs, True)), out_specs, False)
+
+
+def lowered(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """`traced.lower()`, for a program that may hold arrays that are sharded within groups."""
+    with lowering_with_two_meshes():
+        return traced.lower()
 
 
 def while_mapped(mesh: Mesh, fn: Callable[..., Any], *args: Any) -> Any:

@@ -32,7 +32,7 @@ from dpjax._data.rows import count_rows
 from dpjax._data.same_rows import SameRows
 from dpjax._data.shard import RowCounts, to_batch
 from dpjax._execute import in_flight
-from dpjax._execute.per_device import per_device, while_mapped
+from dpjax._execute.per_device import lowered, per_device, while_mapped
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program, safe_for
 from dpjax._fallback.policy import lowering_failure
@@ -41,7 +41,7 @@ from dpjax._jaxpr.interpret import constants, outside_mesh
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, refuse_padding
 from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
-from dpjax._runtime.compat import is_tracing, tracing_a_loss
+from dpjax._runtime.compat import is_tracing, lowering_with_two_meshes, tracing_a_loss
 from dpjax._runtime.mesh import by_rows, replicated, shardings_of, using
 
 _NOTHING = nullcontext()
@@ -72,6 +72,8 @@ class Report:
     """Whether the function draws from `ctx.key`, where that was asked."""
     is_split: bool = True
     """Whether it runs under `shard_map`, and not under plain `jit`."""
+    xla_options: dict[str, Any] | None = None
+    """The compiler options that suit this program, if the function's do not."""
 
 
 class Call(NamedTuple):
@@ -112,6 +114,7 @@ class _Variant:
         mesh, (given, results) = function.mesh, specs
         self.state, self.count, self.report, self.name = state, count, Report(), ""
         self.shardings = shardings_of(mesh, given)
+        self.has_two_meshes = not all(isinstance(x, P) for x in jax.tree.leaves(given))
 
         def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
             if signature(state) != self.state:
@@ -258,7 +261,8 @@ class SpmdFunction:
         if self._loss:
             activity.enter(variant.name)
         try:
-            with self._own_mesh():
+            lowering = lowering_with_two_meshes() if variant.has_two_meshes else _NOTHING
+            with self._own_mesh(), lowering:
                 results = variant.jits[len(args)][0](*args)
         except BaseException as error:
             if self._loss:
@@ -322,9 +326,11 @@ class SpmdFunction:
         # For the function, and not only this variant, since users pass them to their own `jit`.
         self.compiler_options = safe_for(given, traced.jaxpr)
         # The options keep buckets apart, and plain `jit` needs XLA to combine its collectives.
-        options = (
-            for_program(self.compiler_options, traced.jaxpr) if variant.report.is_split else {}
-        )
+        options = {}
+        if variant.report.is_split:
+            own = variant.report.xla_options
+            options = safe_for(own, traced.jaxpr) if own else self.compiler_options
+            options = for_program(options, traced.jaxpr)
         if options != given:
             variant.compile_with(options)
         return variant
@@ -393,7 +399,7 @@ def fingerprint(traced: jax.stages.Traced) -> str:
     # JAX may pass a large constant as a hidden argument, which leaves it out of the text.
     found = [x for x in constants(traced.jaxpr) if _is_whole_array(x)]
     digests = {key: digest(x) for key, x in {id(x): x for x in found}.items()}
-    return checksum(traced.lower().as_text() + "".join(digests[id(x)] for x in found))
+    return checksum(lowered(traced).as_text() + "".join(digests[id(x)] for x in found))
 
 
 def _is_whole_array(x: Any) -> bool:

@@ -13,6 +13,8 @@ from dpjax._jaxpr.primitives import equations
 from dpjax._runtime.compat import computes_on_host, has_compiler_option, scan_layout
 
 SCHEDULING_SWITCH = "DPJAX_SCHEDULING"
+MOST_IN_FLIGHT = 4
+"""The most collectives that have started and are not yet waited for."""
 _GPU = {
     "xla_gpu_all_reduce_combine_threshold_bytes": 0,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 0,
@@ -24,7 +26,7 @@ _GPU = {
 _EARLY_STARTS = {
     "xla_gpu_experimental_collective_start_as_early_as_possible": True,
     # How many may be queued. They still run one at a time, on one stream.
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 256,
+    "xla_gpu_experimental_parallel_collective_overlap_limit": MOST_IN_FLIGHT,
     # This estimator assumes NVLink, and makes the collectives that it thinks short block.
     "xla_gpu_enable_analytical_sol_latency_estimator": False,
 }

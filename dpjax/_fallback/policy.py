@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from dpjax._core.errors import CannotSplit, NeedsNoMesh, Refusal, summary_of
+from dpjax._core.errors import CannotSplit, DoesNotFit, NeedsNoMesh, Refusal, summary_of
 from dpjax._core.topology import AXIS
 from dpjax._jaxpr.primitives import foreign_primitives
 from dpjax._jaxpr.source_lines import failing_line
 from dpjax._loss.decide import PER_PART, code_at
+from dpjax._runtime.compat import lowering_with_two_meshes
 
 _PLAIN_JAX = "To avoid that, write that code with JAX's own functions."
 
@@ -22,7 +23,7 @@ def rewriting(exact: bool) -> Iterator[None]:
     """
     try:
         yield
-    except (CannotSplit, NeedsNoMesh, Refusal, Warning):
+    except (CannotSplit, DoesNotFit, NeedsNoMesh, Refusal, Warning):
         raise
     except Exception as error:
         if not exact:
@@ -39,7 +40,8 @@ def lowering_failure(traced: jax.stages.Traced) -> CannotSplit | None:
     if not any(any(foreign_primitives(eqn)) for eqn in traced.jaxpr.eqns):
         return None
     try:
-        traced.lower()
+        with lowering_with_two_meshes():
+            traced.lower()
     except Exception as error:
         why = CannotSplit(
             f"a library that it calls fails under shard_map, with {summary_of(error)}",

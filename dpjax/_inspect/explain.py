@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from dpjax._core.cards import Card
 from dpjax._core.state import TrainState
 from dpjax._core.topology import Link
 from dpjax._core.trees import Path, PyTree
 from dpjax._data.batch import Batch
 from dpjax._data.rows import as_arrays
-from dpjax._inspect.h100 import MEMORY_BYTES, QUICK_COMPILE
+from dpjax._execute.per_device import lowered
 from dpjax._inspect.hlo import Collective, collectives_of, parse
+from dpjax._inspect.imagined import QUICK_COMPILE
+from dpjax._inspect.links import Cluster
 from dpjax._inspect.timeline import Timeline, play
 from dpjax._reducers.types import BucketRecord
 
@@ -95,11 +98,22 @@ def _modelled(timeline: Timeline, collectives: Sequence[Collective]) -> str:
         "exposed": exposed,
         "sent by each GPU": f"{timeline.sent_bytes / 1e6:,.1f} MB",
     }
+    if timeline.cluster.hosts > 1:
+        rows["leaving each host"] = f"{timeline.host_bytes / 1e6:,.1f} MB"
     if timeline.open_loops:
         rows["loops of unknown length"] = f"{len(timeline.open_loops)}, counted as one round each"
-    title = f"A model of H100s that each send {timeline.bandwidth / 1e9:g} GB/s, not a measurement:"
+    title = f"A model of {_described(timeline.cluster)}, not a measurement:"
     width = max(map(len, rows))
     return "\n".join([title, *(f"{name:{width}}  {text}" for name, text in rows.items())])
+
+
+def _described(cluster: Cluster) -> str:
+    gpus = f"{cluster.gpus_per_host} x {cluster.card.name}"
+    if cluster.hosts > 1:
+        return f"{cluster.hosts} hosts whose {gpus} share {cluster.network / 1e9:g} GB/s"
+    if cluster.bandwidth:
+        return f"{gpus} that each send {cluster.bandwidth / 1e9:g} GB/s"
+    return f"{gpus} in one host"
 
 
 def _span(names: Sequence[str]) -> str:
@@ -120,18 +134,20 @@ def outline_for(init: Any, state: TrainState, batch: PyTree) -> tuple[TrainState
     return jax.eval_shape(lambda p, s: init(p, model_state=s), params, model_state), rows
 
 
-def checked_bandwidth(bandwidth: Any, link: Link) -> float:
-    """The user's `bandwidth`, checked, or by default what the cost model assumes."""
-    if bandwidth is None:
-        return link.bandwidth
+def cluster_of(link: Link, card: Card, bandwidth: Any) -> Cluster | None:
+    """The cluster to model, with the user's `bandwidth` checked. CPUs have none."""
     if not link.gpu:
-        raise ValueError("bandwidth is for the model of a step on GPUs. Pass gpus= too.")
+        if bandwidth is not None:
+            raise ValueError("bandwidth is for the model of a step on GPUs. Pass gpus= too.")
+        return None
+    if bandwidth is None:
+        return Cluster(card, link.devices, link.per_host)
     if not isinstance(bandwidth, numbers.Real) or not float(bandwidth) >= _LEAST_BANDWIDTH:
         raise ValueError(
-            f"bandwidth={bandwidth!r} is not valid. Pass the bytes a second that one GPU can send, "
-            f"at least {_LEAST_BANDWIDTH:g}: for 400 Gbit/s, 50e9."
+            f"bandwidth={bandwidth!r} is not valid. Pass the bytes a second that one host can "
+            f"send, at least {_LEAST_BANDWIDTH:g}: for 400 Gbit/s, 50e9."
         )
-    return float(bandwidth)
+    return Cluster(card, link.devices, link.per_host, float(bandwidth))
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
@@ -145,17 +161,21 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def explain(
-    traced: jax.stages.Traced, summary: StepSummary, mesh: Mesh, bandwidth: float, imagined: bool
+    traced: jax.stages.Traced,
+    summary: StepSummary,
+    mesh: Mesh,
+    cluster: Cluster | None,
+    imagined: bool,
 ) -> Explanation:
     # GPU processes share out the autotuning, and would wait for those that do not call this.
     is_shared = mesh.is_multi_process and mesh.devices.flat[0].platform == "gpu"
     options = (
         QUICK_COMPILE if imagined else {"xla_gpu_shard_autotuning": False} if is_shared else None
     )
-    compiled = traced.lower().compile(options)
+    compiled = lowered(traced).compile(options)
     module, device = parse(compiled.as_text() or ""), mesh.devices.flat[0]
-    timeline = None if device.platform == "cpu" else play(module, mesh.size, bandwidth)
-    limit = MEMORY_BYTES if imagined else None
+    timeline = play(module, cluster) if cluster and device.platform != "cpu" else None
+    limit = cluster.card.memory if cluster and imagined else None
     if not imagined and timeline:
         limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
     devices, memory = f"{mesh.size} x {device.device_kind}", _memory(peak_bytes(compiled), limit)

@@ -1,19 +1,22 @@
-"""A roofline model of one kernel on an H100.
+"""A roofline model of one kernel on a GPU.
 
 A kernel takes a fixed launch time, plus the longer of its arithmetic and its memory traffic. Only
-matrix products, convolutions and fused attention count as arithmetic. The rates are what large
-kernels sustain, which is below the card's published peaks.
+matrix products, convolutions and fused attention count as arithmetic. The rates are assumed
+shares of the card's published peaks.
 """
 
 import collections
 import math
 import re
 
+from dpjax._core.cards import Card
 from dpjax._inspect.hlo import Instruction, Module
 
 LAUNCH_SECONDS = 2e-6
-FLOPS = 600e12  # With 16-bit operands. TF32 has half of that, and FP8 twice.
-MEMORY_BANDWIDTH = 2.6e12
+# What large kernels sustain on an H100: 600 TFLOP/s and 2.6 TB/s.
+_SHARE_OF_FLOPS, _SHARE_OF_BANDWIDTH = 600 / 989, 2.6 / 3.35
+_ATTENTION_SHARE = 0.75
+"""Fused attention's rate against that of a plain product. It also computes a softmax."""
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _FREE |= {"after-all", "add-dependency", "partition-id", "replica-id"}
 _SLICES = ("slice", "dynamic-slice", "gather")
@@ -21,30 +24,51 @@ _SLICES = ("slice", "dynamic-slice", "gather")
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}
 
 
-def kernel_seconds(op: Instruction, module: Module) -> float:
+def kernel_seconds(op: Instruction, module: Module, card: Card) -> float:
     if op.opcode in _FREE or op.opcode.endswith("-done"):
         return 0.0
-    return LAUNCH_SECONDS + max(_arithmetic(op, module), _traffic(op, module) / MEMORY_BANDWIDTH)
+    computing = _arithmetic(op, module) / (_SHARE_OF_FLOPS * card.flops)
+    moving = _traffic(op, module) / (_SHARE_OF_BANDWIDTH * card.memory_bandwidth)
+    return LAUNCH_SECONDS + max(computing, moving)
 
 
 def _arithmetic(op: Instruction, module: Module) -> float:
-    """The seconds that the instruction's arithmetic takes, with that of what it calls."""
+    """The 16-bit FLOPs that take as long as the instruction's arithmetic, with what it calls."""
     inner = sum(_arithmetic(x, module) for name in op.called for x in module[name])
-    if not (flops := _flops(op)):
+    if not (count := flops(op)):
         return inner
+    # TF32 has half the rate of 16 bits, and FP8 twice.
     bits = 16 if "bf16_bf16" in op.attributes else op.operands[0].results[0].bits
-    return flops / FLOPS * bits / 16
+    return count * bits / 16 / (_ATTENTION_SHARE if is_attention(op) else 1)
 
 
-def _flops(op: Instruction) -> int:
+def is_attention(op: Instruction) -> bool:
+    return "__cudnn$fmha" in op.attributes
+
+
+def _attention_flops(op: Instruction) -> int:
+    """Two products of queries by keys by channels, and five on the way back.
+
+    The kernel skips the scores that a causal mask or a sliding window hides.
+    """
+    scores = re.search(r'intermediate_tensor_shape.*?"dimensions": ?\[(.*?)\]', op.attributes)
+    assert scores
+    rows, heads, queries, keys = map(int, re.findall(r"\d+", scores[1]))
+    seen = keys / 2 if re.search(r'"mask_type": ?"\w*CAUSAL', op.attributes) else keys
+    if window := re.search(r'"sliding_window_length": ?"?([1-9]\d*)', op.attributes):
+        width = min(keys, int(window[1]))
+        seen = width - width**2 / (2 * keys)  # The first queries have fewer keys before them.
+    products = 5 if "Backward" in op.attributes else 2
+    return int(2 * products * rows * heads * queries * seen * op.operands[0].results[0].shape[-1])
+
+
+def flops(op: Instruction) -> int:
+    """The FLOPs of a matrix product, a convolution or fused attention. Other kernels have none."""
     if op.opcode not in ("dot", "convolution", "custom-call") or len(op.operands) < 2:
         return 0
+    if is_attention(op):
+        return _attention_flops(op)
     left, right, out = (x.results[0].shape if x.results else () for x in (*op.operands[:2], op))
-    if "__cudnn$fmha" in op.attributes:
-        # Two products of queries by keys by channels, and five on the way back. The keys' sequence
-        # is axis 1 or 2, and is taken to be longer than the number of heads.
-        products = 5 if "Backward" in op.attributes else 2
-        return 2 * products * math.prod(left) * max(right[1:3])
     if summed := re.search(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d",]*)', op.attributes):
         return 2 * math.prod(out) * math.prod(left[int(d)] for d in re.findall(r"\d+", summed[1]))
     if labels := re.search(r"dim_labels=\w+_(\w+)->", op.attributes):

@@ -1,7 +1,7 @@
-"""A model of how long a compiled step takes on H100s. Nothing is run or measured.
+"""A model of how long a compiled step takes on GPUs. Nothing is run or measured.
 
 The schedule is played from its first instruction to its last. Kernels run one after the other.
-Collectives queue on one link, where each takes a latency plus its bytes over the bandwidth. An
+Collectives queue on one stream, where each takes the time that `links.py` gives it. An
 asynchronous one is put in that queue at its `-start`, and the kernels go on until its `-done`.
 Whatever time they wait there is *exposed*, and the rest of the communication is *hidden*.
 
@@ -13,10 +13,10 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from dpjax._inspect.hlo import Collective, Instruction, Module, collectives_of, group_size
+from dpjax._inspect.hlo import Instruction, Module, collectives_of, groups_of
 from dpjax._inspect.kernel_time import kernel_seconds
+from dpjax._inspect.links import Cluster, Cost, cost
 
-LATENCY_SECONDS = 20e-6
 _MOST_ROUNDS = 64  # The rounds of a longer loop are taken to be like the last of these.
 
 
@@ -29,11 +29,14 @@ class Span(NamedTuple):
 class Timeline:
     """The modelled times of one step on one GPU, in seconds."""
 
-    bandwidth: float
-    """The bytes a second that one GPU can send."""
+    cluster: Cluster
     step: float = 0.0
     communication: float = 0.0
     sent_bytes: float = 0.0
+    host_bytes: float = 0.0
+    """The bytes that leave one host."""
+    most_in_flight: int = 0
+    """The most collectives that have started and have not been waited for."""
     waits: dict[str, float] = dataclasses.field(default_factory=dict)
     """The exposed time, by the name of the collective that had the link meanwhile."""
     transfers: list[Span] = dataclasses.field(default_factory=list)
@@ -55,27 +58,18 @@ class Timeline:
         return max(0, 1 - self.exposed / self.communication) if self.communication else 1.0
 
 
-def play(module: Module, devices: int, bandwidth: float) -> Timeline:
-    """Plays the module's schedule, and returns its timeline.
-
-    `bandwidth` is the bytes a second that one GPU can send.
-    """
-    player = _Player(module, devices, bandwidth)
+def play(module: Module, cluster: Cluster) -> Timeline:
+    """Plays the module's schedule, and returns its timeline."""
+    player = _Player(module, cluster)
     player.run("ENTRY", 1)
     return player.timeline
 
 
-def sent_bytes(collective: Collective, group: int) -> float:
-    """The bytes that one GPU sends. A ring all-reduce is a reduce-scatter and an all-gather."""
-    passes = 2 if collective.kind == "all-reduce" else 1
-    share = 1 if collective.kind == "collective-permute" else (group - 1) / group
-    return passes * share * collective.nbytes
-
-
 class _Player:
-    def __init__(self, module: Module, devices: int, bandwidth: float) -> None:
-        self.module, self.devices, self.bandwidth = module, devices, bandwidth
-        self.timeline, self.link_free = Timeline(bandwidth), 0.0
+    def __init__(self, module: Module, cluster: Cluster) -> None:
+        self.module, self.cluster = module, cluster
+        self.timeline, self.link_free, self.in_flight = Timeline(cluster), 0.0, 0
+        self.costs: dict[str, Cost] = {}
         self.collectives = {c.name: c for c in collectives_of(module)}
         self.queue: collections.deque[tuple[str, Span]] = collections.deque()
         self.kernels: dict[str, float] = {}
@@ -93,19 +87,22 @@ class _Player:
         for op in self.module[computation]:
             inner = [x for name in op.called for x in self.within(name)]
             if op.opcode.endswith("-done"):
-                self.wait(pending.pop(op.operands[0].name, 0), weight)
+                if (end := pending.pop(op.operands[0].name, None)) is not None:
+                    self.finish(end, weight)
             elif op.opcode in ("while", "call"):
                 self.loop(op, weight)
             elif op.opcode == "conditional":
                 self.run(max(op.called, key=self.duration), weight)
             elif op.name in self.collectives or inner:
                 pending[op.name] = max(self.send(x, weight) for x in inner or [op])
+                self.in_flight += 1
+                self.timeline.most_in_flight = max(self.timeline.most_in_flight, self.in_flight)
                 # jax 0.10 prints a blocking collective as a start and a done too.
                 if not op.opcode.endswith("-start") or '"is_sync":true' in op.attributes:
-                    self.wait(pending.pop(op.name), weight)
+                    self.finish(pending.pop(op.name), weight)
             else:
                 if op.name not in self.kernels:
-                    self.kernels[op.name] = kernel_seconds(op, self.module)
+                    self.kernels[op.name] = kernel_seconds(op, self.module, self.cluster.card)
                 self.timeline.step += self.kernels[op.name]
 
     def loop(self, op: Instruction, weight: int) -> None:
@@ -120,24 +117,29 @@ class _Player:
             timeline.step += rest * (timeline.step - before)
 
     def duration(self, computation: str) -> float:
-        alone = _Player(self.module, self.devices, self.bandwidth)
+        alone = _Player(self.module, self.cluster)
         alone.run(computation, 1)
         return alone.timeline.step
 
     def send(self, op: Instruction, weight: int) -> float:
         timeline = self.timeline
-        nbytes = sent_bytes(self.collectives[op.name], group_size(op, self.devices))
+        if op.name not in self.costs:
+            collective, groups = self.collectives[op.name], groups_of(op, self.cluster.gpus)
+            self.costs[op.name] = cost(self.cluster, collective.kind, collective.nbytes, groups)
+        seconds, sent_bytes, host_bytes = self.costs[op.name]
         start = max(timeline.step, self.link_free)
-        seconds = LATENCY_SECONDS + nbytes / self.bandwidth
         self.link_free = start + seconds
         timeline.transfers.append(Span(start, self.link_free))
         timeline.communication += weight * seconds
-        timeline.sent_bytes += weight * nbytes
+        timeline.sent_bytes += weight * sent_bytes
+        timeline.host_bytes += weight * host_bytes
         self.queue.append((op.name, timeline.transfers[-1]))
         return self.link_free
 
-    def wait(self, end: float, weight: int) -> None:
+    def finish(self, end: float, weight: int) -> None:
+        """Waits for the collective that ends at `end`."""
         timeline = self.timeline
+        self.in_flight -= 1
         if end > timeline.step:
             timeline.stalls.append(Span(timeline.step, end))
         while self.queue and self.queue[0][1].end <= end:

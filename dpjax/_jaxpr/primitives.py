@@ -42,6 +42,8 @@ class Trait(enum.IntFlag):
     SCATTERS = enum.auto()
     PRODUCT = enum.auto()
     """It is a matrix product or a convolution."""
+    FACTORISES = enum.auto()
+    """It factorises the matrices in the last two axes of its first operand."""
     SLOW = enum.auto()
     """It runs for long, and XLA stores its operands before it starts."""
     WRAPS = enum.auto()
@@ -181,7 +183,7 @@ _TABLE = {
     """
     cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     symmetric_product tridiagonal
-    """: Rule(axes.trailing(2)),
+    """: Rule(axes.trailing(2), T.FACTORISES),
     "lu_pivots_to_permutation tridiagonal_solve": Rule(axes.trailing(1)),
     "triangular_solve": Rule(axes.triangular_solve),
     # Random numbers.

@@ -23,6 +23,7 @@ class ReducedAtUse(Reducer):
     """
 
     dim: int
+    wire: Any = None
     stage = Stage.SUMS
 
     def reduce(self, grads: Grads, states: States, comm: Communicator) -> tuple[Grads, States]:

@@ -14,7 +14,7 @@ from dpjax._collectives.groups import Groups
 from dpjax._collectives.packing import split_bucket
 from dpjax._collectives.shards import Shard, stacked_shards
 from dpjax._core.placement import axis_of
-from dpjax._core.topology import GPUS_PER_HOST, Link, Topology
+from dpjax._core.topology import Link, Topology
 from dpjax._reducers.types import Communicator, Grads, Reducer, Stage, States
 from dpjax._reducers.wire import as_bits, in_range, longest_chain
 
@@ -63,7 +63,7 @@ def reduce_scatter(rows: jax.Array, wire: Any, groups: Groups, link: Link) -> ja
     if not wire or len(rows) <= longest_chain(wire):
         return lax.psum_scatter(x, **groups.within).astype(rows.dtype)
     # Two shorter chains of roundings: within hosts, and then between them.
-    grid = np.arange(len(rows)).reshape(-1, math.gcd(len(rows), GPUS_PER_HOST))
+    grid = np.arange(len(rows)).reshape(-1, math.gcd(len(rows), link.per_host))
     x = lax.psum_scatter(x[grid.T], **groups.among(grid))
     x = x if len(grid) <= longest_chain(wire) else x.astype(rows.dtype)
     return lax.psum_scatter(x, **groups.among(grid.T)).astype(rows.dtype)

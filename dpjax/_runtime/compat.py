@@ -23,6 +23,7 @@ INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else 
 Where `jax.Inline` exists, True inlines only when the program is lowered.
 """
 
+_CUDNN_VERSION = 91500
 _VMAPPED = "dpjax_vmapped"
 Factors = list[list[Any]]
 """For each of some arrays, a name for each axis along which a kernel may be split, or None."""
@@ -225,6 +226,45 @@ def replacing(module: Any, name: str, replacement: Callable[..., Any]) -> Iterat
     finally:
         threads.clear()  # Another thread may put the wrapper back, and it must then do nothing.
         setattr(module, name, original)
+
+
+@contextlib.contextmanager
+def absent_cudnn(compute_capability: tuple[int, int]) -> Iterator[None]:
+    """In this thread, cuDNN's attention traces and compiles for a GPU that is not there.
+
+    JAX would ask the driver about the GPU, and XLA would ask cuDNN to plan any kernel that it knows
+    by name. So the kernel's name gets a prefix, and the program can be read and not run.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    def version(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split(".")))
+
+    answers: dict[str, Callable[..., Any]] = {
+        "check_cudnn_version": lambda _: _CUDNN_VERSION,
+        "check_compute_capability": lambda _, least: version(least) <= compute_capability,
+        "is_cuda_compute_capability_equal": lambda _, own: version(own) == compute_capability,
+        "get_custom_call_name": lambda name_of, *args, **named: "absent" + name_of(*args, **named),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(replacing(fused, name, answer))
+        yield
+
+
+def lowering_with_two_meshes() -> contextlib.AbstractContextManager[None]:
+    """In this thread, a program on two meshes may have callbacks and kernels inside `shard_map`.
+
+    JAX looks for one mesh to partition such operations over, and refuses a program that has two, as
+    under hybrid sharding. Inside `shard_map` there is nothing left to partition.
+    """
+    from jax._src import dispatch
+
+    def outside_shard_map(needs_devices: Callable[[Any], bool], jaxpr: Any) -> bool:
+        eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive.name != "shard_map"]
+        return needs_devices(jaxpr.replace(eqns=eqns))
+
+    return replacing(dispatch, "jaxpr_has_prim_requiring_devices", outside_shard_map)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,12 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from dpjax._core.topology import AXIS, Topology, link_of
+from dpjax._core.cards import card_named
+from dpjax._core.topology import AXIS, Topology, devices_per_host, link_of
 from dpjax._runtime.compat import is_tracing
-from dpjax._runtime.world import host_count, init
+from dpjax._runtime.world import host_of, init, is_real, least_gpu_memory
+
+_JAX_SHARE = 0.75  # What JAX takes of a GPU's memory, by default.
 
 
 def data_mesh(mesh: Mesh | None) -> Mesh:
@@ -35,9 +38,17 @@ def data_mesh(mesh: Mesh | None) -> Mesh:
 
 
 def topology_of(mesh: Mesh, shards: int | None = None) -> Topology:
-    hosts = host_count() if mesh.is_multi_process else None
-    link = link_of(mesh.devices.flat[0].platform, mesh.size, hosts)
+    per_host = devices_per_host(map(host_of, mesh.devices.flat))
+    link = link_of(mesh.devices.flat[0].platform, mesh.size, per_host)
     return Topology(mesh, link, shards or mesh.size)
+
+
+def memory_of(mesh: Mesh) -> int:
+    """The bytes that JAX may use on each of the mesh's GPUs, or 0 for CPUs."""
+    device = mesh.devices.flat[0]
+    if is_real(device):
+        return 0 if device.platform == "cpu" else least_gpu_memory()
+    return int(_JAX_SHARE * card_named(device.device_kind).memory)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -79,22 +79,17 @@ def own_address(entries: Sequence[Entry], rank: int) -> str:
     return next(outside, own) if network.is_loopback(own) else own
 
 
-def ranks_at_own_address(entries: Sequence[Entry], rank: int) -> list[int]:
-    own = own_address(entries, rank)
-    return [other for other in range(len(entries)) if own_address(entries, other) == own]
-
-
-def adopted_rendezvous(job: Job, fingerprint: str) -> list[int]:
-    """The ranks on this host, for a job that has joined by itself and so has passed no gate.
+def adopted_rendezvous(job: Job, fingerprint: str) -> list[str]:
+    """Each rank's host name, for a job that has joined by itself and so has passed no gate.
 
     `fingerprint` stands for this process's secret.
     """
-    post(_HOSTS, job.rank, [own := socket.gethostname(), fingerprint])
+    post(_HOSTS, job.rank, [socket.gethostname(), fingerprint])
     await_posts(_HOSTS, job)
     posts = read_posts(_HOSTS)
     if others := [rank for rank, (_, theirs) in posts.items() if theirs != posts[0][1]]:
         raise RuntimeError(f"the secret of {name_ranks(others)} is not rank 0's. {secret.ADVICE}")
-    return [rank for rank, (host, _) in posts.items() if host == own]
+    return [host for host, _ in posts.values()]
 
 
 def _threads() -> int:

@@ -6,6 +6,7 @@ import functools
 import os
 import secrets
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,10 +21,13 @@ from dpjax._runtime import compat, gpus, numa
 from dpjax._runtime.rendezvous import (
     adopted_rendezvous,
     own_address,
-    ranks_at_own_address,
+    post,
+    read_posts,
     rendezvous,
 )
 from dpjax._runtime.watchdog import Watchdog
+
+_MEMORY = "dpjax/memory"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +35,8 @@ class _Membership:
     """What a process gets by joining its job. The defaults are those of one that runs alone."""
 
     watchdog: Watchdog | None = None
-    hosts: int | None = None
+    hosts: tuple[int, ...] = (0,)
+    """For each rank, the lowest rank on its host."""
     payload_key: bytes = dataclasses.field(default_factory=secrets.token_bytes, repr=False)
     credentials: Credentials | None = None
     """The process's credentials.
@@ -47,7 +52,8 @@ class World:
     Attributes:
         rank: This process's number, from 0.
         size: The number of processes.
-        mesh: Every device of the job, along the one axis `axis`.
+        mesh: Every device of the job, along the one axis `axis`: host by host, and by rank
+            within a host.
 
     Example:
         >>> world = dpjax.init()
@@ -90,14 +96,16 @@ def init() -> World:
     with watchdog.ending_on_error() if watchdog else contextlib.nullcontext():
         gpus.refuse_fallback(env)
         gpus.refuse_faulty_cublas(jax.local_devices())
-    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    devices = sorted(jax.devices(), key=lambda x: (host_of(x), x.process_index, x.id))
     world = World(jax.process_index(), jax.process_count(), Mesh(devices, (AXIS,)))
     if watchdog:
         # XLA pairs collectives by a hash of the program, and source locations are part of it.
         jax.config.update("jax_traceback_in_locations_limit", 0)
         watchdog.start()
+        post(_MEMORY, world.rank, _own_memory())  # All have posted when the warm-up ends.
         for mesh in dict.fromkeys([world.mesh, host_mesh()]):
             _warm_up(mesh)
+        least_gpu_memory()  # The coordinator may have left by the time that a step asks.
     return world
 
 
@@ -108,9 +116,36 @@ def host_mesh() -> Mesh:
     return Mesh([first[rank] for rank in sorted(first)], (AXIS,))
 
 
-def host_count() -> int | None:
-    """How many network addresses the job's processes have, if that is known."""
-    return _membership().hosts
+def is_real(device: Any) -> bool:
+    """Whether the device is one of the job's, and not one that programs are only compiled for."""
+    return device.platform == "cpu" or device.client is jax.local_devices()[0].client
+
+
+def host_of(device: Any) -> int:
+    """A number that the devices of one host share. An imagined host is one process."""
+    return _membership().hosts[device.process_index] if is_real(device) else device.process_index
+
+
+@functools.cache
+def least_gpu_memory() -> int:
+    """The bytes that JAX may use on the job's smallest GPU, so that all processes plan alike."""
+    if jax.process_count() == 1:
+        return _own_memory()
+    return min(read_posts(_MEMORY).values())
+
+
+def _own_memory() -> int:
+    return min((x.memory_stats() or {}).get("bytes_limit", 0) for x in jax.local_devices())
+
+
+def _lowest_ranks(names: Sequence[str]) -> tuple[int, ...]:
+    """For each rank, the lowest one whose host has the same name."""
+    lowest: dict[str, int] = {}
+    return tuple(lowest.setdefault(name, rank) for rank, name in enumerate(names))
+
+
+def _on_same_host(hosts: Sequence[int], rank: int) -> list[int]:
+    return [other for other, host in enumerate(hosts) if host == hosts[rank]]
 
 
 def payload_key() -> bytes:
@@ -169,8 +204,9 @@ def _adopt(job: Job) -> _Membership:
     watchdog = Watchdog(job)
     with watchdog.ending_on_error():
         credentials = Credentials(secret.find())
-        job.export(adopted_rendezvous(job, credentials.key("fingerprint").hex()))
-    return _Membership(watchdog, None, credentials.key(f"payloads of {job.identity}"))
+        hosts = _lowest_ranks(adopted_rendezvous(job, credentials.key("fingerprint").hex()))
+        job.export(_on_same_host(hosts, job.rank))
+    return _Membership(watchdog, hosts, credentials.key(f"payloads of {job.identity}"))
 
 
 def _mutual_tls(credentials: Credentials) -> dict[str, Any]:
@@ -228,8 +264,9 @@ def _join(job: Job, view: gpus.View) -> _Membership:
         host, port = gate.meet(job, credentials)
         _connect(job, host, port, credentials)
         entries = rendezvous(job, network.route_to(host), view)
-        addresses = {own_address(entries, rank) for rank in range(job.size)}
-        job.export(ranks_at_own_address(entries, job.rank))
+        each = [own_address(entries, rank) for rank in range(job.size)]
+        addresses, hosts = set(each), _lowest_ranks(each)
+        job.export(_on_same_host(hosts, job.rank))
         if all(map(network.is_loopback, addresses)):
             gpus.keep_nccl_on_loopback()
         elif len(addresses) > 1:
@@ -246,4 +283,4 @@ def _join(job: Job, view: gpus.View) -> _Membership:
             _compile_alike(max(least, min(entry.threads for entry in entries)))
     compat.bind_gloo(own_address(entries, job.rank))
     key = credentials.key(f"payloads of {job.identity}")
-    return _Membership(watchdog, len(addresses), key, credentials)
+    return _Membership(watchdog, hosts, key, credentials)

@@ -9,11 +9,9 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import nbytes, shape_of
 from dpjax._jaxpr.interpret import bind, interpret
@@ -46,11 +44,10 @@ class Node:
 
 
 class Graph:
-    """The graph of `fn()`, with the calls that `inline` picks replaced by their contents."""
+    """The graph of a jaxpr without arguments, with the calls that `inline` picks inlined."""
 
-    def __init__(self, fn: Callable[[], PyTree], inline: Callable[[core.JaxprEqn], bool]) -> None:
-        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
-        self._structure, self._inline = jax.tree.structure(shapes), inline
+    def __init__(self, jaxpr: Any, inline: Callable[[core.JaxprEqn], bool]) -> None:
+        self._inline = inline
         self._count, self._effects = 0, list[Node]()
         self.results: list[Value] = self._read(jaxpr, [], source_info_util.new_name_stack())
         self.nodes = _pending([*sources(self.results), *self._effects])
@@ -71,10 +68,10 @@ class Graph:
 
         return interpret(jaxpr, args, add, lambda x: Value(x, shape=getattr(x, "shape", ())))
 
-    def finish(self) -> PyTree:
-        """Runs whatever is left, and returns what `fn` did."""
+    def finish(self) -> list[Any]:
+        """Runs whatever is left, and returns the jaxpr's results."""
         run(self.nodes)
-        return self._structure.unflatten(value.array for value in self.results)
+        return [value.array for value in self.results]
 
 
 def sources(values: Iterable[Value]) -> list[Node]:

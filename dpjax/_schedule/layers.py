@@ -4,6 +4,9 @@ A scan's stacked gradients exist only when it ends, too late to overlap with any
 is rewritten to reduce each layer's gradient by itself. A collective cannot last from one round of a
 loop into the next, so on GPUs the loop is *pipelined*: each round sends the gradient of the round
 before, beside its own compute. The first round, which has nothing to send, runs before the loop.
+
+An earlier micro-batch reduces nothing. Its loop adds each layer's gradient to the sums in place,
+which saves writing and reading a second stack.
 """
 
 import functools
@@ -16,11 +19,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from dpjax._core.topology import Link
 from dpjax._jaxpr import primitives
-from dpjax._jaxpr.control_flow import rebuild, scan_operands
+from dpjax._jaxpr.control_flow import Reports, rebuild, scan_operands
 from dpjax._jaxpr.interpret import bind, interpret
 from dpjax._jaxpr.primitives import Trait, has
-from dpjax._schedule.order import scheduled
+from dpjax._schedule.order import has_transfers, scheduled
 
 Arrays = dict[int, jax.Array]
 """Arrays by the number of the program's result."""
@@ -34,24 +38,31 @@ class Stacks(NamedTuple):
     results: dict[int, int]
     """Each gradient's place among the scan's results."""
     dtypes: dict[int, Any]
-    """The dtype that one layer of each gradient can be held in, before and after its reduction."""
-    reduce: Callable[[Arrays], Arrays]
-    """Reduces one layer of all these gradients."""
+    """The dtype that one layer of each gradient can be held in, until it is reduced."""
+    reduce: Callable[[Arrays], Arrays] | None = None
+    """Reduces one layer of all these gradients, to whole arrays or to shards."""
 
 
 def run_with_layers(
-    jaxpr: Any, args: Sequence[Any], scans: Mapping[int, Stacks], earlier: Arrays, pipeline: bool
+    jaxpr: Any,
+    args: Sequence[Any],
+    scans: Mapping[int, Stacks],
+    earlier: Arrays,
+    link: Link | None,
 ) -> list[Any]:
     """The program's results, with `earlier` added to them.
 
     `scans` goes by the numbers in `Origin.stack`. Their stacks are reduced after that addition.
+    With a `link`, the collectives inside loops are scheduled for it.
     """
     numbers, reduced = itertools.count(), {}
 
     def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        if has(eqn, Trait.PLAIN_CALL) and scans:
+        if has(eqn, Trait.PLAIN_CALL) and (scans or link):
             return interpret(primitives.callee(eqn), args, rule)
         if not (stacks := eqn.primitive is lax.scan_p and scans.get(next(numbers))):
+            if link and eqn.primitive is lax.scan_p and has_transfers(eqn.params["jaxpr"]):
+                return _with_scheduled_rounds(eqn, args, link)
             return bind(eqn, args)
         own, dtypes = stacks.results, stacks.dtypes
 
@@ -60,16 +71,18 @@ def run_with_layers(
             sums = {i: before[i] + results[n] if before else results[n] for i, n in own.items()}
             return results, {i: x.astype(dtypes[i]) for i, x in sums.items()}
 
-        def reduce(sums: Arrays) -> Arrays:
-            return {i: x.astype(dtypes[i]) for i, x in stacks.reduce(sums).items()}
+        before = {i: earlier[i] for i in own if i in earlier}
+        if (reduce := stacks.reduce) is None:
+            results, totals = _in_place(eqn, args, layer, before)
+            reduced.update(totals)
+            return results
 
         def at_once(_: int, operands: list[Any], before: Arrays) -> tuple[list[Any], Arrays]:
             results, sums = layer(operands, before)
             return results, reduce(sums)
 
-        before = {i: earlier[i] for i in own if i in earlier}
-        if pipeline:
-            results, totals = _pipelined(eqn, args, layer, before, reduce)
+        if link:
+            results, totals = _pipelined(eqn, args, layer, before, reduce, link)
         else:
             results, totals = rebuild(eqn, args, at_once, before)
         reduced.update(totals)
@@ -82,38 +95,73 @@ def run_with_layers(
     ]
 
 
+def _with_scheduled_rounds(eqn: core.JaxprEqn, args: list[Any], link: Link) -> list[Any]:
+    """A scan over sharded layers, whose rounds reduce their own gradients, a few at a time."""
+
+    def one_round(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
+        run = functools.partial(interpret, eqn.params["jaxpr"], operands, bind)
+        return scheduled(run, link, in_loop=True), {}
+
+    return bind(eqn, [], lambda: rebuild(eqn, args, one_round)[0])
+
+
+def _layer_of(stacks: Any, index: Any) -> Any:
+    take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    return jax.tree.map(lambda stack: take(stack, index), stacks)
+
+
+def _stored(stacks: Any, layers: Any, index: Any) -> Any:
+    put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda stack, x: put(stack, x, index, 0), stacks, layers)
+
+
+def _in_place(
+    eqn: core.JaxprEqn, args: list[Any], layer: Layer, before: Arrays
+) -> tuple[list[Any], Arrays]:
+    consts, first, stacks = scan_operands(eqn, args)
+
+    def body(state: tuple[list[Any], Arrays], sliced: Any) -> Any:
+        (carry, totals), (index, xs) = state, sliced
+        results, sums = layer([*consts, *carry, *xs], _layer_of(totals, index))
+        return (results[: len(carry)], _stored(totals, sums, index)), results[len(carry) :]
+
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    indices = jnp.arange(eqn.params["length"])
+    (carry, totals), ys = lax.scan(body, (first, before), (indices, stacks), **options)
+    return [*carry, *ys], totals
+
+
 def _pipelined(
-    eqn: core.JaxprEqn, args: list[Any], layer: Layer, before: Arrays, reduce: Callable[..., Arrays]
+    eqn: core.JaxprEqn,
+    args: list[Any],
+    layer: Layer,
+    before: Arrays,
+    reduce: Callable[..., Arrays],
+    link: Link,
 ) -> tuple[list[Any], Arrays]:
     consts, first, stacks = scan_operands(eqn, args)
     length, reverse = eqn.params["length"], eqn.params["reverse"]
 
     def compute(carry: list[Any], index: Any) -> tuple[list[Any], list[Any], Arrays]:
         # The stacks are indexed here: leaving out the first round's part would copy them.
-        xs, earlier = jax.tree.map(
-            lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False),
-            (stacks, before),
-        )
+        xs, earlier = _layer_of((stacks, before), index)
         results, sums = layer([*consts, *carry, *xs], earlier)
         return results[: len(carry)], results[len(carry) :], sums
-
-    def stored(stacks: Any, layers: Any, index: Any) -> Any:
-        put = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
-        return jax.tree.map(lambda stack, x: put(stack, x, index, 0), stacks, layers)
 
     def body(state: tuple[Any, ...], _: None) -> Any:
         index, carry, unsent, ys, totals = state
         (carry, y, sums), total = scheduled(
-            lambda: (compute(carry, index), reduce(unsent)), in_loop=True
+            lambda: (compute(carry, index), reduce(unsent)), link, in_loop=True
         )
-        ys, totals = stored(ys, y, index), stored(totals, total, index - step)
+        ys, totals = _stored(ys, y, index), _stored(totals, total, index - step)
         return (index + step, carry, sums, ys, totals), None
 
     start, end, step = (length - 1, 0, -1) if reverse else (0, length - 1, 1)
     carry, y, unsent = compute(first, start)
+    total = jax.eval_shape(reduce, unsent)
     # Whole stacks are carried and written in place. Joining a layer to the rest would copy them.
-    ys, totals = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(length, *x.shape)), (y, unsent))
-    state = start + step, carry, unsent, stored(ys, y, start), totals
+    ys, totals = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), (y, total))
+    state = start + step, carry, unsent, _stored(ys, y, start), totals
     state, _ = lax.scan(body, state, length=length - 1, unroll=eqn.params["unroll"])
     _, carry, unsent, ys, totals = state
-    return [*carry, *ys], stored(totals, reduce(unsent), end)
+    return [*carry, *ys], _stored(totals, reduce(unsent), end)

@@ -9,6 +9,7 @@ collective only as early as NVLink would need. Here the order is fixed by ties (
 2. Its later transfers are tied to later stages, by a simulation of the link (see `link.py`).
 3. After the backward pass, parameters are updated in the order that their buckets arrive, beside
    the transfers that are still under way.
+4. Before a transfer starts, the oldest one is waited for, so that few are ever in flight.
 
 For three layers, where each bucket takes an all-to-all and an all-gather, with `|` for a tie:
 
@@ -22,21 +23,27 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 from jax.extend import core
 
 from dpjax._core.dtypes import is_inexact
+from dpjax._core.topology import Link
 from dpjax._core.trees import PyTree
+from dpjax._execute.xla_options import MOST_IN_FLIGHT
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import is_ref, shape_of
 from dpjax._jaxpr.primitives import Trait, has
+from dpjax._schedule.early_sums import with_early_sums
 from dpjax._schedule.graph import Graph, Node, Value, inputs_of, run, sources, tie
-from dpjax._schedule.link import SimulatedLink, duration, has_collectives, sent
+from dpjax._schedule.link import SimulatedLink, duration, has_collectives
 
 Transfers = frozenset[Node]
 _NONE: Transfers = frozenset()
-_SCOPES = ("dpjax_bucket", "dpjax_shards")
+_SCOPES = ("dpjax_bucket", "dpjax_shards", "dpjax_param_grads")
 """The named scopes whose collectives are placed. The loss's own are part of its compute."""
+_WINDOW = MOST_IN_FLIGHT - 1
+"""The most transfers in flight. One place is left for a weight's gather, or the loss's own sum."""
 _SHARE_OF_BACKWARD = 0.7
 """The share of the backward pass that the simulated link takes.
 
@@ -46,23 +53,30 @@ _LOOKAHEAD = 0.25
 """A transfer that would be ready within this much of a stage starts before it, and not after."""
 
 
-def scheduled(fn: Callable[[], PyTree], in_loop: bool = False) -> PyTree:
+def scheduled(fn: Callable[[], PyTree], link: Link, in_loop: bool = False) -> PyTree:
     """`fn()`, with the same values, and with its transfers beside its compute."""
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
     # Outside a loop, XLA would merge an inlined `jax.checkpoint` with the forward pass.
-    graph = Graph(fn, primitives.is_plain_call if in_loop else _is_jit)
-    schedule = _Schedule(graph)
+    graph = (
+        Graph(jaxpr, primitives.is_plain_call)
+        if in_loop
+        else Graph(with_early_sums(jaxpr), _is_jit)
+    )
+    schedule = _Schedule(graph, link)
     _beside_backward_pass(schedule, in_loop)
     _Updates(schedule, graph.results).run()
-    return graph.finish()
+    return jax.tree.structure(shapes).unflatten(graph.finish())
 
 
 class _Schedule:
     """What each node depends on, and how far the transfers have come."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.nodes, self.link = graph.nodes, SimulatedLink()
+    def __init__(self, graph: Graph, link: Link) -> None:
+        self.nodes, self.link = graph.nodes, SimulatedLink(link)
         self.waiting = list(filter(_is_transfer, graph.nodes))
         """The transfers that have not started."""
+        self.open: list[Node] = []
+        """The transfers that have started, and that nothing is tied to wait for."""
         self.transfers = frozenset(self.waiting)
         self.needs: dict[Node, Transfers] = {}
         """The transfers that a node depends on."""
@@ -84,10 +98,17 @@ class _Schedule:
         """The transfers that can start within the time `ahead`, and before that node's number."""
         self.link.receive(ahead)
         arrived = frozenset(self.link.arrived)
-        return [x for x in self.waiting if self.due[x] < before and self.needs[x] <= arrived]
+        ready = [x for x in self.waiting if self.due[x] < before and self.needs[x] <= arrived]
+        return ready[: _WINDOW - len(self.link.in_flight)]
 
     def start(self, transfers: list[Node], tied_to: list[Value]) -> None:
-        tie([*(value for transfer in transfers for value in transfer.operands), *tied_to])
+        # XLA counts a transfer as in flight until its result is read, which for a gradient is after
+        # the backward pass. So the oldest ones are waited for here, when they should have arrived.
+        needed = _NONE.union(*(self.needs[transfer] for transfer in transfers))
+        self.open = [transfer for transfer in self.open if transfer not in needed] + transfers
+        ended, self.open = self.open[:-_WINDOW], self.open[-_WINDOW:]
+        operands = [value for transfer in transfers for value in transfer.operands]
+        tie([*operands, *(value for transfer in ended for value in transfer.results), *tied_to])
         run(transfers)
         self.waiting = [transfer for transfer in self.waiting if not transfer.has_run]
         self.link.send(transfers)
@@ -182,7 +203,7 @@ class _Updates:
         schedule = self.schedule
         if not (firsts := [x for x in schedule.waiting if not schedule.needs[x]]):
             return []
-        largest = max(firsts, key=lambda transfer: sent(transfer.eqn))
+        largest = max(firsts, key=self.link.load)
         now, then = frozenset(self.link.arrived), schedule.transfers - {largest}
         if self.time_with(then) <= 2 * self.time_with(now):
             return []
@@ -224,6 +245,12 @@ class _Updates:
             run(sources(updated))
             self.link.clock += _size(updated)
             self.previous += updated
+
+
+def has_transfers(jaxpr: Any) -> bool:
+    """Whether the jaxpr has all-to-alls that `scheduled` would place."""
+    exchanges = (x for x in primitives.equations(jaxpr) if x.primitive is lax.all_to_all_p)
+    return any(scope in str(x.source_info.name_stack) for x in exchanges for scope in _SCOPES)
 
 
 def _is_jit(eqn: core.JaxprEqn) -> bool:

@@ -21,12 +21,14 @@ def accumulate(
     state: PyTree,
     micro_batches: PyTree,
     last: Callable[[PyTree, PyTree, PyTree], Accumulated] | None = None,
+    adding: Callable[[PyTree, PyTree, PyTree], Accumulated] | None = None,
 ) -> Accumulated:
     """Runs `fn(state, micro_batch)` in a loop over the first axis of `micro_batches`.
 
     Nothing can read a sum before the loop ends. So to overlap communication with the last backward
     pass, `last(sums, state, micro_batch)` may take the last round's place, after the loop. It adds
-    its own results to `sums`, which are None if there was no other round.
+    its own results to `sums`, which are None if there was no other round. `adding` may do the same
+    for the rounds in the loop.
     """
     count = len(jax.tree.leaves(micro_batches)[0])
     rounds = count if last is None else count - 1
@@ -35,6 +37,9 @@ def accumulate(
         return last(None, state, final)
 
     def add(carry: tuple[PyTree, PyTree], micro_batch: PyTree) -> tuple[PyTree, PyTree]:
+        if adding:
+            sums, stacked, state = adding(*carry, micro_batch)
+            return (sums, state), stacked
         added, stacked, state = fn(carry[1], micro_batch)
         return (jax.tree.map(jnp.add, carry[0], added), state), stacked
 

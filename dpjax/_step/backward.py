@@ -2,7 +2,7 @@
 
 To overlap communication with the backward pass, buckets must fill in the order that it computes the
 gradients, so that order is read from its trace. The gradients of layers under `scan` appear only
-when the loop ends, so large ones are all-reduced inside it, layer by layer.
+when the loop ends, so large ones are reduced inside it, layer by layer.
 """
 
 import functools
@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from dpjax._collectives.buckets import plan_buckets
+from dpjax._collectives.shards import Shard, is_shard
 from dpjax._collectives.sparse_rows import is_sparse, map_values
 from dpjax._core.dtypes import accumulation_dtype
 from dpjax._core.per_row import PER_ROW, Rows
+from dpjax._core.placement import axis_of
 from dpjax._core.trees import Path, PyTree, by_path, overlaid, without
 from dpjax._embeddings.row_grads import grad_with_rows
 from dpjax._jaxpr.grad_order import Origin, origins
@@ -27,7 +29,8 @@ from dpjax._loss.objective import Objective, op_of
 from dpjax._loss.sums import context_after, next_state
 from dpjax._partition.stages import MicroStep, Staged
 from dpjax._reducers.at_use import ReducedAtUse
-from dpjax._reducers.bfloat16 import Bfloat16AllReduce
+from dpjax._reducers.bfloat16 import Bfloat16AllReduce, Bfloat16ReduceScatter
+from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Communicator, Grads
 from dpjax._schedule.layers import Stacks, run_with_layers
@@ -81,32 +84,49 @@ def local_sums(staged: Staged, first: PyTree, plan: StepPlan, comm: Communicator
     if plan.order is Order.SCHEDULE:
         narrow = computed_in_bfloat16(jaxpr)
         plan = with_bfloat16(plan, [path for path, number in numbers.items() if narrow[number]])
-    stacks = {
-        path: origin.stack
-        for path, origin in made.items()
-        if origin.stack and plan.overlaps and reduces_inside_scan(plan, path)
-    }
-    scans = {
-        scan: _stacks(plan, comm, {p: n for p, (s, n) in stacks.items() if s == scan}, numbers)
-        for scan in sorted({scan for scan, _ in stacks.values()})
-    }
+    stacked_by = {path: origin.stack for path, origin in made.items() if origin.stack}
+    inside = [path for path in stacked_by if plan.overlaps and reduces_inside_scan(plan, path)]
+    # XLA pipelines a reduce-scatter at its use only if the loop stores the result as it is.
+    in_place = [p for p in stacked_by if not isinstance(plan.params[p].reducer, ReducedAtUse)]
 
-    def after_loop(earlier: Sums | None, state: PyTree, micro_batch: MicroBatch) -> Accumulated:
+    def by_scan(paths: list[Path]) -> list[tuple[int, dict[Path, int]]]:
+        """Each scan's number, with the places of those gradients among its results."""
+        own = {path: stacked_by[path] for path in paths}
+        scans = sorted({scan for scan, _ in own.values()})
+        return [(scan, {p: n for p, (s, n) in own.items() if s == scan}) for scan in scans]
+
+    def run(scans: dict[int, Stacks], earlier: Sums | None, *args: PyTree) -> Accumulated:
         # The sums are the first results, so a sum's place among its leaves is its number.
         before = dict(enumerate(jax.tree.leaves(earlier)))
-        args, pipeline = jax.tree.leaves((state, micro_batch)), plan.order is Order.SCHEDULE
-        return structure.unflatten(run_with_layers(jaxpr, args, scans, before, pipeline))
+        link = plan.topology.link if plan.order in (Order.SCHEDULE, Order.ROUNDS) else None
+        results = run_with_layers(jaxpr, jax.tree.leaves(args), scans, before, link)
+        return structure.unflatten(results)
 
+    reducing = {scan: _reducing(plan, comm, places, numbers) for scan, places in by_scan(inside)}
+    adding = {
+        scan: Stacks(
+            {numbers[path]: place for path, place in places.items()},
+            {numbers[path]: shapes[0].grads[path].dtype for path in places},
+        )
+        for scan, places in by_scan(in_place)
+    }
     # With a single bucket nothing can overlap, and a round after the loop only adds compile time.
-    last = after_loop if plan.overlaps or plan.accumulate == 1 else None
-    sums, (stacked, extremes, per_row), state = accumulate(one, first, micro_batches, last)
+    last = functools.partial(run, reducing) if plan.overlaps or plan.accumulate == 1 else None
+    sums, (stacked, extremes, per_row), state = accumulate(
+        one, first, micro_batches, last, functools.partial(run, adding)
+    )
+    for path in inside:
+        if isinstance((leaf := plan.params[path]).reducer, ReduceScatter) and plan.sharding:
+            sums.grads[path] = Shard(
+                sums.grads[path], leaf.shape, axis_of(plan.sharding(leaf.like))
+            )
     order = sorted(plan.params, key=lambda path: made[path].time)
     grads = sums.grads | stacked
     sums = sums._replace(grads={path: grads[path] for path in order})
-    return LocalSums(sums, extremes, per_row, state, stacks, plan)
+    return LocalSums(sums, extremes, per_row, state, inside, plan)
 
 
-def _stacks(
+def _reducing(
     plan: StepPlan, comm: Communicator, places: dict[Path, int], numbers: dict[Path, int]
 ) -> Stacks:
     """How to reduce the gradients at those `places` among one scan's results."""
@@ -128,10 +148,14 @@ def _stacks(
         for bucket in buckets:
             parts = {name: sums[number[name]].astype(bucket.dtype) for name in bucket.leaves}
             totals |= reducers[bucket.leaves[0]].reduce(parts, {}, comm)[0]
-        return {number[name]: total for name, total in totals.items()}
+        # A shard of a sum keeps its float32 bits. A whole sum has been rounded to what was sent.
+        return {
+            number[name]: x.data if is_shard(x) else x.astype(held_in(leaves[name]))
+            for name, x in totals.items()
+        }
 
     def held_in(leaf: LeafPlan) -> Any:
-        is_narrow = leaf.reducer == Bfloat16AllReduce()
+        is_narrow = leaf.reducer in (Bfloat16AllReduce(), Bfloat16ReduceScatter())
         return jnp.bfloat16 if is_narrow else accumulation_dtype(leaf.dtype)
 
     results = {numbers[path]: place for path, place in places.items()}

@@ -1,5 +1,6 @@
 """The global gradient: from each device's rows, or where that cannot be, under plain `jit`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -9,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dpjax._core.errors import CannotSplit
+from dpjax._core.errors import CannotSplit, DoesNotFit
 from dpjax._core.per_row import PER_ROW, put_back, take_out, with_rows_apart, without_rows
 from dpjax._core.trees import PyTree, by_path, overlaid, without
 from dpjax._data.batch import Batch
 from dpjax._embeddings.tables import count_lookups
 from dpjax._execute.per_device import while_mapped
 from dpjax._execute.spmd_function import Report
+from dpjax._execute.xla_options import compiler_options
 from dpjax._fallback import policy, whole_batch
 from dpjax._inspect.explain import StepSummary
 from dpjax._jaxpr.control_flow import Dependence
@@ -30,7 +32,15 @@ from dpjax._reducers.types import Grads, States
 from dpjax._runtime.compat import custom_call
 from dpjax._schedule.order import scheduled
 from dpjax._step.passes import run_passes
-from dpjax._step.plan import Order, StepPlan, Update, leaf_records, storage_notes, with_lookups
+from dpjax._step.plan import (
+    Order,
+    StepPlan,
+    Update,
+    holding_weights,
+    leaf_records,
+    storage_notes,
+    with_lookups,
+)
 
 _WEIGHT = "dpjax.Output.weight"
 """The key under which a scalar loss's weight travels among the metrics."""
@@ -38,6 +48,7 @@ _STAGES = (
     "Micro-batches need each other's sums or rows, so they are accumulated in stages, which take "
     "{:.2f} times the multiplications of one forward and backward pass."
 )
+_HOLDS = "There is memory to gather the weights once, and to hold them for all micro-batches."
 _GATHERS = (
     "Rows see other rows by position, so they are gathered there, and the step compiles once for "
     "each number of real rows."
@@ -158,6 +169,7 @@ def split_gradients(
         holds_for = functools.partial(while_mapped, plan.topology.mesh, loss.fn.holds_for)
         check_count_when_run(functools.cache(holds_for), passed.real_rows, setting.real_rows)
     notes = [_STAGES.format(passed.passes)] if passed.passes > 1 else []
+    notes += [_HOLDS] if plan.holds_weights and plan.gatherer.is_needed else []
     notes += [_GATHERS] if decision.gathers else []
     summary = StepSummary(leaf_records(local.plan), passed.buckets, (*notes, *storage_notes(plan)))
     report = Report(
@@ -242,6 +254,20 @@ def whole_gradients(
     return Gradients(output, grads, states, output.weight != 0, plan, report)
 
 
-def in_order(plan: StepPlan, step: Callable[[], PyTree]) -> PyTree:
-    """`step()`, with its collectives placed where the plan says so."""
-    return scheduled(step) if plan.order is Order.SCHEDULE else step()
+def in_order(
+    plan: StepPlan, step: Callable[[StepPlan], tuple[PyTree, Report]]
+) -> tuple[PyTree, Report]:
+    """Runs `step` by the fastest form of the plan that fits, and orders its collectives."""
+
+    def run(plan: StepPlan) -> tuple[PyTree, Report]:
+        if plan.order is Order.SCHEDULE:
+            return scheduled(lambda: step(plan), plan.topology.link)
+        return step(plan)
+
+    if holding := holding_weights(plan):
+        with contextlib.suppress(DoesNotFit):
+            results, report = run(holding)
+            # Its gradients travel in buckets, whatever the layout.
+            options = compiler_options(plan.topology.mesh.devices.flat[0].platform)
+            return results, dataclasses.replace(report, xla_options=options)
+    return run(plan)

@@ -21,6 +21,7 @@ from dpjax._partition.rows.parts import Part
 from dpjax._partition.stages import CannotStage, Staged, in_stages
 from dpjax._reducers.types import Communicator, Grads, States
 from dpjax._step.backward import LocalSums, differentiated, local_sums
+from dpjax._step.held import check_room, with_held_weights
 from dpjax._step.plan import Order, StepPlan, with_lookups
 from dpjax._step.reduce import reduce
 
@@ -74,7 +75,10 @@ def run_passes(
     objective = make_objective(loss, params, plan.gatherer, args, last.part)
     lookups, warnings = count_lookups(objective.loss.jaxpr, (*args, last.part), plan.tables)
     plan = with_lookups(plan, lookups)
-    staged = Staged(differentiated(objective, plan), micro)
+    held, plan = with_held_weights(objective, plan) if plan.holds_weights else (objective, plan)
+    staged = Staged(differentiated(held, plan), micro)
+    if held is not objective:
+        check_room(plan, params, held.params, jax.make_jaxpr(staged.fn)(ctx.model_state, last))
 
     # Stage: where micro-batches need each other's values, compute those in earlier loops.
     if setting.accumulate > 1:

@@ -9,6 +9,7 @@ which `init` has not seen: how a table is looked up, and which gradients are com
 
 import enum
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -50,10 +51,12 @@ from dpjax._reducers.powersgd import PowerSGD, PowerSGDReducer
 from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Reducer
-from dpjax._runtime.mesh import topology_of
+from dpjax._runtime.mesh import memory_of, topology_of
 
 Compression = Literal["bf16", "fp16"] | PowerSGD | None
 _EXACT = AllReduce()
+_USABLE = 0.9
+"""The share of a device's memory that a step plans to use. The rest is for the next batches."""
 COMPRESSORS: dict[str, Reducer] = {
     "bf16": AllReduce(jnp.bfloat16),
     "fp16": AllReduce(jnp.float16),
@@ -79,6 +82,8 @@ class Order(enum.Enum):
     """Each bucket waits for the one before: the best that an XLA without early starts allows."""
     SCHEDULE = enum.auto()
     """`_schedule` places each collective."""
+    ROUNDS = enum.auto()
+    """XLA pipelines the gathers of scanned layers, and `_schedule` orders their gradients."""
 
 
 @dataclass(frozen=True)
@@ -120,8 +125,13 @@ class StepPlan:
     opt_state: PyTree = None
     """A tree of `LeafPlan`s, or None if all of it is replicated."""
     sharding: ShardingRule | None = None
+    shards_params: bool = False
     gatherer: Gatherer = field(default_factory=Gatherer)
     order: Order = Order.XLA
+    room: int = 0
+    """The bytes that a device has left beside the state, if the step may hold its weights across
+    micro-batches. It is 0 otherwise."""
+    holds_weights: bool = False
 
     @property
     def tables(self) -> dict[Path, str]:
@@ -267,7 +277,10 @@ def plan_step(
             return replace(leaf, reducer=reducer)
         # JAX cannot shard an array unevenly. Such a parameter stays whole, and its state does not.
         if options.shard_params and isinstance(placement, Split):
-            leaf, reducer = replace(leaf, placement=placement), ReducedAtUse(placement.axis)
+            leaf, reducer = (
+                replace(leaf, placement=placement),
+                ReducedAtUse(placement.axis, reducer.wire),
+            )
         reducer = ReduceScatter(reducer.wire) if isinstance(reducer, AllReduce) else reducer
         return replace(leaf, reducer=reducer, update=Update.ON_SHARDS)
 
@@ -290,11 +303,55 @@ def plan_step(
         )
         dims = tuple((leaves.get(path) or fixed[path]).dim for path in by_path(params))
         gatherer = Gatherer(dims, topology.shards, sums)
-        plan = replace(plan, opt_state=state, sharding=rule, gatherer=gatherer)
-    # XLA's own pipelining suits gathers at each use better than a schedule of buckets.
-    if not (topology.link.gpu and scheduling_is_on()) or options.shard_params:
+        plan = replace(
+            plan,
+            opt_state=state,
+            sharding=rule,
+            gatherer=gatherer,
+            shards_params=bool(options.shard_params),
+        )
+    if options.accumulate > 1 and (memory := memory_of(options.mesh)):
+        plan = replace(
+            plan, room=max(0, int(_USABLE * memory) - _state_bytes(plan, optimizer, trained))
+        )
+    if not options.shard_params:
+        return _with_buckets_ordered(plan)
+    return replace(plan, order=Order.ROUNDS if topology.link.gpu and starts_early() else Order.XLA)
+
+
+def _with_buckets_ordered(plan: StepPlan) -> StepPlan:
+    if not (plan.topology.link.gpu and scheduling_is_on()):
         return plan
     return replace(plan, order=Order.SCHEDULE if starts_early() and plan.overlaps else Order.CHAIN)
+
+
+def _state_bytes(plan: StepPlan, optimizer: Any, trained: PyTree) -> int:
+    """What one device stores of the parameters and the optimizer's state."""
+    state = plan.opt_state or (jax.eval_shape(optimizer.init, trained) if optimizer else None)
+
+    def stored(x: Any) -> int:
+        is_whole = getattr(x, "placement", REPLICATED) == REPLICATED
+        return math.prod(x.shape) * x.dtype.itemsize // (1 if is_whole else plan.topology.shards)
+
+    return sum(map(stored, jax.tree.leaves((plan.params, plan.frozen, state))))
+
+
+def holding_weights(plan: StepPlan) -> StepPlan | None:
+    """The plan that casts and gathers weights once for all micro-batches, if that might fit."""
+    dense = (leaf for leaf in plan.params.values() if leaf.table is None)
+    if sum(map(accumulation_bytes, dense)) >= plan.room:
+        return None
+    return _with_buckets_ordered(replace(plan, holds_weights=True, order=Order.XLA))
+
+
+def reduced_once(plan: StepPlan, whole: Collection[Path]) -> StepPlan:
+    """The plan, with buckets for the sharded parameters that are held `whole`."""
+    leaves = {
+        path: replace(leaf, reducer=ReduceScatter(leaf.reducer.wire))
+        for path, leaf in plan.params.items()
+        if path in whole and isinstance(leaf.reducer, ReducedAtUse)
+    }
+    return replace(plan, params=plan.params | leaves)
 
 
 def _frozen(options: Options, params: PyTree) -> set[Path]:
@@ -312,10 +369,10 @@ def _sharding_rule(
 ) -> ShardingRule | None:
     shapes = {params[path].shape for path in tables}
     others = frozenset(x.shape for x in params.values()) - shapes
-    rule = ShardingRule(shards, shards, False, frozenset(shape[0] for shape in shapes), others)
+    rule = ShardingRule(shards, shards, frozenset(shape[0] for shape in shapes), others)
     if options.shard_params:
         smallest = smallest_sharded([x.size for x in params.values()], shards)
-        return replace(rule, smallest=smallest, avoids_layers=True)
+        return replace(rule, smallest=smallest)
     return rule if options.shard_optimizer else None
 
 
@@ -365,7 +422,7 @@ def uncompressed(plan: StepPlan) -> StepPlan:
     """The plan for a line search, which needs whole, exact gradients in the middle of an update."""
     paths = plan.updated_by(Update.DENSE) + plan.updated_by(Update.ON_SHARDS)
     plain = {p: replace(plan.params[p], placement=REPLICATED, reducer=_EXACT) for p in paths}
-    return replace(plan, params=plan.params | plain, gatherer=Gatherer())
+    return replace(plan, params=plan.params | plain, gatherer=Gatherer(), holds_weights=False)
 
 
 def on_whole_arrays(plan: StepPlan) -> StepPlan:
@@ -374,9 +431,13 @@ def on_whole_arrays(plan: StepPlan) -> StepPlan:
 
 
 def reduces_inside_scan(plan: StepPlan, path: Path) -> bool:
-    """Whether a gradient that a scan stacks is worth an all-reduce for each layer."""
+    """Whether a gradient that a scan stacks is worth a collective for each layer."""
     leaf = plan.params[path]
     large = accumulation_bytes(leaf) > plan.limits.layer * leaf.shape[0]
+    if isinstance(leaf.reducer, ReduceScatter) and plan.sharding:
+        # Each layer's shards must be those of the stack.
+        dim, layer = axis_of(plan.sharding(leaf.like)), leaf.like.update(shape=leaf.shape[1:])
+        return large and bool(dim) and plan.sharding(layer) == Split((dim or 0) - 1)
     return isinstance(leaf.reducer, AllReduce) and large
 
 
@@ -405,7 +466,7 @@ def sharding_warnings(plan: StepPlan) -> list[str]:
     rule, leaves = plan.sharding, (plan.params | plan.frozen).values()
     if rule is None:
         return []
-    wanted = [x for x in leaves if x.table or (rule.avoids_layers and x.like.size >= rule.smallest)]
+    wanted = [x for x in leaves if x.table or (plan.shards_params and x.like.size >= rule.smallest)]
     whole = sorted((x for x in wanted if x.dim is None), key=lambda x: -x.like.size)
     size = sum(x.like.size for x in whole)
     if size < max(1 << 20, 0.01 * sum(x.like.size for x in leaves) / rule.shards):

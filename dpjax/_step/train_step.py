@@ -1,5 +1,6 @@
 """The step builder."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -11,21 +12,24 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from dpjax._collectives.cost_model import BucketBytes
+from dpjax._core.cards import card_named
 from dpjax._core.checks import check_flag
 from dpjax._core.errors import CannotSplit
 from dpjax._core.optimizers import unread_gradients, with_lasting_dtypes
 from dpjax._core.per_row import carried_rows
 from dpjax._core.state import TrainState
+from dpjax._core.topology import GPUS_PER_HOST
 from dpjax._core.trees import Path, PyTree, overlaid, without
 from dpjax._data import positions
 from dpjax._data.batch import Batch, note_trained, ticket_of, ticket_on_devices
+from dpjax._execute.per_device import lowered
 from dpjax._execute.replicate import placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Call, Report, SpmdFunction, signature
-from dpjax._inspect.explain import Explanation, checked_bandwidth, explain, outline_for
-from dpjax._inspect.h100 import imagined_mesh
+from dpjax._inspect.explain import Explanation, cluster_of, explain, outline_for
+from dpjax._inspect.imagined import imagined_mesh
 from dpjax._loss.types import Context
 from dpjax._reducers.types import States
-from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.compat import absent_cudnn, is_tracing
 from dpjax._runtime.mesh import data_mesh, topology_of
 from dpjax._runtime.preemption import preemption
 from dpjax._step import replicas
@@ -129,7 +133,7 @@ class Step:
         The arguments may hold `ShapeDtypeStruct`s.
         """
         _check_state(state)
-        return self._function.trace(state, batch, extra)[0].lower()
+        return lowered(self._function.trace(state, batch, extra)[0])
 
     def explain(
         self,
@@ -138,26 +142,39 @@ class Step:
         extra: PyTree = None,
         *,
         gpus: int | None = None,
+        card: str = "H100",
+        gpus_per_host: int = GPUS_PER_HOST,
         bandwidth: float | None = None,
     ) -> Explanation:
         """Tables, to print, of the plan, its buckets, the compiled collectives and peak memory.
 
         For GPUs it adds a model of the step's time, and of the communication that stays exposed.
 
-        With `gpus`, the step is compiled for that many H100s, eight to a host, and `batch` is the
-        global batch. That needs JAX's CUDA plugin and no GPU, and only shapes are read.
-        `bandwidth` is the bytes a second that one GPU can send: by default 350e9 within a host,
-        and 300e9 over several.
+        Args:
+            state: The state, or its shapes.
+            batch: A batch. With `gpus` it is the global batch, and only its shapes are read.
+            extra: What the step would get as `extra`.
+            gpus: The number of GPUs to compile for, in place of the step's own devices. That
+                needs JAX's CUDA plugin, and no GPU.
+            card: The GPU to model: "H100", "A100", "B200", or "RTX PRO 6000", which has no NVLink.
+            gpus_per_host: How many of `gpus` are in each host.
+            bandwidth: The bytes a second that one host's GPUs share on the way to other hosts, by
+                default 50e9 for each GPU. On a single host it is what each GPU can send, in place
+                of NVIDIA's measurements for `card`.
         """
         _check_state(state)
-        function = self._function
-        if gpus is not None:
-            init, function = self._build(imagined_mesh(gpus))
-            state, batch = outline_for(init, state, batch)
-            extra = jax.eval_shape(lambda: extra)
-        bandwidth = checked_bandwidth(bandwidth, topology_of(function.mesh).link)
-        traced, report = function.trace(state, batch, extra)
-        return explain(traced, report.summary, function.mesh, bandwidth, gpus is not None)
+        function, model, kernels = self._function, card_named(card), contextlib.ExitStack()
+        if gpus is None and gpus_per_host != GPUS_PER_HOST:
+            raise ValueError("gpus_per_host is for GPUs that are not there. Pass gpus= too.")
+        with kernels:
+            if gpus is not None:
+                init, function = self._build(imagined_mesh(gpus, model, gpus_per_host))
+                kernels.enter_context(absent_cudnn(model.compute_capability))
+                state, batch = outline_for(init, state, batch)
+                extra = jax.eval_shape(lambda: extra)
+            cluster = cluster_of(topology_of(function.mesh).link, model, bandwidth)
+            traced, report = function.trace(state, batch, extra)
+            return explain(traced, report.summary, function.mesh, cluster, gpus is not None)
 
 
 def _check_position(state: TrainState, batch: PyTree) -> None:
@@ -289,7 +306,7 @@ def make_train_step(
 
         def on_each_device(call: Call) -> tuple[PyTree, Report]:
             plan = plan_for(call.shapes.params)
-            return in_order(plan, lambda: run(split_gradients, plan, call))
+            return in_order(plan, lambda plan: run(split_gradients, plan, call))
 
         def under_plain_jit(call: Call, why: CannotSplit) -> tuple[PyTree, Report]:
             plan, state = plan_for(call.shapes.params), call.state

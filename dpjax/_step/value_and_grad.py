@@ -76,7 +76,7 @@ def value_and_grad(
 
     def on_each_device(call: Call) -> tuple[PyTree, Report]:
         plan = plan_step(options, call.state["params"])
-        return in_order(plan, lambda: run(split_gradients, plan, call))
+        return in_order(plan, lambda plan: run(split_gradients, plan, call))
 
     def under_plain_jit(call: Call, why: CannotSplit) -> tuple[PyTree, Report]:
         differentiate = functools.partial(whole_gradients, why, options.needing_split())

@@ -42,7 +42,8 @@ def test_the_count_has_every_layer_the_kernel_and_the_random_bits():
     counts, tokens = flops(compiled(SMALL, False, True)), SMALL.rows * SMALL.tokens
     numbers = tokens * SMALL.width
     # Forward twice, for the checkpoint, which has no use for the last product. Backward once.
-    assert counts["attention"] == 2 * (2 + 2 + 5) * SMALL.layers * numbers * SMALL.tokens
+    # A query sees half of the keys.
+    assert counts["attention"] == (2 + 2 + 5) * SMALL.layers * numbers * SMALL.tokens
     columns = SMALL.layers * (4 * 12 - 4) * SMALL.width + 3 * SMALL.vocabulary
     assert counts["products"] == 2 * numbers * columns
     # Two draws in a layer, each of 20 rounds with a rotation and an xor.

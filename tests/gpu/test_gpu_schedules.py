@@ -11,8 +11,8 @@ import pytest
 import dpjax
 from dpjax._checkpoints.checksums import sums
 from dpjax._execute.xla_options import starts_early
-from dpjax._inspect.h100 import QUICK_COMPILE, imagined_mesh
 from dpjax._inspect.hlo import collectives_of, parse
+from dpjax._inspect.imagined import QUICK_COMPILE, imagined_mesh
 from dpjax._inspect.timeline import play
 from dpjax._launch.visible_gpus import has_cuda_plugin
 
@@ -278,7 +278,7 @@ def test_an_impossible_cluster_is_refused(gpus):
 
 
 def test_a_missing_plugin_is_named(monkeypatch):
-    monkeypatch.setattr("dpjax._inspect.h100.has_cuda_plugin", lambda: False)
+    monkeypatch.setattr("dpjax._inspect.imagined.has_cuda_plugin", lambda: False)
     with pytest.raises(RuntimeError, match=r"dpjax\[explain\]"):
         imagined_mesh(8)
 
@@ -287,7 +287,7 @@ def test_a_plugin_that_did_not_load_is_named(monkeypatch):
     def missing(**_):
         raise NotImplementedError("topology not implemented for cuda")
 
-    monkeypatch.setattr("dpjax._inspect.h100.has_cuda_plugin", lambda: True)
+    monkeypatch.setattr("dpjax._inspect.imagined.has_cuda_plugin", lambda: True)
     monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", missing)
     with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cpu"):
         imagined_mesh(8)

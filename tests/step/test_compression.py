@@ -67,10 +67,9 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_forgotten(compression, bad
 @pytest.mark.parametrize("options", [{"compression": "fp16"}, {"shard_optimizer": True}, None])
 def test_the_gpus_algorithms_give_the_sum(monkeypatch, chain, options):
     options = options or {"compression": "bf16", "shard_optimizer": True, "bucket_bytes": 200}
-    monkeypatch.setattr("dpjax._runtime.mesh.link_of", lambda _, n, __: link_of("gpu", n))
+    monkeypatch.setattr("dpjax._runtime.mesh.link_of", lambda _, n, __: link_of("gpu", n, 2))
     for module in ("all_reduce", "reduce_scatter"):
         monkeypatch.setattr(f"dpjax._reducers.{module}.longest_chain", lambda _: chain)
-    monkeypatch.setattr("dpjax._reducers.reduce_scatter.GPUS_PER_HOST", 2)
     rows = [np.round(4 * normal(i, 8, *shape)) for i, shape in enumerate([(3, 16), (21,), (2,)])]
     assert_close(mean_rows(rows, mesh_of(8), **options), [x.mean(0) for x in rows], 0)
 

@@ -93,8 +93,8 @@ def test_between_hosts_buckets_are_smaller_and_the_sum_is_the_same(monkeypatch):
     params, x = [normal(i, 512, 256) / 9 for i in range(8)], normal(9, 6, 512)
     expected, _ = train_plainly(lambda p, x: losses(p, x).mean(), SGD, params, [x])
     counts = []
-    for hosts in (None, 2):
-        link = link_of("cpu", 2, hosts)
+    for per_host in (2, 1):
+        link = link_of("cpu", 2, per_host)
         monkeypatch.setattr("dpjax._runtime.mesh.link_of", lambda *_, link=link: link)
         init, step = dpjax.make_train_step(losses, SGD, mesh=mesh_of(2))
         counts.append(planned(step, init(params), x).split("bucket")[1].count("all-reduce"))

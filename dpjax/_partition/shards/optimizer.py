@@ -3,7 +3,8 @@
 Calling the optimizer on shards would break its masks, norms and factored statistics. So it is
 traced on whole arrays, and the trace is run on shards by the table of rules. A reduction over a
 split axis gives a partial sum, which is all-reduced once it is needed. An operation without a
-strategy all-gathers its operands first, which keeps every optimizer exact.
+strategy all-gathers its operands first, which keeps every optimizer exact. Work on whole matrices
+is shared out among owners (`owners.py`), and that holds for a replicated state too.
 """
 
 import dataclasses
@@ -36,34 +37,43 @@ from dpjax._core.placement import (
     axis_of,
     split_along,
 )
-from dpjax._core.topology import AXIS
+from dpjax._core.topology import AXIS, Link
 from dpjax._core.trees import Path, PyTree, by_path
-from dpjax._jaxpr.atoms import is_kind, shape_of
+from dpjax._jaxpr.atoms import is_kind, open_jaxpr, shape_of
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
 from dpjax._jaxpr.interpret import bind, interpret
 from dpjax._jaxpr.primitives import Trait, axis_labels, callee, communicates, has
+from dpjax._jaxpr.programs import Program, flattened
 from dpjax._partition import strategies
 from dpjax._partition.reshard import neutral, reshard
+from dpjax._partition.shards.matrix_work import in_levels, matrix_flops
+from dpjax._partition.shards.owners import run_on_owners
+from dpjax._runtime.compat import has_side_effects
 
 ApplyGradients = Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
 """(grads, params, opt_state) -> (params, opt_state)."""
 
 
 def update_on_shards(
-    apply: ApplyGradients, rule: ShardingRule, limits: BucketLimits, tables: Collection[Path]
+    apply: ApplyGradients,
+    link: Link,
+    rule: ShardingRule | None,
+    limits: BucketLimits,
+    tables: Collection[Path],
 ) -> ApplyGradients:
-    """`apply`, for trees whose leaves may be `Shard`s. Each result is placed as it was before."""
+    """`apply`, for trees whose leaves may be `Shard`s. Each result is placed as it was before.
+
+    Without a `rule`, the whole state is replicated.
+    """
 
     def run(grads: PyTree, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
         args = grads, params, opt_state
         # A lazy update shows the optimizer some rows of a table as if they were all.
         lengths = {x.shape[0] for path, x in by_path(params, is_shard).items() if path in tables}
-        scope = _Scope(
-            dataclasses.replace(rule, table_lengths=rule.table_lengths | lengths), limits
-        )
-        results = scope.run(
-            jax.make_jaxpr(apply)(*whole_shapes(args)), jax.tree.leaves(args, is_shard)
-        )
+        own = rule and dataclasses.replace(rule, table_lengths=rule.table_lengths | lengths)
+        scope = _Scope(link, own, limits)
+        jaxpr = jax.make_jaxpr(apply)(*(whole_shapes(args) if rule else args))
+        results = scope.run(jaxpr, jax.tree.leaves(args, is_shard))
         old, structure = jax.tree.flatten((params, opt_state), is_shard)
         count = len(jax.tree.leaves(params, is_shard))
         new_state = scope.placed_like(results[count:], old[count:])
@@ -94,8 +104,9 @@ def _is_open_sum(x: Any) -> bool:
 class _Scope:
     """Evaluates jaxprs whose values are arrays, `Shard`s or `_Term`s. It is their `Peers` too."""
 
-    def __init__(self, sharding: ShardingRule, limits: BucketLimits) -> None:
-        self.sharding, self.limits, self.groups = sharding, limits, Groups(sharding.shards)
+    def __init__(self, link: Link, sharding: ShardingRule | None, limits: BucketLimits) -> None:
+        self.link, self.sharding, self.limits = link, sharding, limits
+        self.groups = Groups(sharding.shards if sharding else link.devices)
         self._terms: list[_Term] = []
         self._gathered: dict[int, tuple[Shard, jax.Array]] = {}
         """The gathered arrays, by the shard's id.
@@ -104,7 +115,35 @@ class _Scope:
         """
 
     def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-        return interpret(jaxpr, args, self._equation)
+        inner = open_jaxpr(jaxpr)
+        # Levels change the order of the equations, which prints would show.
+        if any(map(has_side_effects, inner.eqns)) or not any(map(matrix_flops, inner.eqns)):
+            return interpret(jaxpr, args, self._equation)
+        program = Program([*inner.constvars, *inner.invars], inner.eqns, inner.outvars)
+        program = flattened(program, lambda eqn: callee(eqn) is not None and not communicates(eqn))
+        values = dict(zip(program.invars, [*getattr(jaxpr, "consts", ()), *args], strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
+
+        def evaluate(eqns: Sequence[core.JaxprEqn]) -> None:
+            for eqn in eqns:
+                values.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars)), strict=True))
+
+        def whole(x: Any) -> jax.Array:
+            return self._placed([x], [REPLICATED])[0]
+
+        for before, regions in in_levels(program):
+            evaluate(before)
+            given = [(x, self._totalled(read(x.invars))) for x in regions if x.outvars]
+            values |= run_on_owners(given, self.link, self.sharding and self.sharding.shards, whole)
+            for region, _ in given:
+                evaluate([] if region.outvars[0] in values else region.eqns)
+        return read(program.outvars)
+
+    def _totalled(self, values: Sequence[Any]) -> list[Any]:
+        """`values`, with the totals of those that are `Partial`."""
+        return self._placed(values, [_placement(x) if is_shard(x) else REPLICATED for x in values])
 
     def placed_like(self, values: Sequence[Any], old: Sequence[Any]) -> list[Any]:
         """`values` placed as the `old` ones are, with zeros in any padding."""
@@ -131,7 +170,8 @@ class _Scope:
         return self._placed(self._placed([x], [REPLICATED]), [Partial()])[0]
 
     def _equation(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        if not any(isinstance(x, Shard | _Term) for x in args):
+        may_hold_regions = eqn.primitive is lax.cond_p and matrix_flops(eqn)
+        if not (may_hold_regions or any(isinstance(x, Shard | _Term) for x in args)):
             return bind(eqn, args)
         # Code with collectives, such as the loss in a line search, has values that differ by
         # device. With those, each device would compute its shard of another array.
@@ -178,14 +218,15 @@ class _Scope:
 
     def _cond(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         # All branches must place their results alike, so they do it as the state would be placed.
-        wanted: list[Any] = [self.sharding(v.aval) for v in eqn.outvars]
+        wanted: list[Any] = [
+            self.sharding(v.aval) if self.sharding else REPLICATED for v in eqn.outvars
+        ]
 
         def branch(i: int, operands: list[Any], _: None) -> tuple[list[Any], Reports]:
-            inner = _Scope(self.sharding, self.limits)  # Its values must not leak out of it.
+            inner = _Scope(self.link, self.sharding, self.limits)  # Its values must not leak.
             return inner._placed(inner.run(bodies(eqn)[i], operands), wanted), {}
 
-        given = [_placement(x) if is_shard(x) else REPLICATED for x in args]
-        return rebuild(eqn, self._placed(args, given), branch)[0]
+        return rebuild(eqn, self._totalled(args), branch)[0]
 
     def all_gather(self, values: list[Shard], _: list[Any]) -> list[jax.Array]:
         new = {id(x): x for x in values if id(x) not in self._gathered}

@@ -114,8 +114,8 @@ def update(
         return apply_if(accept, functools.partial(plain, grads), params, opt_state)
 
     apply: ApplyGradients = guarded
-    if plan.sharding is not None:
-        apply = update_on_shards(apply, plan.sharding, plan.limits, plan.tables)
+    if gradients.report.is_split and plan.topology.replicas > 1:
+        apply = update_on_shards(apply, plan.topology.link, plan.sharding, plan.limits, plan.tables)
     if plan.tables:
         # Chunks suit the CPU's cache, and would repeat the collectives of a sharded update.
         chunked = not plan.topology.link.gpu and plan.opt_state is None

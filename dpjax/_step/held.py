@@ -1,0 +1,148 @@
+"""Preparing the weights once for all micro-batches, where the memory allows.
+
+A mixed-precision model casts each weight to 16 bits, and under `shard_params` each weight is
+gathered and its gradient reduce-scattered. Inside the accumulation loop, every micro-batch would
+repeat that. So the cast and the gather are moved before the loop, and the weights are *held* until
+it ends. Their gradients then add up on each device, and are reduced once, in buckets.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from dpjax._collectives.groups import Groups
+from dpjax._core.dtypes import accumulation_bytes
+from dpjax._core.errors import DoesNotFit
+from dpjax._core.trees import PyTree, by_path
+from dpjax._jaxpr.atoms import dtype_of, nbytes, open_jaxpr, size_of, variables
+from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
+from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.live_bytes import live_bytes
+from dpjax._jaxpr.primitives import is_plain_call
+from dpjax._loss.objective import Objective
+from dpjax._partition.shards.gather import all_gather
+from dpjax._partition.shards.weights import Weight
+from dpjax._runtime.compat import scan_layout
+from dpjax._step.plan import StepPlan, reduced_once
+
+_VIEWS = lax.reshape_p, lax.transpose_p, lax.squeeze_p
+_CAST = lax.convert_element_type_p
+
+
+def with_held_weights(objective: Objective, plan: StepPlan) -> tuple[Objective, StepPlan]:
+    """The objective to differentiate, which takes the held weights, and the plan for it."""
+    jaxpr, stored, gatherer = objective.loss.jaxpr, by_path(objective.params), plan.gatherer
+    uses, held, dims = _Uses(), {}, {}
+    placed = zip(
+        stored.items(), jaxpr.jaxpr.invars, gatherer.dims or [None] * len(stored), strict=False
+    )
+    for (path, x), var, dim in placed:
+        if path in plan.tables or (dim is not None and uses.few_rows(jaxpr, var, plan.accumulate)):
+            held[path], dims[path] = x, dim
+            continue
+        held[path], dims[path] = (
+            x.astype(dtype) if (dtype := uses.only_cast(jaxpr, var)) else x,
+            None,
+        )
+        if dim is not None:
+            shard, groups = held[path], Groups(gatherer.shards)
+            held[path] = all_gather(
+                Weight(shard, dim, var.aval.shape[dim], shard.dtype, groups), None
+            )
+    if all(held[path] is x for path, x in stored.items()):
+        return objective, plan
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
+    for i, x in enumerate(held.values()):
+        types[i] = types[i].update(dtype=x.dtype)
+    jaxpr = jax.make_jaxpr(lambda *args: _with_narrower_inputs(jaxpr, args))(*types)
+    objective = dataclasses.replace(
+        objective,
+        loss=dataclasses.replace(objective.loss, jaxpr=jaxpr),
+        params=jax.tree.structure(objective.params).unflatten(held.values()),
+        gatherer=dataclasses.replace(gatherer, dims=tuple(dims.values())),
+    )
+    return objective, reduced_once(plan, [path for path, dim in dims.items() if dim is None])
+
+
+def check_room(plan: StepPlan, stored: PyTree, held: PyTree, one_pass: Any) -> None:
+    """Raises `DoesNotFit` unless the step fits with the `held` weights in place of the `stored`.
+
+    `one_pass` is the trace of one micro-batch's forward and backward pass.
+    """
+    pairs = zip(*map(jax.tree.leaves, (stored, held)), strict=True)
+    copies = sum(new.nbytes for old, new in pairs if new is not old)
+    shapes = by_path(held)
+    sums = sum(accumulation_bytes(shapes[path]) for path in plan.params if path not in plan.tables)
+    # A pass's own gradients are among its live values, and its batch among its inputs.
+    if copies and copies + sums + nbytes(one_pass.jaxpr.invars) + live_bytes(one_pass) > plan.room:
+        raise DoesNotFit
+
+
+class _Uses:
+    """Follows a parameter through views, calls and the layers of a scan, to what reads it."""
+
+    def __init__(self) -> None:
+        self._readers = functools.cache(_readers)
+
+    def _ends(self, jaxpr: Any, var: Any, through: Sequence[Any]) -> Iterator[Any]:
+        """The equations that read `var`, after the primitives `through`. None is for a result."""
+        for eqn, place in self._readers(open_jaxpr(jaxpr))[var]:
+            is_layers = eqn and eqn.primitive is lax.scan_p and place >= sum(scan_layout(eqn))
+            if eqn and (is_layers or is_plain_call(eqn)):
+                (body,) = bodies(eqn)
+                yield from self._ends(body, open_jaxpr(body).invars[place], through)
+            elif eqn and eqn.primitive in through:
+                yield from self._ends(jaxpr, eqn.outvars[0], through)
+            else:
+                yield eqn
+
+    def only_cast(self, jaxpr: Any, var: Any) -> Any:
+        """The 16-bit dtype of a float32 parameter whose one use is a cast to that, or else None.
+
+        With a second use, even in another round of a loop, its gradient is a sum in float32.
+        """
+        ends = list(self._ends(jaxpr, var, _VIEWS))
+        if dtype_of(var) != jnp.float32 or len(ends) != 1 or not ends[0]:
+            return None
+        dtype = ends[0].params["new_dtype"] if ends[0].primitive is _CAST else None
+        return dtype if dtype in (jnp.bfloat16, jnp.float16) else None
+
+    def few_rows(self, jaxpr: Any, var: Any, accumulate: int) -> bool:
+        """Whether the step only looks up rows of a parameter, and far fewer than it has."""
+        ends = list(self._ends(jaxpr, var, (*_VIEWS, _CAST)))
+        if not all(eqn and eqn.primitive is lax.gather_p for eqn in ends):
+            return False
+        return 8 * accumulate * sum(size_of(eqn.outvars[0]) for eqn in ends) < size_of(var)
+
+
+def _readers(jaxpr: core.Jaxpr) -> dict[Any, list[tuple[Any, int]]]:
+    """For each variable, the equations that read it, with its place among their operands."""
+    found = collections.defaultdict(list)
+    for eqn, atoms in [*((eqn, eqn.invars) for eqn in jaxpr.eqns), (None, jaxpr.outvars)]:
+        for place, atom in enumerate(atoms):
+            if variables([atom]):
+                found[atom].append((eqn, place))
+    return found
+
+
+def _with_narrower_inputs(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+    """Runs the jaxpr on arguments of which some have already had the cast that it would apply."""
+
+    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+        pairs = zip(args, eqn.invars, strict=True)
+        if not bodies(eqn) or all(jax.typeof(x).dtype == dtype_of(v) for x, v in pairs):
+            return bind(eqn, args)
+
+        def body(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
+            return interpret(bodies(eqn)[0], operands, rule), {}
+
+        return bind(eqn, [], lambda: rebuild(eqn, args, body)[0])
+
+    return interpret(jaxpr, args, rule)
