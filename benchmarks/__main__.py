@@ -10,7 +10,16 @@ from dpjax._launch.visible_gpus import has_cuda_plugin
 
 COMPILED_FOR_GPUS = [
     f"gpu.{name}"
-    for name in ("schedules", "xla_estimate", "scaling", "sharded", "compiling", "checkpoints")
+    for name in (
+        "schedules",
+        "in_flight",
+        "layouts",
+        "xla_estimate",
+        "scaling",
+        "sharded",
+        "compiling",
+        "checkpoints",
+    )
 ]
 AS_ROOT = ["step.links", "faults", "faults.elastic", "faults.slurm"]
 NAMES = [

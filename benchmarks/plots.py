@@ -71,7 +71,7 @@ PLOTS = {
     "links": (overheads, "Two hosts at 1 Gbit/s"),
     "buckets": (buckets, "Fixed bucket sizes"),
     "scaling": (scaling, "A projection, not a measurement"),
-    "timeline": (timeline, "GPT-2 small on 8 H100s at 50 GB/s, modelled"),
+    "timeline": (timeline, "GPT-2 small on 8 hosts of 8 H100s that share 50 GB/s, modelled"),
 }
 
 

@@ -24,7 +24,7 @@ def main() -> None:
     args = driver.arguments(__doc__).parse_args()
     cases: dict[str, list[Callable[[], Any]]] = {}
     for model in ["scanned"] if args.quick else ["scanned", "decoder"]:
-        build = functools.partial(programs.compiled, model, GPUS)
+        build = functools.partial(programs.compiled, model, programs.cluster(1, GPUS))
         cases[model] = [functools.partial(build, x) for x in ("dpjax", "jit, default")]
     for model in [] if args.quick else ["7B", "unrolled"]:
         build = functools.partial(sharded.compiled, model, GPUS, GPUS)

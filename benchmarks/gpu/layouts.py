@@ -1,5 +1,7 @@
 """Muon, accumulation and the layouts of the state on H100s, by the timeline. It needs no GPU."""
 
+import collections
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,11 +11,19 @@ from jax.sharding import Mesh
 
 import dpjax
 from benchmarks.gpu import programs
+from benchmarks.harness import driver
 from benchmarks.workloads import large_decoders
 from benchmarks.workloads.large_decoders import DECODERS, OPTIMIZER, TOKENS, loss
 from dpjax._inspect.links import Cluster
 
 ROWS = 4  # On each GPU, for 8,192 tokens.
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "replicated": {},
+    "shard_optimizer": {"shard_optimizer": True},
+    "shard_params=8": {"shard_params": 8},
+    "shard_params": {"shard_params": True},
+}
+ACCUMULATING = "replicated", "shard_params"
 
 
 def in_layers(params: Any) -> Any:
@@ -46,3 +56,33 @@ def compiled(model: str, on: Cluster, optimizer: str, **options: Any) -> program
         return step.lower(jax.eval_shape(init, large_decoders.shapes(DECODERS[model])), batch)
 
     return programs.program_for(on, lower)
+
+
+def cases(on: Cluster) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+    """Each case's name, model, optimizer and options."""
+    for layout, options in LAYOUTS.items():
+        if on.hosts == 1 and layout == "shard_params=8":
+            continue
+        for optimizer in OPTIMIZERS:
+            yield f"{layout}, {optimizer}", "1.2B", optimizer, options
+        if layout in ACCUMULATING:
+            yield f"{layout}, AdamW, accumulate=4", "1.2B", "AdamW", options | {"accumulate": 4}
+    for optimizer in OPTIMIZERS if on.hosts == 1 else ():
+        yield f"unrolled, replicated, {optimizer}", "1.2B, unrolled", optimizer, {}
+
+
+def main() -> None:
+    args = driver.arguments(__doc__).parse_args()
+    tables: Any = collections.defaultdict(lambda: collections.defaultdict(dict))
+    for on in [programs.cluster(1), programs.cluster(8)][: 1 if args.quick else None]:
+        for name, model, optimizer, options in list(cases(on))[: 2 if args.quick else None]:
+            program, column = compiled(model, on, optimizer, **options), programs.named(on)
+            for title, bandwidth in {"Modelled ms": None, "Modelled ms at 50 GB/s": 50e9}.items():
+                tables[title][column][name] = f"{1e3 * program.play(bandwidth).step:.1f}"
+            tables["Leaving each host, GB"][column][name] = program.play().host_bytes / 1e9
+            tables["Peak memory, GiB"][column][name] = program.peak_bytes / 2**30
+    driver.report("layouts", args.out, tables, versions=[f"jax {jax.__version__}"])
+
+
+if __name__ == "__main__":
+    main()

@@ -25,7 +25,7 @@ _IN_LOOPS = {
 _SMALL = {"xla_gpu_all_reduce_combine_threshold_bytes": 8 << 20}
 _EARLY = {
     "xla_gpu_experimental_collective_start_as_early_as_possible": True,
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 4,
 }
 TUNINGS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -47,6 +47,10 @@ class Program(NamedTuple):
 
 def cluster(hosts: int, per_host: int = 8, card: str = "H100") -> Cluster:
     return Cluster(CARDS[card], hosts * per_host, per_host)
+
+
+def named(on: Cluster) -> str:
+    return f"{on.hosts} x {on.gpus_per_host} {on.card.name}"
 
 
 def program_for(on: Cluster, lower: Callable[[Mesh], Any]) -> Program:

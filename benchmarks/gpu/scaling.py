@@ -4,23 +4,22 @@ from typing import Any
 
 from benchmarks.gpu import programs
 from benchmarks.harness import driver
-from dpjax._core.topology import GPUS_PER_HOST, link_of
 
-MODELS = {"GPT-2 small": "gpt-2", "SE-ResNeXt-152": "resnext"}
+MODELS = {"GPT-2 small": "gpt-2"}
 # A ring enters a host once for each of its network cards, so their rates add up.
-NETWORKS = {"8 x 400 Gbit/s": 300e9, "400 Gbit/s": 50e9, "100 Gbit/s": 12e9}
+NETWORKS = {"8 x 400 Gbit/s": 400e9, "400 Gbit/s": 50e9, "100 Gbit/s": 12.5e9}
 
 
 def efficiencies(model: str, sizes: list[int]) -> dict[str, dict[str, float]]:
     """The step without communication over the step on many GPUs, with the same batch on each."""
-    compiled = {gpus: programs.compiled(model, gpus, "dpjax") for gpus in [1, *sizes]}
+    clusters = [programs.cluster(1, 1), *(programs.cluster(gpus // 8) for gpus in sizes)]
+    compiled = {on.gpus: programs.compiled(model, on, "dpjax") for on in clusters}
 
     def step(gpus: int, between_hosts: float) -> float:
-        nvlink = link_of("gpu", gpus).bandwidth
-        return compiled[gpus].play(between_hosts if gpus > GPUS_PER_HOST else nvlink).step
+        return compiled[gpus].play(between_hosts if gpus > 8 else None).step
 
     # XLA may compile the slower kernels for one GPU, which would put efficiencies above 1.
-    ideal = min(program.play(1e12).compute for program in compiled.values())
+    ideal = min(program.play().compute for program in compiled.values())
     return {
         network: {str(gpus): ideal / step(gpus, bandwidth) for gpus in sizes}
         for network, bandwidth in NETWORKS.items()
@@ -29,7 +28,7 @@ def efficiencies(model: str, sizes: list[int]) -> dict[str, dict[str, float]]:
 
 def spans(variant: str) -> dict[str, Any]:
     """For the plot of one step."""
-    timeline = programs.compiled("gpt-2", 8, variant).play(50e9)
+    timeline = programs.compiled("gpt-2", programs.cluster(8), variant).play(50e9)
     return {"step": timeline.step, "transfers": timeline.transfers, "stalls": timeline.stalls}
 
 

@@ -12,8 +12,8 @@ from benchmarks.harness import driver
 
 _SCRIPT = """
 import sys
-from benchmarks.gpu.programs import compiled
-timeline = compiled(sys.argv[1], 8, sys.argv[2]).play(350e9)
+from benchmarks.gpu.programs import cluster, compiled
+timeline = compiled(sys.argv[1], cluster(1), sys.argv[2]).play()
 print(timeline.step, timeline.exposed)
 """
 _ENVIRONMENT = {

@@ -14,7 +14,7 @@ from dpjax._runtime.compat import computes_on_host, has_compiler_option, scan_la
 
 SCHEDULING_SWITCH = "DPJAX_SCHEDULING"
 MOST_IN_FLIGHT = 4
-"""The most collectives that have started and are not yet waited for."""
+"""The most collectives that have started and are not yet waited for. They run one at a time."""
 _GPU = {
     "xla_gpu_all_reduce_combine_threshold_bytes": 0,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 0,
@@ -25,7 +25,6 @@ _GPU = {
 }
 _EARLY_STARTS = {
     "xla_gpu_experimental_collective_start_as_early_as_possible": True,
-    # How many may be queued. They still run one at a time, on one stream.
     "xla_gpu_experimental_parallel_collective_overlap_limit": MOST_IN_FLIGHT,
     # This estimator assumes NVLink, and makes the collectives that it thinks short block.
     "xla_gpu_enable_analytical_sol_latency_estimator": False,
@@ -115,7 +114,9 @@ def for_program(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
 
     is_sharded = options.get("xla_gpu_enable_while_loop_double_buffering")
     if is_sharded and starts_early() and any(map(exchanges_layers, equations(jaxpr))):
-        return options | _allowed(_EARLY_STARTS)
+        # A layer's gathers become one, which leaves places in flight for its gradients.
+        whole_layers = {"xla_gpu_all_gather_combine_threshold_bytes": (1 << 31) - 1}
+        return options | _allowed(_EARLY_STARTS | whole_layers)
     return options
 
 

@@ -5,7 +5,7 @@ import math
 from jax import lax
 from jax.extend import core
 
-from dpjax._jaxpr.atoms import open_jaxpr, size_of
+from dpjax._jaxpr.atoms import open_jaxpr, shape_of, size_of
 from dpjax._jaxpr.primitives import Trait, has, inner_jaxprs
 
 
@@ -14,6 +14,9 @@ def multiplications(eqn: core.JaxprEqn) -> int:
 
     A while loop counts as one round.
     """
+    if eqn.primitive is lax.dot_general_p:
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return size_of(eqn.outvars[0]) * math.prod(shape_of(eqn.invars[0])[d] for d in contracted)
     if has(eqn, Trait.PRODUCT):
         left, right, result = map(size_of, (*eqn.invars[:2], eqn.outvars[0]))
         # For (m, k) times (k, n) the three sizes multiply to the square of m·k·n.

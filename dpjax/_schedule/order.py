@@ -42,7 +42,7 @@ Transfers = frozenset[Node]
 _NONE: Transfers = frozenset()
 _SCOPES = ("dpjax_bucket", "dpjax_shards", "dpjax_param_grads")
 """The named scopes whose collectives are placed. The loss's own are part of its compute."""
-_WINDOW = MOST_IN_FLIGHT - 1
+_WINDOW = max(1, MOST_IN_FLIGHT - 1)
 """The most transfers in flight. One place is left for a weight's gather, or the loss's own sum."""
 _SHARE_OF_BACKWARD = 0.7
 """The share of the backward pass that the simulated link takes.

@@ -10,10 +10,12 @@ import pytest
 
 import dpjax
 from dpjax._checkpoints.checksums import sums
+from dpjax._core.cards import CARDS, card_named
 from dpjax._execute.xla_options import starts_early
+from dpjax._inspect import timeline
 from dpjax._inspect.hlo import collectives_of, parse
 from dpjax._inspect.imagined import QUICK_COMPILE, imagined_mesh
-from dpjax._inspect.timeline import play
+from dpjax._inspect.links import Cluster
 from dpjax._launch.visible_gpus import has_cuda_plugin
 
 plugin = pytest.mark.skipif(not has_cuda_plugin(), reason="needs dpjax[explain]")
@@ -23,6 +25,10 @@ LAYER = 4 << 20
 
 def array(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def play(module, gpus, bandwidth, per_host=8):
+    return timeline.play(module, Cluster(CARDS["H100"], gpus, min(gpus, per_host), bandwidth))
 
 
 def layers(params, x):
@@ -42,10 +48,22 @@ def in_bfloat16(loss_fn):
     return lambda params, x: loss_fn(cast(params), cast(x)).astype(jnp.float32)
 
 
-def compiled(gpus, loss_fn=layers, params=None, batch=None, how=QUICK_COMPILE, **options):
+def compiled(
+    gpus,
+    loss_fn=layers,
+    params=None,
+    batch=None,
+    how=QUICK_COMPILE,
+    per_host=8,
+    optimizer=None,
+    **options,
+):
     params = [array(1024, 1024)] * 6 if params is None else params
     init, step = dpjax.make_train_step(
-        loss_fn, optax.sgd(0.1, 0.9), mesh=imagined_mesh(gpus), **options
+        loss_fn,
+        optimizer or optax.sgd(0.1, 0.9),
+        mesh=imagined_mesh(gpus, gpus_per_host=per_host),
+        **options,
     )
     lowered = step.lower(jax.eval_shape(init, params), batch or array(gpus * 32768, 1024))
     return parse(lowered.compile(how).as_text())
@@ -61,6 +79,7 @@ def sent(module, kind):
 
 def assert_hidden(module, gpus, share):
     """At 50 GB/s. An XLA that cannot be told to start collectives early hides less."""
+    assert play(module, gpus, 50e9).most_in_flight <= 4
     assert play(module, gpus, 50e9).hidden > (share if starts_early() else 0.05)
 
 
@@ -118,7 +137,8 @@ def test_bfloat16_gradients_are_not_widened(gpus, loss_fn):
     params = array(8, 2048, 2048) if loss_fn is scanned else [array(2048, 2048)] * 8
     module = compiled(gpus, in_bfloat16(loss_fn), params, array(gpus * 32768, 2048))
     if starts_early():
-        assert sent(module, "all-to-all") == sent(module, "all-gather") == 16 * LAYER
+        assert sent(module, "all-gather") == 16 * LAYER
+        assert sent(module, "all-to-all") == (16 if gpus == 8 else 18) * LAYER
         assert sent(module, "all-reduce") < 100
     else:
         assert 0 <= sent(module, "all-reduce") - 32 * LAYER < 100
@@ -211,6 +231,79 @@ def test_in_batch_negatives_gather_the_embeddings_and_not_the_similarities():
     assert max(c.nbytes for c in found) == 8 * 512 * 16 * 4
 
 
+@plugin
+@pytest.mark.parametrize("options", [{}, {"shard_params": 2}], ids=str)
+@pytest.mark.parametrize(("gpus", "per_host"), [(16, 4), (8, 2)])
+def test_no_more_leaves_a_host_than_in_a_ring_of_bfloat16(gpus, per_host, options):
+    options = {"per_host": per_host} | dict.fromkeys(options, per_host)
+    shapes = array(4, 2048, 2048), array(gpus * 8192, 2048)
+    module = compiled(gpus, in_bfloat16(scanned), *shapes, **options)
+    ring = 2 * (gpus - 1) / gpus * 8 * LAYER
+    assert play(module, gpus, 50e9, per_host).host_bytes <= ring or not starts_early()
+
+
+@plugin
+def test_under_clipping_the_last_all_gather_is_beside_the_updates():
+    def mixed(params, ids):
+        table, *rest = (w.astype(jnp.bfloat16) for w in params)
+        return layers(rest, table[ids]).astype(float)
+
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1))
+    params = [array(4001, 2048)] + [array(2048, 2048)] * 4
+    module = compiled(8, mixed, params, array(8 * 32768, dtype=np.int32), optimizer=clipped)
+    last = collectives_of(module)[-1]
+    if starts_early():
+        assert last.kind == "all-gather" and last.name not in play(module, 8, None).waits
+
+
+@plugin
+@pytest.mark.parametrize("options", [{}, {"shard_params": True}], ids=str)
+def test_each_gpu_runs_an_eighth_of_muons_iterations(options):
+    def compute(optimizer):
+        shapes = [array(2048, 2048)] * 8, array(8, 2048)
+        return play(compiled(8, layers, *shapes, optimizer=optimizer, **options), 8, None).compute
+
+    one_matrix = 5 * 3 * 2 * 2048**3 / 300e12
+    assert (
+        one_matrix
+        < compute(optax.contrib.muon(0.1)) - compute(optax.sgd(0.1, 0.9))
+        < 2 * one_matrix
+    )
+
+
+@plugin
+@pytest.mark.parametrize(("depth", "times"), [(8, 1), (4096, 8)], ids=["fits", "too large"])
+def test_sharded_weights_are_gathered_once_for_all_micro_batches_if_they_fit(depth, times):
+    shapes, options = (array(depth, 2048, 2048), array(8 * 64, 2048)), {"shard_params": True}
+    module = compiled(8, in_bfloat16(scanned), *shapes, accumulate=4, **options)
+    assert sent(module, "all-gather") == pytest.approx(times * depth * 2 * LAYER, rel=0.01)
+    assert not play(module, 8, None).open_loops
+
+
+@plugin
+def test_a_sharded_optimizer_reduces_scanned_layers_inside_their_loop():
+    module = compiled(8, scanned, array(8, 1024, 1024), shard_optimizer=True)
+    assert max(c.times for c in collectives_of(module) if c.kind == "reduce-scatter") > 1
+    assert_hidden(module, 8, 0.4)
+
+
+@plugin
+@pytest.mark.parametrize(
+    ("card", "options"), [("B200", {"shard_params": 2}), ("A100", {}), ("PCIe", {})], ids=str
+)
+def test_explain_compiles_cudnn_attention_for_any_card(card, options):
+    def loss_fn(w, x):
+        q = (x @ w).astype(jnp.bfloat16).reshape(*x.shape[:2], 8, 128)
+        return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").astype(float).mean()
+
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1), **options)
+    state, batch = jax.eval_shape(init, array(1024, 1024)), array(8, 16384, 1024)
+    text = str(step.explain(state, batch, gpus=8, card=card, gpus_per_host=4, bandwidth=25e9))
+    assert f"2 hosts whose 4 x {card_named(card).name} share 25 GB/s" in text
+    attention = 2 * 7 * 16384**2 * 1024 / card_named(card).flops
+    assert 2 < float(re.search(r"\ncompute +([\d.]+) ms", text)[1]) / 1e3 / attention < 3
+
+
 def sharded(gpus, loss_fn, params, **options):
     """The bytes of temporaries and the timeline of a step in bfloat16, on few rows."""
     options = {"mesh": imagined_mesh(gpus), "shard_params": True} | options
@@ -258,7 +351,12 @@ def test_explain_shows_a_cluster_that_is_not_there():
     state = init([np.zeros((1024, 1024))] * 4)
     batch = array(64 * 2048, 1024)
     fast, slow = (str(step.explain(state, batch, gpus=64, bandwidth=x)) for x in (None, 12e9))
-    for words in ("64 x NVIDIA H100", "300 GB/s, not a measurement", "33.0 MB", "of 79.1 GiB."):
+    for words in (
+        "64 x NVIDIA H100",
+        "share 400 GB/s, not a measurement",
+        "33.0 MB",
+        "of 79.1 GiB.",
+    ):
         assert words in fast
     assert "12 GB/s" in slow and "most of all behind the" in slow
     fast, slow = (float(re.search(r"\nstep +([\d.]+) ms", x)[1]) for x in (fast, slow))
@@ -269,6 +367,8 @@ def test_explain_shows_a_cluster_that_is_not_there():
             step.explain(state, batch, gpus=8, bandwidth=bandwidth)
     with pytest.raises(ValueError, match="Pass gpus= too"):
         step.explain(state, batch, bandwidth=50e9)
+    with pytest.raises(ValueError, match="Pass gpus= too"):
+        step.explain(state, batch, gpus_per_host=4)
 
 
 @pytest.mark.parametrize("gpus", [0, 12, "8", 1 << 20])

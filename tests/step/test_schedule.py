@@ -1,5 +1,8 @@
 """The program that GPUs get, with its barriers, pipelined scans and bfloat16 sums, run on CPUs."""
 
+import dataclasses
+import functools
+import math
 import re
 
 import jax
@@ -12,6 +15,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import dpjax
+from dpjax._core.topology import link_of
 from tests.loss.catalogue import EVERY, make_batch, make_params
 from tests.oracle import assert_close, by_hand, mesh_of, mine, normal, on_each, train, train_plainly
 
@@ -88,6 +92,9 @@ def test_layers_give_the_one_device_result(stack):
         {"accumulate": 2},
         {"shard_optimizer": True},
         {"shard_optimizer": True, "accumulate": 3, "skip_nonfinite": True},
+        {"shard_params": True},
+        {"shard_params": True, "accumulate": 2},
+        {"shard_params": 2, "accumulate": 3, "skip_nonfinite": True},
         {"sparse": ["table"], "optimizer": optax.sgd(0.5)},
     ],
     ids=lambda options: "-".join(options),
@@ -148,7 +155,8 @@ def test_bfloat16_gradients_are_sent_narrow_and_added_in_float32(devices, sharde
     init, step = dpjax.make_train_step(linear, optax.sgd(1.0), mesh=mesh, shard_optimizer=sharded)
     state, batch = init(np.zeros(301)), by_hand(x, [True] * len(x), mesh)
     assert "bfloat16" in str(step.explain(state, batch))
-    total = x.astype(np.float32).sum(0)
+    hosts = x.astype(np.float32).reshape(-1, math.gcd(mesh.size, 2), 301).sum(1)
+    total = (hosts.astype(jnp.bfloat16) if len(hosts) > 1 else hosts).astype(np.float32).sum(0)
     total = total if sharded else total.astype(jnp.bfloat16).astype(np.float32)
     assert_close(step(state, batch)[0].params, -total / mesh.size)
 
@@ -239,3 +247,44 @@ def test_one_switch_turns_the_schedule_off(value, monkeypatch):
     monkeypatch.setenv("DPJAX_SCHEDULING", "maybe")
     with pytest.raises(ValueError, match="DPJAX_SCHEDULING=maybe is not valid"):
         barriers()
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize(("size", "bad"), [(301, 0), (512, 0), (301, np.inf)])
+def test_the_last_buckets_norm_is_taken_from_its_shards(size, bad):
+    mesh = mesh_of(8)
+    # A sum that the padding would add to. Small integers have exact sums in bfloat16.
+    shifted = optax.stateless(lambda g, _: g / ((g + 1) ** 2).sum() * size)
+    optimizer = optax.chain(shifted, optax.clip_by_global_norm(1.0), optax.sgd(1.0))
+    x = np.round(3 * normal(0, mesh.size, size)).astype(jnp.bfloat16)
+    x[0, -1] += bad
+    init, step = dpjax.make_train_step(linear, optimizer, mesh=mesh, skip_nonfinite=True)
+    state, batch = init(np.zeros(size)), by_hand(x, [True] * len(x), mesh)
+    assert "dpjax_bucket_norm" in step.lower(state, batch).as_text(debug_info=True)
+    expected = optimizer.update(x.astype(np.float32).mean(0), optimizer.init(state.params))[0]
+    assert_close(step(state, batch)[0].params, np.zeros(size) if bad else expected)
+
+
+@pytest.mark.parametrize(
+    ("devices", "per_host", "group"), [(8, 4, 2), (8, 1, 8), (6, 3, 2), (8, 2, 4)]
+)
+def test_bfloat16_sums_on_any_hosts(devices, per_host, group, monkeypatch):
+    link = dataclasses.replace(link_of("gpu", devices, per_host), latency=2e-10)
+    monkeypatch.setattr("dpjax._runtime.mesh.link_of", lambda *_: link)
+    monkeypatch.setattr("dpjax._reducers.bfloat16._MOST_HOSTS", 2)
+    x = np.round(3 * normal(0, devices, 304)).astype(jnp.bfloat16)
+    for options in ({}, {"shard_params": group}):
+        state, _ = train(
+            linear, optax.sgd(1.0), np.zeros(304), [x], mesh=mesh_of(devices), **options
+        )
+        assert_close(state.params, -x.astype(np.float32).mean(0))
+
+
+@pytest.mark.parametrize("per_host", [1, 2, 4, 8])
+def test_bfloat16_sums_err_no_more_than_a_ring(per_host, monkeypatch):
+    link = dataclasses.replace(link_of("gpu", 8, per_host), latency=2e-10)
+    monkeypatch.setattr("dpjax._runtime.mesh.link_of", lambda *_: link)
+    x = normal(0, 8, 4096).astype(jnp.bfloat16)
+    ours = 8 * dpjax.value_and_grad(linear, mesh=mesh_of(8))(np.zeros(4096), x)[1]
+    ring, exact = functools.reduce(np.add, x), x.astype(np.float32).sum(0)
+    assert np.linalg.norm(ours - exact) < 0.85 * np.linalg.norm(ring - exact)

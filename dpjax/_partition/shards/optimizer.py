@@ -133,10 +133,11 @@ class _Scope:
         def whole(x: Any) -> jax.Array:
             return self._placed([x], [REPLICATED])[0]
 
+        shards = self.sharding.shards if self.sharding else None
         for before, regions in in_levels(program):
             evaluate(before)
             given = [(x, self._totalled(read(x.invars))) for x in regions if x.outvars]
-            values |= run_on_owners(given, self.link, self.sharding and self.sharding.shards, whole)
+            values |= run_on_owners(given, self.link, shards, whole)
             for region, _ in given:
                 evaluate([] if region.outvars[0] in values else region.eqns)
         return read(program.outvars)

@@ -54,7 +54,7 @@ def run_on_owners(
         tasks = tasks_of(region)
         # A flattened shard has no axis to exchange, and one that all tasks read is needed whole.
         args = [
-            whole(x) if is_shard(x) and (x.dim is None or not (own or tasks.count == 1)) else x
+            whole(x) if is_shard(x) and (x.dim is None or not (own or tasks.length == 1)) else x
             for x, own in zip(args, tasks.stacked, strict=True)
         ]
         job = _Job(tasks, args)
@@ -87,7 +87,7 @@ def _rounds(pool: list[_Job], devices: int) -> Iterator[list[_Job]]:
 
 
 def _count(jobs: list[_Job]) -> int:
-    return sum(job.tasks.count for job in jobs)
+    return sum(job.tasks.length for job in jobs)
 
 
 def _seconds_saved(jobs: list[_Job], devices: int, link: Link) -> float:
@@ -95,8 +95,8 @@ def _seconds_saved(jobs: list[_Job], devices: int, link: Link) -> float:
     tasks, dims, count = jobs[0].tasks, jobs[0].dims, _count(jobs)
     each = -(-count // devices)
     inputs = zip(tasks.region.invars, dims, strict=True)
-    given = nbytes(v for v, dim in inputs if dim is not None) / tasks.count
-    results = nbytes(tasks.region.outvars) / tasks.count
+    given = nbytes(v for v, dim in inputs if dim is not None) / tasks.length
+    results = nbytes(tasks.region.outvars) / tasks.length
     spans_hosts = link.per_host % devices > 0
     if given:  # Each GPU of a host sends its part of an all-to-all by itself.
         exchanged = each * (given + results) * (link.per_host if spans_hosts else 1)
@@ -109,7 +109,7 @@ def _seconds_saved(jobs: list[_Job], devices: int, link: Link) -> float:
 
 
 def _run_round(jobs: list[_Job], groups: Groups) -> dict[Any, Any]:
-    first, counts = jobs[0], [job.tasks.count for job in jobs]
+    first, counts = jobs[0], [job.tasks.length for job in jobs]
     each = -(-sum(counts) // groups.size)
 
     def own_tasks(stacks: list[jax.Array], dim: int | None) -> jax.Array:
@@ -142,7 +142,7 @@ def _run_round(jobs: list[_Job], groups: Groups) -> dict[Any, Any]:
         stacks = [own] if dim == 0 else lax.split(own[: sum(counts)], counts)
         for job, stack in zip(jobs, stacks, strict=True):
             variable = job.tasks.region.outvars[i]
-            data, axis = (stack, dim) if job.tasks.count > 1 else (stack[0], dim and dim - 1)
+            data, axis = (stack, dim) if job.tasks.length > 1 else (stack[0], dim and dim - 1)
             results[variable] = data if dim is None else Shard(data, shape_of(variable), axis)
     return results
 

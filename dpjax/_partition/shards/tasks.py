@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from dpjax._core.placement import Split
+from dpjax._core.placement import REPLICATED, Split, axis_of
 from dpjax._jaxpr.atoms import dtype_of, rank_of, shape_of, size_of
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild, scan_operands
 from dpjax._jaxpr.interpret import bind, constants, interpret
@@ -26,7 +26,8 @@ from dpjax._partition.shards.matrix_work import matrix_flops
 
 class Tasks(NamedTuple):
     region: Program
-    count: int
+    length: int
+    """The number of tasks."""
     stacked: list[bool]
     """For each of the region's inputs, whether each task has one entry of its first axis."""
     jaxpr: Any
@@ -35,7 +36,7 @@ class Tasks(NamedTuple):
     @property
     def flops(self) -> float:
         """The FLOPs of one task."""
-        return sum(map(matrix_flops, self.region.eqns)) / self.count
+        return sum(map(matrix_flops, self.region.eqns)) / self.length
 
     def kind(self) -> Hashable:
         """What is equal for two regions only if their tasks are the same function."""
@@ -118,7 +119,9 @@ class _OneMatrix:
         strategy = strategies.by_labels(eqn, splits, self.count)
         if strategy is None or strategy.op:
             raise _MixesMatrices
-        operands = map(self._cut, args, (split and split.axis for split in strategy.operands))
+        operands = map(
+            self._cut, args, (axis_of(split or REPLICATED) for split in strategy.operands)
+        )
         results = bind(
             strategies.on_shards(eqn, strategy, self.count), jax.tree.leaves(list(operands))
         )
