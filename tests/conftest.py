@@ -40,7 +40,9 @@ def pytest_collection_modifyitems(config, items):
     elif config.option.share:
         index, count = map(int, config.option.share.split("/"))
         drills = [item for item in items if item.get_closest_marker("drill")]
-        deselect(config, items, set(drills) - set(drills[index % count :: count]))
+        cases = [item for item in items if item not in firsts and item not in drills]
+        for own in (drills, cases):
+            deselect(config, items, set(own) - set(own[index % count :: count]))
 
 
 def deselect(config, items, unwanted):
@@ -60,7 +62,11 @@ def pytest_terminal_summary(terminalreporter, config):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add the slow tests and cases")
-    parser.addoption("--share", metavar="I/N", help="of the drills, every Nth from the Ith")
+    parser.addoption(
+        "--share",
+        metavar="I/N",
+        help="every Nth from the Ith of the drills, and of tests' further cases",
+    )
     parser.addoption("--all", action="store_true", help="a system test that skips is a failure")
     parser.addoption("--as-on-gpus", action="store_true", help="run the program that GPUs get")
 

@@ -108,8 +108,9 @@ def predict(
     """`fn`'s per-row outputs as NumPy arrays, in data order, each row once, on every process.
 
     The arguments are those of `evaluate`, but `fn` returns any pytree of per-row arrays. The order
-    from `shard_batches` is batch by batch, and by rank within a batch. Further axes that differ
-    between batches are padded to the longest, with the batches' `pad` and `pad_side`, or zeros.
+    from `shard_batches` is batch by batch, and within a batch by host and then by rank. Further
+    axes that differ between batches are padded to the longest, with the batches' `pad` and
+    `pad_side`, or zeros.
 
     Example:
         >>> dpjax.predict(lambda w, x: w * x, 2.0, dpjax.batches(np.arange(5), 4))

@@ -9,7 +9,7 @@ from tests.jobs import DPJAX, ROOT, finish, start
 
 pytestmark = pytest.mark.drill
 JOBS = [(2, 2, name) for name in ("all_reduce", "step", "host", "ragged", "checkpoints")]
-JOBS += [(2, 2, "nnx"), (2, 1, "options"), (2, 2, "training")]
+JOBS += [(2, 2, "nnx"), (2, 1, "options"), (2, 2, "training"), (2, 2, "owners")]
 JOBS += [(2, 2, name) for name in ("models", "data", "testing", "evaluate", "sparse")]
 JOBS += [(2, 2, name) for name in ("sharded", "compression", "overlap", "schedule")]
 JOBS += [(2, 1, name) for name in ("backward_rules", "own_collectives")]

@@ -375,3 +375,23 @@ def test_a_float16_gradient_that_fits_one_device_fits_its_shards(stored):
     w, x = np.full((16, 16), 0.1, stored), 1 + normal(0, 16, 16) / 10
     state, _ = train(loss_fn, optax.sgd(2.0**-14), w, [x], mesh=mesh_of(4), shard_params=True)
     assert_close(whole(state.params), w - 2 * x.mean(0)[:, None], 1e-2)
+
+
+def test_hybrid_sharding_with_a_callback():
+    """Like cuDNN's attention, a callback makes JAX look for a single mesh."""
+
+    def loss_fn(w, x):
+        doubled = jax.vmap(
+            lambda x: jax.pure_callback(
+                lambda x: 2 * np.asarray(x), x, x, vmap_method="expand_dims"
+            )
+        )
+        return (doubled(x) @ w) ** 2
+
+    w, x = normal(0, 8, 8), normal(1, 8, 8)
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), mesh=mesh_of(4), shard_params=2)
+    state = init(w)
+    assert "plain jit" not in str(step.explain(state, x))
+    state, _ = step(state, x)
+    assert_close(state.params, w - jax.grad(lambda w: loss_fn(w, x).mean())(w))
+    assert_close(dpjax.predict(loss_fn, state, [x]), loss_fn(np.asarray(state.params), x), 1e-3)
