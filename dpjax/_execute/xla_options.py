@@ -10,11 +10,13 @@ from jax.extend import core
 
 from dpjax._core.topology import GPUS_PER_HOST
 from dpjax._jaxpr.primitives import equations
-from dpjax._runtime.compat import computes_on_host, has_compiler_option, scan_layout
+from dpjax._runtime.compat import computes_on_host, has_compiler_option
 
 SCHEDULING_SWITCH = "DPJAX_SCHEDULING"
 MOST_IN_FLIGHT = 4
 """The most collectives that have started and are not yet waited for. They run one at a time."""
+SHARDED_LAYERS = "dpjax_sharded_layers"
+"""The named scope of a scan over sharded layers whose gradients dpjax has scheduled."""
 _GPU = {
     "xla_gpu_all_reduce_combine_threshold_bytes": 0,
     "xla_gpu_reduce_scatter_combine_threshold_bytes": 0,
@@ -105,15 +107,9 @@ def for_program(options: dict[str, Any], jaxpr: Any) -> dict[str, Any]:
     XLA pipelines a reduce-scatter by itself, but not the all-to-all that then takes its place.
     Unrolled layers must not start early: all their gathers would, and the model be whole.
     """
-
-    def exchanges_layers(eqn: core.JaxprEqn) -> bool:
-        stacks = eqn.primitive is lax.scan_p and len(eqn.outvars) > scan_layout(eqn)[1]
-        return stacks and any(
-            x.primitive is lax.all_to_all_p for x in equations(eqn.params["jaxpr"])
-        )
-
+    scans = (eqn for eqn in equations(jaxpr) if eqn.primitive is lax.scan_p)
     is_sharded = options.get("xla_gpu_enable_while_loop_double_buffering")
-    if is_sharded and starts_early() and any(map(exchanges_layers, equations(jaxpr))):
+    if is_sharded and any(SHARDED_LAYERS in str(eqn.source_info.name_stack) for eqn in scans):
         # A layer's gathers become one, which leaves places in flight for its gradients.
         whole_layers = {"xla_gpu_all_gather_combine_threshold_bytes": (1 << 31) - 1}
         return options | _allowed(_EARLY_STARTS | whole_layers)

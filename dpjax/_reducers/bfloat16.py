@@ -53,14 +53,11 @@ class Bfloat16ReduceScatter(ReduceScatter):
     wire: Any = jnp.bfloat16
 
     def scatter(self, rows: jax.Array, topology: Topology) -> jax.Array:
-        grid = Groups(topology.shards).grid
-        levels = _levels(grid, topology.link)
+        levels = _levels(Groups(topology.shards).grid, topology.link)
         count = levels.ndim - 1
         shards = rows.astype(self.wire).reshape(*levels.shape[1:], *rows.shape[1:])
         own = _summed_shard(jnp.moveaxis(shards, range(count), range(count)[::-1]), levels)
-        if len(grid) > 1:
-            own = _all_reduce(_levels(grid.T, topology.link), own.astype(self.wire))
-        return own.astype(rows.dtype)
+        return self.across_groups(own, topology).astype(rows.dtype)
 
     def algorithm(self, link: Link) -> str:
         return "all-to-all"

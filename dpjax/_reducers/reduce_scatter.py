@@ -45,10 +45,16 @@ class ReduceScatter(Reducer):
 
     def scatter(self, rows: jax.Array, topology: Topology) -> jax.Array:
         """Returns, on the device at place i of each group, the sum of all devices' row i."""
-        groups, link = Groups(topology.shards), topology.link
-        own = reduce_scatter(rows, self.wire, groups, link)
-        narrow = self.wire and link.gpu and 1 < len(groups.grid) <= longest_chain(self.wire)
-        return groups.sum_across(own.astype(self.wire) if narrow else own).astype(rows.dtype)
+        own = reduce_scatter(rows, self.wire, Groups(topology.shards), topology.link)
+        return self.across_groups(own, topology).astype(rows.dtype)
+
+    def across_groups(self, own: jax.Array, topology: Topology) -> jax.Array:
+        """The sum of the groups' shards, sent in `wire` unless that would round too often."""
+        groups = Groups(topology.shards)
+        narrow = (
+            self.wire and topology.link.gpu and 1 < len(groups.grid) <= longest_chain(self.wire)
+        )
+        return groups.sum_across(own.astype(self.wire) if narrow else own)
 
     def algorithm(self, link: Link) -> str:
         return "reduce-scatter"

@@ -20,11 +20,15 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._core.topology import Link
+from dpjax._execute.xla_options import SHARDED_LAYERS
 from dpjax._jaxpr import primitives
+from dpjax._jaxpr.atoms import variables
 from dpjax._jaxpr.control_flow import Reports, rebuild, scan_operands
 from dpjax._jaxpr.interpret import bind, interpret
-from dpjax._jaxpr.primitives import Trait, has
-from dpjax._schedule.order import has_transfers, scheduled
+from dpjax._jaxpr.primitives import Trait, has, with_nested
+from dpjax._jaxpr.programs import Program, flattened
+from dpjax._runtime.compat import has_side_effects, scan_layout
+from dpjax._schedule.order import is_exchange, scheduled
 
 Arrays = dict[int, jax.Array]
 """Arrays by the number of the program's result."""
@@ -61,8 +65,8 @@ def run_with_layers(
         if has(eqn, Trait.PLAIN_CALL) and (scans or link):
             return interpret(primitives.callee(eqn), args, rule)
         if not (stacks := eqn.primitive is lax.scan_p and scans.get(next(numbers))):
-            if link and eqn.primitive is lax.scan_p and has_transfers(eqn.params["jaxpr"]):
-                return _with_scheduled_rounds(eqn, args, link)
+            if link and eqn.primitive is lax.scan_p and any(map(is_exchange, with_nested(eqn))):
+                return bind(eqn, [], lambda: _sharded_layers(eqn, args, link))
             return bind(eqn, args)
         own, dtypes = stacks.results, stacks.dtypes
 
@@ -95,14 +99,45 @@ def run_with_layers(
     ]
 
 
-def _with_scheduled_rounds(eqn: core.JaxprEqn, args: list[Any], link: Link) -> list[Any]:
-    """A scan over sharded layers, whose rounds reduce their own gradients, a few at a time."""
+@jax.named_scope(SHARDED_LAYERS)
+def _sharded_layers(eqn: core.JaxprEqn, args: list[Any], link: Link) -> list[Any]:
+    """A scan over sharded layers, whose rounds reduce their own gradients, a few at a time.
 
-    def one_round(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
-        run = functools.partial(interpret, eqn.params["jaxpr"], operands, bind)
-        return scheduled(run, link, in_loop=True), {}
+    Under hybrid sharding the sums across groups move into the next round, where XLA combines them.
+    """
+    body, carried = flattened(eqn.params["jaxpr"], primitives.is_plain_call), scan_layout(eqn)[1]
+    head, tail, late = [], [], set[Any]()
+    for own in body.eqns:
+        is_across = own.primitive is lax.psum_p and "dpjax_param_grads" in str(
+            own.source_info.name_stack
+        )
+        if is_across or not late.isdisjoint(variables(own.invars)):
+            tail.append(own)
+            late.update(own.outvars)
+        else:
+            head.append(own)
+    places = [i for i, v in enumerate(body.outvars) if late.intersection(variables([v]))]
+    # A carried result is needed by the next round, as where a loop indexes the stack by itself.
+    if min(places, default=-1) < carried or any(map(has_side_effects, tail)):
 
-    return bind(eqn, [], lambda: rebuild(eqn, args, one_round)[0])
+        def one_round(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
+            return scheduled(lambda: interpret(body, operands, bind), link, in_loop=True), {}
+
+        return rebuild(eqn, args, one_round)[0]
+    unsent = list(dict.fromkeys(v for x in tail for v in variables(x.invars) if v not in late))
+    early = [v for i, v in enumerate(body.outvars) if i not in places]
+
+    def layer(operands: list[Any], _: Arrays) -> tuple[list[Any], Arrays]:
+        results = interpret(Program(body.invars, head, [*early, *unsent]), operands, bind)
+        return results[: len(early)], dict(enumerate(results[len(early) :]))
+
+    def reduce(given: Arrays) -> Arrays:
+        program = Program(unsent, tail, [body.outvars[i] for i in places])
+        return dict(zip(places, interpret(program, list(given.values()), bind), strict=True))
+
+    results, totals = _pipelined(eqn, args, layer, {}, reduce, link)
+    rest = iter(results)
+    return [totals[i] if i in totals else next(rest) for i in range(len(body.outvars))]
 
 
 def _layer_of(stacks: Any, index: Any) -> Any:
@@ -148,20 +183,21 @@ def _pipelined(
         results, sums = layer([*consts, *carry, *xs], earlier)
         return results[: len(carry)], results[len(carry) :], sums
 
-    def body(state: tuple[Any, ...], _: None) -> Any:
-        index, carry, unsent, ys, totals = state
+    def body(state: tuple[Any, ...], index: jax.Array) -> Any:
+        carry, unsent, ys, totals = state
         (carry, y, sums), total = scheduled(
             lambda: (compute(carry, index), reduce(unsent)), link, in_loop=True
         )
         ys, totals = _stored(ys, y, index), _stored(totals, total, index - step)
-        return (index + step, carry, sums, ys, totals), None
+        return (carry, sums, ys, totals), None
 
     start, end, step = (length - 1, 0, -1) if reverse else (0, length - 1, 1)
     carry, y, unsent = compute(first, start)
     total = jax.eval_shape(reduce, unsent)
     # Whole stacks are carried and written in place. Joining a layer to the rest would copy them.
     ys, totals = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), (y, total))
-    state = start + step, carry, unsent, _stored(ys, y, start), totals
-    state, _ = lax.scan(body, state, length=length - 1, unroll=eqn.params["unroll"])
-    _, carry, unsent, ys, totals = state
+    state = carry, unsent, _stored(ys, y, start), totals
+    # XLA gathers the next layer early only if its index follows from the loop's own counter.
+    indices = start + step * (1 + jnp.arange(length - 1))
+    (carry, unsent, ys, totals), _ = lax.scan(body, state, indices, unroll=eqn.params["unroll"])
     return [*carry, *ys], _stored(totals, reduce(unsent), end)

@@ -40,7 +40,7 @@ from dpjax._schedule.link import SimulatedLink, duration, has_collectives
 
 Transfers = frozenset[Node]
 _NONE: Transfers = frozenset()
-_SCOPES = ("dpjax_bucket", "dpjax_shards", "dpjax_param_grads")
+_SCOPES = ("dpjax_bucket", "dpjax_shards")
 """The named scopes whose collectives are placed. The loss's own are part of its compute."""
 _WINDOW = max(1, MOST_IN_FLIGHT - 1)
 """The most transfers in flight. One place is left for a weight's gather, or the loss's own sum."""
@@ -247,19 +247,20 @@ class _Updates:
             self.previous += updated
 
 
-def has_transfers(jaxpr: Any) -> bool:
-    """Whether the jaxpr has all-to-alls that `scheduled` would place."""
-    exchanges = (x for x in primitives.equations(jaxpr) if x.primitive is lax.all_to_all_p)
-    return any(scope in str(x.source_info.name_stack) for x in exchanges for scope in _SCOPES)
-
-
 def _is_jit(eqn: core.JaxprEqn) -> bool:
     return has(eqn, Trait.PLAIN_CALL)
 
 
 def _is_transfer(node: Node) -> bool:
     communicates = primitives.is_collective(node.eqn) and bool(node.operands)
-    return communicates and any(scope in node.scope for scope in _SCOPES)
+    return communicates and (is_exchange(node.eqn) or any(x in node.scope for x in _SCOPES))
+
+
+def is_exchange(eqn: core.JaxprEqn) -> bool:
+    """Whether the equation is an all-to-all of a sharded parameter's gradient, where it is made."""
+    return eqn.primitive is lax.all_to_all_p and "dpjax_param_grads" in str(
+        eqn.source_info.name_stack
+    )
 
 
 def _is_kernel(eqn: core.JaxprEqn) -> bool:
