@@ -26,5 +26,5 @@ def summary_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {textwrap.shorten(text, 160)}"
 
 
-class DoesNotFit(Exception):
-    """A plan would need more memory than a device has, so the step takes a leaner one."""
+class CannotHold(Exception):
+    """The step must be traced again, without holding its weights. It never reaches the user."""

@@ -16,6 +16,8 @@ GPUS_PER_HOST = 8
 """What is assumed where the hosts are not known."""
 NVLINK = 350e9
 """The bytes a second that a GPU is assumed to send within its host."""
+NETWORK_CARD = 50e9
+"""The bytes a second of one network card of 400 Gbit/s."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +63,8 @@ def link_of(platform: str, devices: int, per_host: int | None = None) -> Link:
     )
     hosts = devices // per_host
     latency = 3e-6 * (per_host - 1) + 20e-6 * math.log2(hosts)
-    bandwidth = NVLINK if hosts == 1 else min(300e9, 50e9 * per_host)
-    return Link(True, devices, latency, bandwidth, 1.5e12, per_host, 50e9, 300e12)
+    bandwidth = NVLINK if hosts == 1 else min(300e9, NETWORK_CARD * per_host)
+    return Link(True, devices, latency, bandwidth, 1.5e12, per_host, NETWORK_CARD, 300e12)
 
 
 def devices_per_host(hosts: Iterable[Hashable]) -> int:

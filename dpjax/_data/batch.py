@@ -50,6 +50,8 @@ class Batch:
     _ticket: Ticket | None = dataclasses.field(default=None, kw_only=True, repr=False)
     # The padder that has padded the batch's sequences, if any.
     _padder: Padder | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # True if each process brought its own rows, so that their results are listed by rank.
+    _by_rank: bool = dataclasses.field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if self.mask is None:
@@ -126,6 +128,7 @@ def place(
     known: bool,
     ticket: Ticket | None = None,
     padder: Padder | None = None,
+    by_rank: bool = True,
 ) -> Batch:
     """Pads this process's `rows` and puts them on its devices.
 
@@ -137,7 +140,7 @@ def place(
         for x in (prefix_mask(real, per_device), ticket_copies(ticket, mesh))
     )
     batch = known_batch(data, mask, position, known and any(real), real if known else None)
-    vars(batch).update(_ticket=ticket, _padder=padder)
+    vars(batch).update(_ticket=ticket, _padder=padder, _by_rank=by_rank)
     return batch
 
 

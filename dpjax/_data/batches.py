@@ -124,7 +124,9 @@ class Batches(Stream):
         count = min(self._epochs.batch_size, self._epochs.rows - start.used)
         real = split_count(count, self._per_device, self._mesh.size)
         ticket = Ticket(loop, start, self._epochs.end_of(start))
-        return place(rows, self._mesh, self._per_device, real, known=True, ticket=ticket)
+        return place(
+            rows, self._mesh, self._per_device, real, known=True, ticket=ticket, by_rank=False
+        )
 
     def _track(self) -> None:
         """Does nothing, since a position alone is enough to resume from."""

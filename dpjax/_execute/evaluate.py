@@ -23,7 +23,7 @@ from dpjax._data.torch_samplers import is_data_loader
 from dpjax._execute.head_and_tail import HeadAndTail, head_and_tail_for
 from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
-from dpjax._execute.row_results import RowResults
+from dpjax._execute.row_results import RowOrder, RowResults
 from dpjax._execute.spmd_function import Report, signature
 from dpjax._execute.summaries import RESULT, Devices
 from dpjax._loss.means import Mean, either, is_mean
@@ -108,9 +108,8 @@ def predict(
     """`fn`'s per-row outputs as NumPy arrays, in data order, each row once, on every process.
 
     The arguments are those of `evaluate`, but `fn` returns any pytree of per-row arrays. The order
-    from `shard_batches` is batch by batch, and within a batch by host and then by rank. Further
-    axes that differ between batches are padded to the longest, with the batches' `pad` and
-    `pad_side`, or zeros.
+    from `shard_batches` is batch by batch, and by rank within a batch. Further axes that differ
+    between batches are padded to the longest, with the batches' `pad` and `pad_side`, or zeros.
 
     Example:
         >>> dpjax.predict(lambda w, x: w * x, 2.0, dpjax.batches(np.arange(5), 4))
@@ -124,8 +123,8 @@ def predict(
             padders[:] = [batch._padder]
             yield batch
 
-    for mask, (_, outputs), _ in run.over(placed()):
-        results.add(outputs, mask)
+    for order, (_, outputs), _ in run.over(placed()):
+        results.add(outputs, order)
     return results.joined(RESULT, *padders)
 
 
@@ -146,13 +145,13 @@ def _added_up(
     `spans` is `Summary.spans_batches`.
     """
     totals, reports, listed = None, dict[Report, None](), RowResults()
-    for mask, (sums, per_row), report in run.over(batches, any_count=spans):
+    for order, (sums, per_row), report in run.over(batches, any_count=spans):
         ops = report.summary.ops
         reports[report] = None
         if totals is not None:
             _refuse_if_not_additive(reports)
         if per_row:
-            listed.add(per_row, mask)
+            listed.add(per_row, order)
         totals = _with_batch(ops, totals, sums)
     means, terms, rows = _over_processes(ops, totals)
     if spans and rows and not all(run.function.holds_for(x, int(rows)) for x in reports):
@@ -194,8 +193,8 @@ def _in_two_stages(run: "_Run", batches: Iterator[Batch], name: str) -> tuple[Py
 
     ops, totals, kept = run.programs(first[0], expected).ops, None, RowResults()
     placed = itertools.chain((first.popleft() for _ in range(len(first))), batches)
-    for mask, (terms, values), _ in run.over(placed, head):
-        kept.add(values, mask)
+    for order, (terms, values), _ in run.over(placed, head):
+        kept.add(values, order)
         totals = _with_batch(ops, totals, terms)
     final = [run.programs(batch, max(rows, 1)) for batch, _ in used.values()]
     if not all(new.has_head_of(old) for new, (_, old) in zip(final, used.values(), strict=True)):
@@ -346,7 +345,7 @@ class _Run:
         function: Callable[..., Any] | None = None,
         any_count: bool = False,
     ) -> Iterator[tuple[Any, PyTree, Report]]:
-        """Each batch's mask, results and report, once some later ones have been started.
+        """Each batch's order of rows, results and report, once some later ones have been started.
 
         `function` takes the place of the task's. With `any_count`, the caller checks the programs
         against the whole dataset's number of rows.
@@ -357,7 +356,7 @@ class _Run:
             given = self.given, np.uint32(number), start
             count = batch.mask.shape[0] if any_count else None
             results, report = (function or self.function)(given, batch, self.extra, count)
-            started.append((batch.mask, results, report))
+            started.append((RowOrder(batch.mask, batch._by_rank), results, report))
             start = start + _real_rows(batch)
             _, per_row = results
             if len(started) > (_ROWS_AHEAD if jax.tree.leaves(per_row) else _SUMS_AHEAD):

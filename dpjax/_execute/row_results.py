@@ -1,5 +1,7 @@
 """Collecting per-row results from the devices, in data order, on every process."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 
@@ -9,6 +11,13 @@ from dpjax._data.batch import local_blocks
 from dpjax._data.lengths import Padder, on_side
 
 
+class RowOrder(NamedTuple):
+    """What is needed of a batch to put its results in order, without its data."""
+
+    mask: jax.Array
+    by_rank: bool
+
+
 class RowResults:
     """Collects per-row results.
 
@@ -16,14 +25,16 @@ class RowResults:
     """
 
     def __init__(self) -> None:
-        self._own: dict[tuple[int, int], list[np.ndarray]] = {}
+        self._own: dict[tuple[int, int, int], list[np.ndarray]] = {}
         self._batches = 0
 
-    def add(self, outputs: PyTree, mask: jax.Array) -> None:
+    def add(self, outputs: PyTree, rows: RowOrder) -> None:
         leaves, self._structure = jax.tree.flatten(outputs)
         blocks = [local_blocks(x) for x in leaves]
-        for start, real in local_blocks(mask).items():
-            self._own[self._batches, start] = [block[start][real] for block in blocks]
+        # The mesh is in the order of the hosts, which need not be that of the ranks.
+        rank = jax.process_index() if rows.by_rank else 0
+        for start, real in local_blocks(rows.mask).items():
+            self._own[self._batches, rank, start] = [block[start][real] for block in blocks]
         self._batches += 1
 
     def joined(self, root: str, padder: Padder | None = None) -> PyTree:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from dpjax._core.errors import CannotSplit, DoesNotFit, NeedsNoMesh, Refusal, summary_of
+from dpjax._core.errors import CannotHold, CannotSplit, NeedsNoMesh, Refusal, summary_of
 from dpjax._core.topology import AXIS
 from dpjax._jaxpr.primitives import foreign_primitives
 from dpjax._jaxpr.source_lines import failing_line
@@ -23,7 +23,7 @@ def rewriting(exact: bool) -> Iterator[None]:
     """
     try:
         yield
-    except (CannotSplit, DoesNotFit, NeedsNoMesh, Refusal, Warning):
+    except (CannotSplit, CannotHold, NeedsNoMesh, Refusal, Warning):
         raise
     except Exception as error:
         if not exact:

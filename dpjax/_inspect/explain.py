@@ -137,8 +137,10 @@ def outline_for(init: Any, state: TrainState, batch: PyTree) -> tuple[TrainState
 def cluster_of(link: Link, card: Card, bandwidth: Any) -> Cluster | None:
     """The cluster to model, with the user's `bandwidth` checked. CPUs have none."""
     if not link.gpu:
-        if bandwidth is not None:
-            raise ValueError("bandwidth is for the model of a step on GPUs. Pass gpus= too.")
+        if bandwidth is not None or card.name != "H100":
+            raise ValueError(
+                "bandwidth and card are for the model of a step on GPUs. Pass gpus= too."
+            )
         return None
     if bandwidth is None:
         return Cluster(card, link.devices, link.per_host)

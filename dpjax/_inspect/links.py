@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dpjax._core.cards import Card
+from dpjax._core.topology import NETWORK_CARD
 
 LATENCY_SECONDS = 20e-6
 """The assumed latency of a collective on a link that NVIDIA's measurements do not cover."""
-NETWORK_CARD = 50e9
-"""The bytes a second of one network card of 400 Gbit/s."""
 _MEASURED_GPUS = 2, 4, 8
 
 

@@ -58,13 +58,27 @@ def interpret(
     values = dict(zip(inner.invars, args, strict=True))
     consts = getattr(jaxpr, "consts", [None] * len(inner.constvars))
     values.update(zip(inner.constvars, map(constant, consts), strict=True))
+    evaluate(inner.eqns, values, rule, constant)
+    return read(values, inner.outvars, constant)
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [constant(v.val) if isinstance(v, core.Literal) else values[v] for v in atoms]
 
-    for eqn in inner.eqns:
-        values.update(zip(eqn.outvars, rule(eqn, read(eqn.invars)), strict=True))
-    return read(inner.outvars)
+def evaluate(
+    eqns: Sequence[core.JaxprEqn],
+    values: dict[Any, Any],
+    rule: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> None:
+    """Runs `rule` in place of each equation, and adds its results to the variables' `values`."""
+    for eqn in eqns:
+        values.update(zip(eqn.outvars, rule(eqn, read(values, eqn.invars, constant)), strict=True))
+
+
+def read(
+    values: dict[Any, Any],
+    atoms: Sequence[Any],
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    return [constant(v.val) if isinstance(v, core.Literal) else values[v] for v in atoms]
 
 
 def as_function(jaxpr: Any) -> Callable[..., list[Any]]:

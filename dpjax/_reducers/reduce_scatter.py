@@ -69,7 +69,9 @@ def reduce_scatter(rows: jax.Array, wire: Any, groups: Groups, link: Link) -> ja
     if not wire or len(rows) <= longest_chain(wire):
         return lax.psum_scatter(x, **groups.within).astype(rows.dtype)
     # Two shorter chains of roundings: within hosts, and then between them.
-    grid = np.arange(len(rows)).reshape(-1, math.gcd(len(rows), link.per_host))
+    grid = np.arange(len(rows)).reshape(
+        -1, math.gcd(len(rows), min(link.per_host, longest_chain(wire)))
+    )
     x = lax.psum_scatter(x[grid.T], **groups.among(grid))
     x = x if len(grid) <= longest_chain(wire) else x.astype(rows.dtype)
     return lax.psum_scatter(x, **groups.among(grid.T)).astype(rows.dtype)

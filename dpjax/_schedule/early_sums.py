@@ -17,9 +17,8 @@ from jax.extend import core
 from dpjax._collectives.all_reduce import all_reduce
 from dpjax._core.topology import AXIS
 from dpjax._jaxpr.atoms import shape_of, size_of, variables
-from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.interpret import bind, evaluate, read
 from dpjax._jaxpr.primitives import Trait, axis_labels, has
-from dpjax._jaxpr.programs import Program
 from dpjax._partition.reshard import neutral
 from dpjax._runtime.compat import has_side_effects
 
@@ -27,42 +26,42 @@ from dpjax._runtime.compat import has_side_effects
 def with_early_sums(jaxpr: Any) -> Any:
     """The step's jaxpr, which has no arguments, with those sums before the last all-gather."""
     eqns = jaxpr.jaxpr.eqns
-    if (
-        place := max((i for i, x in enumerate(eqns) if _gathers_a_bucket(x)), default=None)
-    ) is None:
+    places = [i for i, eqn in enumerate(eqns) if _gathers_a_bucket(eqn)]
+    if not places:
         return jaxpr
-    gather, after = eqns[place], eqns[place + 1 :]
+    before, (gather, *after) = eqns[: places[-1]], eqns[places[-1] :]
     on_shards, sums, late = _classify(gather, after)
     if not sums or any(map(has_side_effects, after)):
         return jaxpr
-    early = [eqn for eqn in after if id(eqn) not in late or id(eqn) in on_shards]
-    # The first pass is on shards. What it computed of the gradient is computed again on the whole.
-    passes = [gather, *early], [gather, *(eqn for eqn in after if id(eqn) in late)]
-    program = Program(
-        jaxpr.jaxpr.constvars, [*eqns[:place], *passes[0], *passes[1]], jaxpr.jaxpr.outvars
-    )
-    totals: list[jax.Array] = []
-    gathers = 0
 
-    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        nonlocal gathers
-        if eqn is gather:
-            gathers += 1
-            return args if gathers == 1 else bind(eqn, lax.optimization_barrier((args, totals))[0])
-        if id(eqn) in sums:
-            totals.extend(bind(eqn, args, lambda shard: [_total(eqn, shard, gather)]))
-            return totals[-1:]
-        if gathers > 1 or id(eqn) not in on_shards:
-            return bind(eqn, args)
-        if not has(eqn, Trait.ELEMENTWISE):
-            return args
-        # An operand that is no shard is a scalar, or has the same value in every entry.
-        shape = gather.invars[0].aval.shape  # type: ignore[attr-defined]
-        return bind(
-            eqn, [x if jnp.shape(x) in ((), shape) else jnp.full(shape, x.ravel()[0]) for x in args]
-        )
+    def step() -> list[Any]:
+        values = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
+        evaluate(before, values, bind)
+        (shard,), totals = read(values, gather.invars), list[jax.Array]()
 
-    return jax.make_jaxpr(lambda: interpret(program, jaxpr.consts, rule))()
+        def on_shard(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+            if id(eqn) in sums:
+                totals.extend(bind(eqn, args, lambda x: [_total(eqn, x, gather)]))
+                return totals[-1:]
+            if id(eqn) not in on_shards:
+                return bind(eqn, args)
+            if not has(eqn, Trait.ELEMENTWISE):
+                return args
+            return bind(eqn, [_like_shard(x, shard.shape) for x in args])
+
+        values[gather.outvars[0]] = shard
+        evaluate([x for x in after if id(x) in on_shards or id(x) not in late], values, on_shard)
+        # What was computed of the gradient's shard is now computed again, on the whole.
+        (values[gather.outvars[0]],) = bind(gather, lax.optimization_barrier(([shard], totals))[0])
+        evaluate([eqn for eqn in after if id(eqn) in late], values, bind)
+        return read(values, jaxpr.jaxpr.outvars)
+
+    return jax.make_jaxpr(step)()
+
+
+def _like_shard(x: Any, shape: tuple[int, ...]) -> Any:
+    """An operand that is a shard, a scalar, or an array with the same value in every entry."""
+    return x if jnp.shape(x) in ((), shape) else jnp.full(shape, x.ravel()[0])
 
 
 def _gathers_a_bucket(eqn: core.JaxprEqn) -> bool:
@@ -83,11 +82,8 @@ def _classify(gather: core.JaxprEqn, after: list[core.JaxprEqn]) -> tuple[set[in
         arrays = [v for v in operands if (shape_of(v) and v not in uniform) or v in waiting]
         is_plain = not any(shape_of(v) for v in eqn.invars if isinstance(v, core.Literal))
         if waiting.isdisjoint(operands):
-            if (
-                is_plain
-                and not arrays
-                and (has(eqn, Trait.ELEMENTWISE) or eqn.primitive is lax.broadcast_in_dim_p)
-            ):
+            fills = has(eqn, Trait.ELEMENTWISE) or eqn.primitive is lax.broadcast_in_dim_p
+            if fills and is_plain and not arrays:
                 uniform.update(eqn.outvars)
             continue
         reads_views = is_plain and views.issuperset(arrays)
@@ -109,6 +105,10 @@ def _is_total(eqn: core.JaxprEqn) -> bool:
 
 def _keeps_entries(eqn: core.JaxprEqn) -> bool:
     """Whether each entry stays at its place in the flat array. The padding may be cut off."""
+    if not all(
+        map(shape_of, eqn.outvars)
+    ):  # A scalar would be taken for one that all devices have.
+        return False
     if eqn.primitive is lax.slice_p:
         return eqn.params["start_indices"] == (0,) and eqn.params["strides"] in (None, (1,))
     if eqn.primitive is lax.reshape_p:

@@ -84,7 +84,7 @@ def local_sums(staged: Staged, first: PyTree, plan: StepPlan, comm: Communicator
     if plan.order is Order.SCHEDULE:
         narrow = computed_in_bfloat16(jaxpr)
         plan = with_bfloat16(plan, [path for path, number in numbers.items() if narrow[number]])
-    stacked_by = {path: origin.stack for path, origin in made.items() if origin.stack}
+    stacked_by = {p: x.stack for p, x in made.items() if x.stack and plan.params[p].shape[0]}
     inside = [path for path in stacked_by if plan.overlaps and reduces_inside_scan(plan, path)]
     # XLA pipelines a reduce-scatter at its use only if the loop stores the result as it is.
     in_place = [p for p in stacked_by if not isinstance(plan.params[p].reducer, ReducedAtUse)]

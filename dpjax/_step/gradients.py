@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from dpjax._core.errors import CannotSplit, DoesNotFit
+from dpjax._core.errors import CannotHold, CannotSplit
 from dpjax._core.per_row import PER_ROW, put_back, take_out, with_rows_apart, without_rows
 from dpjax._core.trees import PyTree, by_path, overlaid, without
 from dpjax._data.batch import Batch
@@ -265,7 +265,7 @@ def in_order(
         return step(plan)
 
     if holding := holding_weights(plan):
-        with contextlib.suppress(DoesNotFit):
+        with contextlib.suppress(CannotHold):
             results, report = run(holding)
             # Its gradients travel in buckets, whatever the layout.
             options = compiler_options(plan.topology.mesh.devices.flat[0].platform)

@@ -19,16 +19,18 @@ from jax.extend import core
 
 from dpjax._collectives.groups import Groups
 from dpjax._core.dtypes import accumulation_bytes
-from dpjax._core.errors import DoesNotFit
+from dpjax._core.errors import CannotHold
 from dpjax._core.trees import PyTree, by_path
-from dpjax._jaxpr.atoms import dtype_of, nbytes, open_jaxpr, size_of, variables
+from dpjax._jaxpr.atoms import dtype_of, open_jaxpr, size_of, variables
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
-from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.interpret import bind, constants, interpret
 from dpjax._jaxpr.live_bytes import live_bytes
 from dpjax._jaxpr.primitives import is_plain_call
+from dpjax._loss.micro_batches import last_of
 from dpjax._loss.objective import Objective
 from dpjax._partition.shards.gather import all_gather
 from dpjax._partition.shards.weights import Weight
+from dpjax._partition.stages import Staged
 from dpjax._runtime.compat import scan_layout
 from dpjax._step.plan import StepPlan, reduced_once
 
@@ -39,24 +41,20 @@ _CAST = lax.convert_element_type_p
 def with_held_weights(objective: Objective, plan: StepPlan) -> tuple[Objective, StepPlan]:
     """The objective to differentiate, which takes the held weights, and the plan for it."""
     jaxpr, stored, gatherer = objective.loss.jaxpr, by_path(objective.params), plan.gatherer
-    uses, held, dims = _Uses(), {}, {}
-    placed = zip(
-        stored.items(), jaxpr.jaxpr.invars, gatherer.dims or [None] * len(stored), strict=False
-    )
-    for (path, x), var, dim in placed:
+    uses, groups, held, dims = _Uses(), Groups(gatherer.shards), {}, {}
+    for i, (path, x) in enumerate(stored.items()):
+        var, dim = jaxpr.jaxpr.invars[i], gatherer.dims[i] if gatherer.dims else None
         if path in plan.tables or (dim is not None and uses.few_rows(jaxpr, var, plan.accumulate)):
             held[path], dims[path] = x, dim
             continue
-        held[path], dims[path] = (
-            x.astype(dtype) if (dtype := uses.only_cast(jaxpr, var)) else x,
-            None,
-        )
+        if dtype := uses.only_cast(jaxpr, var):
+            x = x.astype(dtype)
         if dim is not None:
-            shard, groups = held[path], Groups(gatherer.shards)
-            held[path] = all_gather(
-                Weight(shard, dim, var.aval.shape[dim], shard.dtype, groups), None
-            )
+            x = all_gather(Weight(x, dim, var.aval.shape[dim], x.dtype, groups), None)
+        held[path], dims[path] = x, None
     if all(held[path] is x for path, x in stored.items()):
+        if gatherer.is_needed:  # The plan that gathers at each use suits it better.
+            raise CannotHold
         return objective, plan
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
     for i, x in enumerate(held.values()):
@@ -71,18 +69,17 @@ def with_held_weights(objective: Objective, plan: StepPlan) -> tuple[Objective, 
     return objective, reduced_once(plan, [path for path, dim in dims.items() if dim is None])
 
 
-def check_room(plan: StepPlan, stored: PyTree, held: PyTree, one_pass: Any) -> None:
-    """Raises `DoesNotFit` unless the step fits with the `held` weights in place of the `stored`.
-
-    `one_pass` is the trace of one micro-batch's forward and backward pass.
-    """
-    pairs = zip(*map(jax.tree.leaves, (stored, held)), strict=True)
-    copies = sum(new.nbytes for old, new in pairs if new is not old)
-    shapes = by_path(held)
-    sums = sum(accumulation_bytes(shapes[path]) for path in plan.params if path not in plan.tables)
-    # A pass's own gradients are among its live values, and its batch among its inputs.
-    if copies and copies + sums + nbytes(one_pass.jaxpr.invars) + live_bytes(one_pass) > plan.room:
-        raise DoesNotFit
+def check_room(plan: StepPlan, stored: PyTree, held: Objective, staged: Staged) -> None:
+    """Raises `CannotHold` unless the step fits with the held weights beside the `stored` ones."""
+    pairs = zip(jax.tree.leaves(stored), jax.tree.leaves(held.params), strict=True)
+    copies = [new for old, new in pairs if new is not old]
+    closed_over = {id(x): x for x in constants(held.loss.jaxpr) if hasattr(x, "shape")}
+    arrays = jax.tree.leaves((copies, held.ctx, staged.micro_batches, list(closed_over.values())))
+    weights = by_path(held.params)
+    sums = sum(accumulation_bytes(weights[path]) for path in plan.params if path not in plan.tables)
+    one_pass = jax.make_jaxpr(staged.fn)(held.ctx.model_state, last_of(staged.micro_batches))
+    if sum(x.size * x.dtype.itemsize for x in arrays) + sums + live_bytes(one_pass) > plan.room:
+        raise CannotHold
 
 
 class _Uses:

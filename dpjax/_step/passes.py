@@ -72,13 +72,12 @@ def run_passes(
     loss = trace_loss(rewritten, args, last.part, "metrics")
 
     # Differentiate it. Sharded parameters are gathered where they are used, and tables give rows.
+    # If there is room, weights are instead cast and gathered once for all micro-batches.
     objective = make_objective(loss, params, plan.gatherer, args, last.part)
     lookups, warnings = count_lookups(objective.loss.jaxpr, (*args, last.part), plan.tables)
     plan = with_lookups(plan, lookups)
     held, plan = with_held_weights(objective, plan) if plan.holds_weights else (objective, plan)
     staged = Staged(differentiated(held, plan), micro)
-    if held is not objective:
-        check_room(plan, params, held.params, jax.make_jaxpr(staged.fn)(ctx.model_state, last))
 
     # Stage: where micro-batches need each other's values, compute those in earlier loops.
     if setting.accumulate > 1:
@@ -86,6 +85,8 @@ def run_passes(
             staged = in_stages(staged.fn, ctx.model_state, micro)
         except CannotStage as why:
             raise cannot_accumulate(rewritten.decision, why, setting.accumulate) from None
+    if held is not objective:
+        check_room(plan, params, held, staged)
 
     # Accumulate over the micro-batches, and reduce over the devices.
     comm = Communicator(plan.topology, plan.limits, plan.order is Order.CHAIN, plan.sharding)

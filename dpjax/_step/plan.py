@@ -247,7 +247,10 @@ def _compressor(compression: Compression) -> Reducer:
 
 
 def plan_step(
-    options: Options, params: PyTree, optimizer: optax.GradientTransformation | None = None
+    options: Options,
+    params: PyTree,
+    optimizer: optax.GradientTransformation | None = None,
+    donate: bool = True,
 ) -> StepPlan:
     """Plans each leaf's placement, reducer and update.
 
@@ -311,9 +314,8 @@ def plan_step(
             shards_params=bool(options.shard_params),
         )
     if options.accumulate > 1 and (memory := memory_of(options.mesh)):
-        plan = replace(
-            plan, room=max(0, int(_USABLE * memory) - _state_bytes(plan, optimizer, trained))
-        )
+        states = (1 if donate else 2) * _state_bytes(plan, optimizer, trained)
+        plan = replace(plan, room=max(0, int(_USABLE * memory) - states))
     if not options.shard_params:
         return _with_buckets_ordered(plan)
     return replace(plan, order=Order.ROUNDS if topology.link.gpu and starts_early() else Order.XLA)

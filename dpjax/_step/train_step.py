@@ -286,7 +286,7 @@ def make_train_step(
 
         def plan_for(params: PyTree) -> StepPlan:
             if (key := signature(params)) not in plans:
-                plans[key] = plan_step(options, params, optimizer)
+                plans[key] = plan_step(options, params, optimizer, flags["donate"])
             return plans[key]
 
         def specs(state: TrainState) -> tuple[PyTree, PyTree]:

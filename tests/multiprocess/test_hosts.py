@@ -33,6 +33,9 @@ for options in ({}, {"shard_params": 2}):
     whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(world.mesh, jax.P()))(state.params)
     assert_close(whole, optax.apply_updates(params, updates), 1e-4)
 assert_close(dpjax.predict(lambda _, x: x, state, dpjax.batches(rows, 5)), rows, 0)
+own = np.array_split(rows, 4)[world.rank]
+for batches in ([own], dpjax.shard_batches([own])):
+    assert_close(dpjax.predict(lambda _, x: x, state, batches), rows, 0)
 """
 
 

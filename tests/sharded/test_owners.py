@@ -62,6 +62,10 @@ def mixing_layers(g):
     return (square + jnp.roll(square, 1, 0) - square.mean(0)) @ g
 
 
+def mapped(g):
+    return lax.map(whitened, g) if g.ndim > 2 else whitened(g)
+
+
 def until_small(g):
     return lax.while_loop(lambda x: (x**2).sum() > 1e-3, lambda x: (x + g @ g.mT @ x / 99) / 2, g)
 
@@ -72,6 +76,7 @@ OPTIMIZERS = {
     "Muon with an SVD": muon(preconditioning="spectral", adaptive=True),
     "twice, around a global norm": optax.chain(muon(), muon()),
     "inside a cond": optax.apply_if_finite(muon(), 1),
+    "mapped": on_matrices(mapped),
     **{
         fn.__name__: on_matrices(fn)
         for fn in (unrolled_iterations, whitened, from_the_identity, mixing_layers, until_small)
@@ -150,3 +155,5 @@ def test_a_device_works_on_its_share_of_the_matrices(layout, depth, scanned):
 
     owners = 2 if layout == "hybrid" else 4
     assert work(muon()) == -(-depth // owners) * 5 * (2 * 8 * 8 * 12 + 8 * 8 * 8)
+    if scanned:
+        assert work(on_matrices(mapped)) == -(-depth // owners) * (2 * 8 * 8 * 12 + 8 * 8 * 8)

@@ -54,12 +54,19 @@ def test_a_weight_that_is_cast_twice_keeps_its_float32_sum():
     )
 
 
-@pytest.mark.parametrize(("rows", "holds"), [(4, True), (4096, False)])
-def test_weights_are_held_only_if_the_activations_leave_room(rows, holds, monkeypatch):
+@pytest.mark.parametrize(
+    ("rows", "extra", "constant", "holds"),
+    [(4, 1, 1, True), (4096, 1, 1, False), (4, 25_000, 1, False), (4, 1, 25_000, False)],
+)
+def test_weights_are_held_only_if_all_else_leaves_room(rows, extra, constant, holds, monkeypatch):
+    def loss_fn(params, x, ctx):
+        return layers(params, x) * ctx.extra[ctx.step] * table[ctx.step]
+
+    table = jnp.ones(constant)
     monkeypatch.setattr("dpjax._step.plan.memory_of", lambda _: 100_000)
     options = {"mesh": mesh_of(2), "accumulate": 2, "shard_params": True}
-    init, step = dpjax.make_train_step(layers, optax.sgd(1.0), **options)
-    text = str(step.explain(init(normal(0, 3, 16, 16)), np.ones((rows, 16))))
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), **options)
+    text = str(step.explain(init(normal(0, 3, 16, 16)), np.ones((rows, 16)), np.ones(extra)))
     assert ("gather the weights once" in text) is holds
     assert ("at each use" in text) is not holds
 
@@ -82,3 +89,10 @@ def test_live_bytes_counts_what_is_needed_at_once():
 
     # The kept array, the loop's carry before and after, and two arrays inside it.
     assert live_bytes(jax.make_jaxpr(chain)(np.ones(100, np.float32))) == 5 * 400
+
+
+def test_a_scan_of_no_layers():
+    params, x = (np.zeros((0, 16, 16)), 1.0), normal(0, 8, 16)
+    options = {"mesh": mesh_of(2), "accumulate": 2}
+    state, _ = train(lambda p, x: p[1] * layers(p[0], x), optax.sgd(1.0), params, [x], **options)
+    assert_close(state.params[1], 1 - x.mean())

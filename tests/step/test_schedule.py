@@ -288,3 +288,10 @@ def test_bfloat16_sums_err_no_more_than_a_ring(per_host, monkeypatch):
     ours = 8 * dpjax.value_and_grad(linear, mesh=mesh_of(8))(np.zeros(4096), x)[1]
     ring, exact = functools.reduce(np.add, x), x.astype(np.float32).sum(0)
     assert np.linalg.norm(ours - exact) < 0.85 * np.linalg.norm(ring - exact)
+
+
+def test_one_entry_of_the_last_bucket_is_not_taken_for_a_shard():
+    optimizer = optax.stateless(lambda g, _: g * (g * g[:1].reshape(())).sum())
+    x = np.round(3 * normal(0, 4, 301)).astype(jnp.bfloat16)
+    state, _ = train(linear, optimizer, np.zeros(301), [x], mesh=mesh_of(4))
+    assert_close(state.params, optimizer.update(x.astype(np.float32).mean(0), ())[0], 1e-3)

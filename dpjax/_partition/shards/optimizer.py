@@ -41,7 +41,7 @@ from dpjax._core.topology import AXIS, Link
 from dpjax._core.trees import Path, PyTree, by_path
 from dpjax._jaxpr.atoms import is_kind, open_jaxpr, shape_of
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
-from dpjax._jaxpr.interpret import bind, interpret
+from dpjax._jaxpr.interpret import bind, evaluate, interpret, read
 from dpjax._jaxpr.primitives import Trait, axis_labels, callee, communicates, has
 from dpjax._jaxpr.programs import Program, flattened
 from dpjax._partition import strategies
@@ -123,24 +123,18 @@ class _Scope:
         program = flattened(program, lambda eqn: callee(eqn) is not None and not communicates(eqn))
         values = dict(zip(program.invars, [*getattr(jaxpr, "consts", ()), *args], strict=True))
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
-
-        def evaluate(eqns: Sequence[core.JaxprEqn]) -> None:
-            for eqn in eqns:
-                values.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars)), strict=True))
-
         def whole(x: Any) -> jax.Array:
             return self._placed([x], [REPLICATED])[0]
 
         shards = self.sharding.shards if self.sharding else None
         for before, regions in in_levels(program):
-            evaluate(before)
-            given = [(x, self._totalled(read(x.invars))) for x in regions if x.outvars]
+            evaluate(before, values, self._equation)
+            given = [(x, self._totalled(read(values, x.invars))) for x in regions if x.outvars]
             values |= run_on_owners(given, self.link, shards, whole)
             for region, _ in given:
-                evaluate([] if region.outvars[0] in values else region.eqns)
-        return read(program.outvars)
+                if region.outvars[0] not in values:  # Owners would not have paid.
+                    evaluate(region.eqns, values, self._equation)
+        return read(values, program.outvars)
 
     def _totalled(self, values: Sequence[Any]) -> list[Any]:
         """`values`, with the totals of those that are `Partial`."""

@@ -33,7 +33,10 @@ class _Job(NamedTuple):
 
     @property
     def dims(self) -> tuple[int | None, ...]:
-        """Each input's sharded axis, counted in a stack with an entry for each task."""
+        """Each input's sharded axis, counted in a stack with an entry for each task.
+
+        So 0 means that each shard holds whole matrices, and None that the input is replicated.
+        """
         pairs = zip(self.args, self.tasks.stacked, strict=True)
         return tuple((x.dim if own else x.dim + 1) if is_shard(x) else None for x, own in pairs)
 
@@ -142,8 +145,9 @@ def _run_round(jobs: list[_Job], groups: Groups) -> dict[Any, Any]:
         stacks = [own] if dim == 0 else lax.split(own[: sum(counts)], counts)
         for job, stack in zip(jobs, stacks, strict=True):
             variable = job.tasks.region.outvars[i]
-            data, axis = (stack, dim) if job.tasks.length > 1 else (stack[0], dim and dim - 1)
-            results[variable] = data if dim is None else Shard(data, shape_of(variable), axis)
+            data, new_axes = (stack, 0) if job.tasks.length > 1 else (stack[0], 1)
+            shape = shape_of(variable)
+            results[variable] = data if dim is None else Shard(data, shape, dim - new_axes)
     return results
 
 

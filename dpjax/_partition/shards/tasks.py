@@ -134,14 +134,18 @@ class _OneMatrix:
 
     def _scan(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         (consts, carry, xs), (body,) = scan_operands(eqn, args), bodies(eqn)
-        if any(isinstance(x, _Part) for x in xs) or not eqn.params["length"]:
+        if any(isinstance(x, _Part) for x in xs):
+            return self._map(eqn, consts, carry, xs)
+        if not eqn.params["length"]:
             raise _MixesMatrices
         # A carry that starts whole, such as the identity, is cut if any round would cut it.
-        axes = None
-        while axes != (axes := list(map(_axis, carry))):
+        while True:
+            axes = list(map(_axis, carry))
             after = self._axes(body, [*consts, *carry, *(x[0] for x in xs)])
             pairs = zip(carry, after, strict=False)
             carry = [x if axis is None else self._cut(x, axis) for x, axis in pairs]
+            if axes == list(map(_axis, carry)):
+                break
 
         def one_round(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
             results = self.run(body, operands)
@@ -152,6 +156,16 @@ class _OneMatrix:
             _Part(y.data, y.axis + 1) if isinstance(y, _Part) else y for y in results[len(carry) :]
         )
         return [*results[: len(carry)], *stacks]
+
+    def _map(
+        self, eqn: core.JaxprEqn, consts: list[Any], carry: list[Any], xs: list[Any]
+    ) -> list[Any]:
+        """A scan over the stack itself. Without a carry, its rounds are independent."""
+        if carry or any(isinstance(x, _Part) for x in consts):
+            raise _MixesMatrices
+        own = [self._cut(x, 0).data for x in xs]
+        shorter = eqn.replace(params=eqn.params | {"length": len(own[0])})
+        return [_Part(y, 0) for y in bind(shorter, [*consts, *own])]
 
     def _cond(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         each = zip(*(self._axes(branch, args[1:]) for branch in bodies(eqn)), strict=True)
