@@ -64,13 +64,23 @@ def run_on_owners(
         pools[tasks.kind(), job.dims].append(job)
     # A replicated state can keep its traffic within each host, at the price of fewer owners.
     sizes = [shards] if shards else sorted({link.per_host, link.devices} - {1})
-    results: dict[Any, Any] = {}
+    rounds: list[tuple[list[_Job], Groups]] = []
     for pool in pools.values():
         size = max(sizes, key=lambda n: sum(_seconds_saved(x, n, link) for x in _rounds(pool, n)))
-        for jobs in _rounds(pool, size):
-            if _seconds_saved(jobs, size, link):
-                with jax.named_scope("dpjax_owners"):
-                    results |= _run_round(jobs, Groups(size))
+        rounds += [(x, Groups(size)) for x in _rounds(pool, size) if _seconds_saved(x, size, link)]
+    stacks: list[list[jax.Array]] = []
+    with jax.named_scope("dpjax_owners"):
+        for jobs, groups in rounds:
+            args, axes = _own_inputs(jobs, groups)
+            if len(stacks) > 1:
+                # Otherwise XLA, which has few collectives in flight, sends most results at the end.
+                args, stacks[-2] = lax.optimization_barrier((args, stacks[-2]))
+            own = jax.vmap(core.jaxpr_as_fun(jobs[0].tasks.jaxpr), axes)(*args)
+            stacks.append([_returned(x, jobs[0], groups) for x in own])
+    results: dict[Any, Any] = {}
+    for (jobs, groups), returned in zip(rounds, stacks, strict=True):
+        for i, stack in enumerate(returned):
+            results |= _by_variable(jobs, i, stack, groups)
     return results
 
 
@@ -111,7 +121,8 @@ def _seconds_saved(jobs: list[_Job], devices: int, link: Link) -> float:
     return max(0, computing - link.latency - more_bytes / bandwidth)
 
 
-def _run_round(jobs: list[_Job], groups: Groups) -> dict[Any, Any]:
+def _own_inputs(jobs: list[_Job], groups: Groups) -> tuple[list[Any], list[int | None]]:
+    """The arguments of this device's tasks in one round, and their axes for `vmap`."""
     first, counts = jobs[0], [job.tasks.length for job in jobs]
     each = -(-sum(counts) // groups.size)
 
@@ -125,29 +136,36 @@ def _run_round(jobs: list[_Job], groups: Groups) -> dict[Any, Any]:
             return lax.dynamic_slice_in_dim(stack, groups.place() * each, each)
         return _exchanged(stack, 0, dim, groups)
 
-    args, axes = [own_tasks([jnp.arange(n, dtype=np.int32) for n in counts], None)], [0]
+    args = [own_tasks([jnp.arange(n, dtype=np.int32) for n in counts], None)]
+    axes: list[int | None] = [0]
     for i, (is_stack, dim) in enumerate(zip(first.tasks.stacked, first.dims, strict=True)):
         given = [job.args[i].data if dim is not None else job.args[i] for job in jobs]
         if not is_stack and dim is None and all(x is given[0] for x in given):
-            args, axes = [*args, given[0]], [*axes, None]  # type: ignore[list-item]
+            args, axes = [*args, given[0]], [*axes, None]
             continue
         if not is_stack:
             given = [lax.broadcast(x, [n]) for x, n in zip(given, counts, strict=True)]
         args, axes = [*args, own_tasks(given, dim)], [*axes, 0]
+    return args, axes
 
-    results = {}
-    for i, own in enumerate(jax.vmap(core.jaxpr_as_fun(first.tasks.jaxpr), axes)(*args)):
-        dim = _result_dim(first, own.shape[1:], groups.size)
-        if dim is None:
-            own = moved(lambda x: lax.all_gather(x, tiled=True, **groups.within), own)
-        elif dim:
-            own = _exchanged(own, dim, 0, groups)
-        stacks = [own] if dim == 0 else lax.split(own[: sum(counts)], counts)
-        for job, stack in zip(jobs, stacks, strict=True):
-            variable = job.tasks.region.outvars[i]
-            data, new_axes = (stack, 0) if job.tasks.length > 1 else (stack[0], 1)
-            shape = shape_of(variable)
-            results[variable] = data if dim is None else Shard(data, shape, dim - new_axes)
+
+def _returned(own: jax.Array, job: _Job, groups: Groups) -> jax.Array:
+    """One result of all of a round's tasks, from that of this device's: whole, or a shard."""
+    dim = _result_dim(job, own.shape[1:], groups.size)
+    if dim is None:
+        return moved(lambda x: lax.all_gather(x, tiled=True, **groups.within), own)
+    return _exchanged(own, dim, 0, groups) if dim else own
+
+
+def _by_variable(jobs: list[_Job], i: int, stack: jax.Array, groups: Groups) -> dict[Any, Any]:
+    """Each job's part of `stack`, which is result `i` of all their tasks."""
+    dim = _result_dim(jobs[0], jobs[0].tasks.jaxpr.out_avals[i].shape, groups.size)
+    counts, results = [job.tasks.length for job in jobs], {}
+    parts = [stack] if dim == 0 else lax.split(stack[: sum(counts)], counts)
+    for job, part in zip(jobs, parts, strict=True):
+        variable = job.tasks.region.outvars[i]
+        data, new_axes = (part, 0) if job.tasks.length > 1 else (part[0], 1)
+        results[variable] = data if dim is None else Shard(data, shape_of(variable), dim - new_axes)
     return results
 
 
