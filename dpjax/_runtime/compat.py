@@ -258,10 +258,10 @@ def lowering_with_two_meshes() -> contextlib.AbstractContextManager[None]:
     JAX looks for one mesh to partition such operations over, and refuses a program that has two, as
     under hybrid sharding. Inside `shard_map` there is nothing left to partition.
     """
-    from jax._src import dispatch
+    from jax._src import dispatch, shard_map
 
     def outside_shard_map(needs_devices: Callable[[Any], bool], jaxpr: Any) -> bool:
-        eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive.name != "shard_map"]
+        eqns = [eqn for eqn in jaxpr.eqns if eqn.primitive is not shard_map.shard_map_p]
         return needs_devices(jaxpr.replace(eqns=eqns))
 
     return replacing(dispatch, "jaxpr_has_prim_requiring_devices", outside_shard_map)

@@ -206,7 +206,7 @@ def test_an_update_on_shards_gathers_once(change):
 
     def run(grads, params):
         shard = own_shard(grads, None, Groups(4))
-        return update_on_shards(apply, plan.sharding, plan.limits, ())(
+        return update_on_shards(apply, plan.topology.link, plan.sharding, plan.limits, ())(
             shard, params, optax.TraceState(shard)
         )[0]
 
