@@ -28,7 +28,7 @@ from dpjax._jaxpr.interpret import bind, interpret
 from dpjax._jaxpr.primitives import Trait, has, with_nested
 from dpjax._jaxpr.programs import Program, flattened
 from dpjax._runtime.compat import has_side_effects, scan_layout
-from dpjax._schedule.order import is_exchange, scheduled
+from dpjax._schedule.order import scheduled, sums_at_use
 
 Arrays = dict[int, jax.Array]
 """Arrays by the number of the program's result."""
@@ -65,7 +65,8 @@ def run_with_layers(
         if has(eqn, Trait.PLAIN_CALL) and (scans or link):
             return interpret(primitives.callee(eqn), args, rule)
         if not (stacks := eqn.primitive is lax.scan_p and scans.get(next(numbers))):
-            if link and eqn.primitive is lax.scan_p and any(map(is_exchange, with_nested(eqn))):
+            exchanges = (sums_at_use(own, lax.all_to_all_p) for own in with_nested(eqn))
+            if link and eqn.primitive is lax.scan_p and any(exchanges):
                 return bind(eqn, [], lambda: _sharded_layers(eqn, args, link))
             return bind(eqn, args)
         own, dtypes = stacks.results, stacks.dtypes
@@ -108,10 +109,7 @@ def _sharded_layers(eqn: core.JaxprEqn, args: list[Any], link: Link) -> list[Any
     body, carried = flattened(eqn.params["jaxpr"], primitives.is_plain_call), scan_layout(eqn)[1]
     head, tail, late = [], [], set[Any]()
     for own in body.eqns:
-        is_across = own.primitive is lax.psum_p and "dpjax_param_grads" in str(
-            own.source_info.name_stack
-        )
-        if is_across or not late.isdisjoint(variables(own.invars)):
+        if sums_at_use(own, lax.psum_p) or not late.isdisjoint(variables(own.invars)):
             tail.append(own)
             late.update(own.outvars)
         else:

@@ -56,12 +56,10 @@ _LOOKAHEAD = 0.25
 def scheduled(fn: Callable[[], PyTree], link: Link, in_loop: bool = False) -> PyTree:
     """`fn()`, with the same values, and with its transfers beside its compute."""
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    # Outside a loop, XLA would merge an inlined `jax.checkpoint` with the forward pass.
-    graph = (
-        Graph(jaxpr, primitives.is_plain_call)
-        if in_loop
-        else Graph(with_early_sums(jaxpr), _is_jit)
-    )
+    if in_loop:
+        graph = Graph(jaxpr, primitives.is_plain_call)
+    else:  # Here XLA would merge an inlined `jax.checkpoint` with the forward pass.
+        graph = Graph(with_early_sums(jaxpr), _is_jit)
     schedule = _Schedule(graph, link)
     _beside_backward_pass(schedule, in_loop)
     _Updates(schedule, graph.results).run()
@@ -253,14 +251,13 @@ def _is_jit(eqn: core.JaxprEqn) -> bool:
 
 def _is_transfer(node: Node) -> bool:
     communicates = primitives.is_collective(node.eqn) and bool(node.operands)
-    return communicates and (is_exchange(node.eqn) or any(x in node.scope for x in _SCOPES))
+    is_exchange = sums_at_use(node.eqn, lax.all_to_all_p)
+    return is_exchange or (communicates and any(scope in node.scope for scope in _SCOPES))
 
 
-def is_exchange(eqn: core.JaxprEqn) -> bool:
-    """Whether the equation is an all-to-all of a sharded parameter's gradient, where it is made."""
-    return eqn.primitive is lax.all_to_all_p and "dpjax_param_grads" in str(
-        eqn.source_info.name_stack
-    )
+def sums_at_use(eqn: core.JaxprEqn, collective: core.Primitive) -> bool:
+    """Whether the equation is that collective, in the sum of a sharded parameter's gradient."""
+    return eqn.primitive is collective and "dpjax_param_grads" in str(eqn.source_info.name_stack)
 
 
 def _is_kernel(eqn: core.JaxprEqn) -> bool:
