@@ -38,7 +38,9 @@ def bucket_limits(bucket_bytes: BucketBytes, link: Link, total: int) -> BucketLi
     if link.gpu:
         # Each bucket costs one latency, and the link idles while the first fills. The sum of the
         # two is least at the geometric mean. Only updates overlap the last, so it is small.
-        largest, last = max(even, math.sqrt(total * even)), even / 2
+        # Between hosts a bfloat16 bucket takes three collectives, and so three latencies.
+        last = even / 2 if link.per_host == link.devices else 3 * even / 2
+        largest = max(even, last, math.sqrt(total * even))
     else:
         # On the CPU, latency is work for the core that also computes, so buckets are larger.
         # Between hosts, waiting for the network can overlap, so they are less so.
