@@ -64,11 +64,11 @@ def cases(on: Cluster) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
         if on.hosts == 1 and layout == "shard_params=8":
             continue
         for optimizer in OPTIMIZERS:
-            yield f"{layout}, {optimizer}", "1.2B", optimizer, options
+            yield f"{layout}, {optimizer}", "1.3B", optimizer, options
         if layout in ACCUMULATING:
-            yield f"{layout}, AdamW, accumulate=4", "1.2B", "AdamW", options | {"accumulate": 4}
+            yield f"{layout}, AdamW, accumulate=4", "1.3B", "AdamW", options | {"accumulate": 4}
     for optimizer in OPTIMIZERS if on.hosts == 1 else ():
-        yield f"unrolled, replicated, {optimizer}", "1.2B, unrolled", optimizer, {}
+        yield f"unrolled, replicated, {optimizer}", "1.3B, unrolled", optimizer, {}
 
 
 def main() -> None:

@@ -23,8 +23,8 @@ class Decoder(NamedTuple):
 
 
 DECODERS = {
-    "1.2B": Decoder(24, 2048, 5120, 16, fused=True),
-    "1.2B, unrolled": Decoder(24, 2048, 5120, 16, scanned=False, fused=True),
+    "1.3B": Decoder(24, 2048, 5120, 16, fused=True),
+    "1.3B, unrolled": Decoder(24, 2048, 5120, 16, scanned=False, fused=True),
     "7B": Decoder(32, 4096, 11008, 32),
     "70B": Decoder(80, 8192, 28672, 8),
     "unrolled": Decoder(12, 4096, 11008, 32, scanned=False),

@@ -91,6 +91,9 @@ def test_live_bytes_counts_what_is_needed_at_once():
     assert live_bytes(jax.make_jaxpr(chain)(np.ones(100, np.float32))) == 5 * 400
 
 
+@pytest.mark.skipif(
+    jax.__version__.startswith("0.11."), reason="its XLA crashes on an empty array in shard_map"
+)
 def test_a_scan_of_no_layers():
     params, x = (np.zeros((0, 16, 16)), 1.0), normal(0, 8, 16)
     options = {"mesh": mesh_of(2), "accumulate": 2}
