@@ -1,5 +1,6 @@
 """Running a function over every row of a dataset exactly once."""
 
+import contextlib
 import functools
 import itertools
 from collections import deque
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpjax import host
-from dpjax._core.checks import check_global_batch
+from dpjax._core.checks import check_flag, check_global_batch
+from dpjax._core.dtypes import is_key
 from dpjax._core.per_row import Rows, put_back, without_rows
 from dpjax._core.state import TrainState
 from dpjax._core.trees import PyTree, named_leaves
@@ -49,6 +51,7 @@ def evaluate(
     *,
     global_batch: bool = True,
     extra: PyTree = None,
+    key: jax.Array | None = None,
 ) -> dict[str, Any]:
     """What `fn` gives on the whole dataset as one batch, on every process.
 
@@ -67,6 +70,8 @@ def evaluate(
         batches: From `batches` or `shard_batches`.
         global_batch: As for `make_train_step`.
         extra: What `fn` gets as `ctx.extra`.
+        key: The first batch's `ctx.key`, the same on every process. The keys of later batches and
+            of rows derive from it. Without one, all follow the state's seed and step.
 
     Returns:
         Python numbers, and NumPy arrays. A mean whose weights sum to zero is NaN.
@@ -76,7 +81,7 @@ def evaluate(
         >>> dpjax.evaluate(lambda params, x: {"accuracy": x == 1, "hits": x.sum()}, None, data)
         {'accuracy': 0.2, 'hits': 1}
     """
-    run = _Run(SCORING, fn, state, global_batch, extra)
+    run = _Run(SCORING, fn, state, global_batch, extra, key)
     placed = run.place(batches)
     first = list(itertools.islice(placed, 2))
     if not first:
@@ -104,6 +109,8 @@ def predict(
     *,
     global_batch: bool = True,
     extra: PyTree = None,
+    key: jax.Array | None = None,
+    local: bool = False,
 ) -> PyTree:
     """`fn`'s per-row outputs as NumPy arrays, in data order, each row once, on every process.
 
@@ -111,11 +118,15 @@ def predict(
     from `shard_batches` is batch by batch, and by rank within a batch. Further axes that differ
     between batches are padded to the longest, with the batches' `pad` and `pad_side`, or zeros.
 
+    With `local=True`, each process gets only its own rows, as a step takes them. Those are the rows
+    that it passed, or for `batches` its share of the whole result.
+
     Example:
         >>> dpjax.predict(lambda w, x: w * x, 2.0, dpjax.batches(np.arange(5), 4))
         array([0., 2., 4., 6., 8.], dtype=float32)
     """
-    run, results = _Run(PREDICTING, fn, state, global_batch, extra), RowResults()
+    results = RowResults(check_flag("local", local))
+    run = _Run(PREDICTING, fn, state, global_batch, extra, key)
     padders: list[Any] = []
 
     def placed() -> Iterator[Batch]:
@@ -287,9 +298,27 @@ def _divided(mean: Mean) -> np.ndarray:
     return mean.total / mean.weight if mean.weight else np.full(np.shape(mean.total), np.nan)
 
 
+def _typed_key(key: Any) -> jax.Array | None:
+    """The user's `key` as one typed key. It may be the raw data of one, as from `PRNGKey`."""
+    typed = key
+    if getattr(key, "dtype", None) == np.uint32:
+        with contextlib.suppress(TypeError):
+            typed = jax.random.wrap_key_data(key)
+    if key is None or (is_key(typed) and not typed.ndim):
+        return typed
+    what = f"an array of {key.dtype}{list(key.shape)}" if hasattr(key, "shape") else repr(key)
+    raise TypeError(f"key is {what}. Pass one random key, such as jax.random.key(0).")
+
+
 class _Run:
     def __init__(
-        self, task: Task, fn: Callable[..., Any], state: PyTree, global_batch: Any, extra: PyTree
+        self,
+        task: Task,
+        fn: Callable[..., Any],
+        state: PyTree,
+        global_batch: Any,
+        extra: PyTree,
+        key: Any,
     ) -> None:
         refuse_donated(state)
         if not isinstance(state, TrainState):
@@ -299,6 +328,7 @@ class _Run:
         self.given = {"params": params} | on_mesh(
             mesh, model_state=state.model_state, key=state.key
         )
+        self.given["passed_key"] = on_mesh(mesh, key=_typed_key(key))["key"]
         self.given["step"] = np.int32(0) if state.step is None else state.step
         self.extra = placed_extra(mesh, extra)
         fn = fn if isinstance(fn, Hashable) else functools.partial(fn)

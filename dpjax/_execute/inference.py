@@ -135,10 +135,16 @@ PREDICTING = Task(_predictions, None, _rows, _whole_rows)
 def context_of(given: PyTree, extra: PyTree) -> tuple[Context, Callable[[jax.Array], jax.Array]]:
     """A `Context` without rows yet, and a function from rows' places in this batch to keys."""
     state, number, start = given
-    key = jax.random.key(0) if state["key"] is None else jax.random.wrap_key_data(state["key"])
-    key = jax.random.fold_in(key, np.uint32(2**32 - 1))  # No step has this number.
-    key = jax.random.fold_in(key, state["step"])
-    own = jax.random.fold_in(key, number)
+    if (key := state["passed_key"]) is None:
+        key = jax.random.key(0) if state["key"] is None else jax.random.wrap_key_data(state["key"])
+        key = jax.random.fold_in(key, np.uint32(2**32 - 1))  # No step has this number.
+        key = jax.random.fold_in(key, state["step"])
+        own = jax.random.fold_in(key, number)
+    else:
+        # The first batch's function may fold small numbers into the key, and the rows' keys come
+        # from the largest. Later batches must repeat neither.
+        later = jax.random.fold_in(jax.random.fold_in(key, np.uint32(2**32 - 2)), number)
+        own = jnp.where(number == 0, key, later)
     ctx = Context(own, state["model_state"], None, step=state["step"], extra=extra)
     return ctx, lambda places: row_keys(key, start + places.astype(np.uint32))
 

@@ -31,13 +31,14 @@ from dpjax._data.batch import Batch, fill_padding, local_blocks
 from dpjax._data.rows import count_rows
 from dpjax._data.same_rows import SameRows
 from dpjax._data.shard import RowCounts, to_batch
-from dpjax._execute import in_flight
+from dpjax._execute import in_flight, started
 from dpjax._execute.per_device import lowered, per_device, while_mapped
 from dpjax._execute.replicate import digest, refuse_donated
 from dpjax._execute.xla_options import compiler_options, for_program, safe_for
 from dpjax._fallback.policy import lowering_failure
 from dpjax._host.exchange import agree
 from dpjax._jaxpr.interpret import constants, outside_mesh
+from dpjax._jaxpr.work import flops
 from dpjax._loss.padding import UNKNOWN_COUNT, PaddingHazard, refuse_padding
 from dpjax._loss.row_values import refuse_other_rows, without_padding
 from dpjax._runtime import activity
@@ -113,7 +114,7 @@ class _Variant:
         """
         mesh, (given, results) = function.mesh, specs
         self.state, self.count, self.report, self.name = state, count, Report(), ""
-        self.shardings = shardings_of(mesh, given)
+        self.shardings, self.flops = shardings_of(mesh, given), 0.0
         self.has_two_meshes = not all(isinstance(x, P) for x in jax.tree.leaves(given))
 
         def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
@@ -272,6 +273,7 @@ class SpmdFunction:
             raise
         if self._loss:
             activity.running(loss := self._loss(results))
+            started.announce(results, variant.flops, self.mesh)
             if self._is_limited:
                 in_flight.limit(loss)
         return self._finished(results, variant.report, args[1])
@@ -322,6 +324,7 @@ class SpmdFunction:
         ):
             variant = make(why)
             traced = variant.jit(args).trace(*args)
+        variant.flops = flops(traced.jaxpr) / (1 if variant.report.is_split else self.mesh.size)
         given = self.compiler_options
         # For the function, and not only this variant, since users pass them to their own `jit`.
         self.compiler_options = safe_for(given, traced.jaxpr)

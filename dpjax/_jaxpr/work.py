@@ -1,12 +1,18 @@
 """A rough count of a program's multiplications, to tell a model from the small things around it."""
 
 import math
+from typing import Any
 
 from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr.atoms import open_jaxpr, shape_of, size_of
 from dpjax._jaxpr.primitives import Trait, has, inner_jaxprs
+
+
+def flops(jaxpr: Any) -> int:
+    """The floating-point operations in a jaxpr's products: an addition for each multiplication."""
+    return 2 * sum(map(multiplications, open_jaxpr(jaxpr).eqns))
 
 
 def multiplications(eqn: core.JaxprEqn) -> int:
