@@ -38,6 +38,7 @@ NAMES = [
     "losses",
     "checkpoints",
     "fine_tuning",
+    "pretrained",
     "faults",
     "faults.elastic",
     "faults.slurm",

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from dpjax._progress import progress
     from dpjax._reducers.powersgd import PowerSGD
     from dpjax._runtime.world import World, init
+    from dpjax._safetensors.load import load_safetensors
+    from dpjax._safetensors.save import save_safetensors
     from dpjax._step.train_step import make_train_step
     from dpjax._step.value_and_grad import value_and_grad
 
@@ -44,10 +46,12 @@ _HOMES = {
     "evaluate": "_execute.evaluate",
     "init": "_runtime.world",
     "load_params": "_checkpoints.loading",
+    "load_safetensors": "_safetensors.load",
     "make_train_step": "_step.train_step",
     "predict": "_execute.evaluate",
     "progress": "_progress",
     "rowwise": "_partition.rows.rowwise",
+    "save_safetensors": "_safetensors.save",
     "shard": "_data.shard",
     "shard_batches": "_data.shard_batches",
     "sparse_all_reduce": "_collectives.sparse_rows",
@@ -74,10 +78,12 @@ __all__ = [
     "init",
     "linen",
     "load_params",
+    "load_safetensors",
     "make_train_step",
     "predict",
     "progress",
     "rowwise",
+    "save_safetensors",
     "shard",
     "shard_batches",
     "sparse_all_reduce",

@@ -19,6 +19,7 @@ JOBS += [(2, 2, name) for name in ("fallback", "kernels", "random_numbers", "row
 JOBS += [(2, 1, "libraries"), (2, 1, "mnist")]
 JOBS += [(2, 2, name) for name in ("positions", "choosing", "keeping", "loops", "statistics")]
 JOBS += [(3, 1, name) for name in ("data", "host", "evaluate")]
+JOBS += [(2, 2, "safetensors"), (3, 1, "safetensors")]
 # Above four processes, host collectives take other programs, and above eight a gather does too.
 JOBS += [(5, 1, "host")]
 JOBS += [(5, 1, "data"), (5, 1, "evaluate"), (9, 1, "host")]

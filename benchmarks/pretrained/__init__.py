@@ -1,0 +1,1 @@
+"""What each process holds and reads while a model is loaded and exported."""

@@ -1,0 +1,1 @@
+"""Reading and writing models in the safetensors format, as Hugging Face lays them out."""
