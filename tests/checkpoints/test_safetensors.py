@@ -355,7 +355,7 @@ def test_a_fault_on_one_process_is_raised_on_all(folder, monkeypatch):
     with pytest.raises(ValueError, match=re.escape("tensors['layers.2.weight']")):
         dpjax.save_safetensors(folder, layers(count=2 + (world.rank == 1)))
 
-    def unreadable(*_):
+    def unreadable(*_, **__):
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as patch:
