@@ -108,16 +108,8 @@ def _place(tree: PyTree, root: str, shardings: PyTree, mesh: Mesh) -> PyTree:
     if sharded:
         agree(read, "Every process must map the same files.")
     for name, x in leaves.items():
-        is_split = isinstance(x, jax.Array) and not x.is_fully_replicated
-        if is_split and not (mesh.is_multi_process and x.is_fully_addressable):
+        if _is_split(x, mesh):
             placed[name] = _resharded(x, wanted[name])
-    whole = [name for name in placed if name not in sharded]
-    if root == "params" and whole:
-        warnings.warn(
-            f"these arrays are sharded, and every device will store all of them:{listing(whole, 4)}"
-            "To keep them sharded, pass shard_params=True.",
-            stacklevel=3,
-        )
     rest = {name: as_array(name, x) for name, x in leaves.items() if name not in placed}
 
     def put(name: str, value: Any) -> jax.Array:
@@ -125,6 +117,25 @@ def _place(tree: PyTree, root: str, shardings: PyTree, mesh: Mesh) -> PyTree:
 
     placed |= from_main(rest, mesh, {name: functools.partial(put, name) for name in sharded})
     return jax.tree.structure(tree).unflatten(placed[name] for name in leaves)
+
+
+def _is_split(x: Any, mesh: Mesh) -> bool:
+    is_split = isinstance(x, jax.Array) and not x.is_fully_replicated
+    return is_split and not (mesh.is_multi_process and x.is_fully_addressable)
+
+
+def warn_if_made_whole(params: PyTree, shardings: PyTree, mesh: Mesh) -> None:
+    """Warns of given parameters that are sharded, and that `shardings` would replicate."""
+    if is_tracing() or mesh.size == 1:
+        return
+    split = [name for name, x in named_leaves(params, "params").items() if _is_split(x, mesh)]
+    wanted = named_leaves(jax.tree.broadcast(shardings, params), "params") if split else {}
+    if whole := [name for name in split if wanted[name].is_fully_replicated]:
+        warnings.warn(
+            f"these arrays are sharded, and every device will store all of them:{listing(whole, 4)}"
+            "To keep them sharded, pass shard_params=True.",
+            stacklevel=3,
+        )
 
 
 def _cut(name: str, x: np.ndarray, sharding: NamedSharding) -> jax.Array:

@@ -20,7 +20,7 @@ from dpjax._core.trees import PyTree, by_path, without
 from dpjax._data.positions import RECORD_WORDS
 from dpjax._execute.groups import meet_in_groups
 from dpjax._execute.replicate import from_main
-from dpjax._execute.sources import Source, source_of
+from dpjax._execute.sources import Source, source_of, warn_if_made_whole
 from dpjax._host.exchange import agree
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import shardings_of, using
@@ -81,6 +81,8 @@ def first_state(
         words = from_main({"seed": words}, mesh, {})["seed"]
     for message in sharding_warnings(plan):
         warnings.warn(message, stacklevel=2)
+    if not plan.shards_params:  # With it, the warning above names those that matter.
+        warn_if_made_whole(params, shardings.params, mesh)
     with using(mesh):
         params = sources[0].place(shardings.params, mesh)
         model_state = sources[1].place(shardings.model_state, mesh)
