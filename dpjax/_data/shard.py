@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -89,12 +90,14 @@ def to_batch(
     same_rows: SameRows | None = None,
 ) -> Batch:
     """Whatever a step accepts, as a `Batch` on `mesh`."""
+    if isinstance(batch, Batch) and _lies_on(batch.mask, mesh):
+        return batch
     is_whole, ticket = isinstance(batch, Batch) and _is_without_mask(batch), ticket_of(batch)
     if is_whole:
         batch = batch.data
     elif isinstance(batch, Batch):
-        if _lies_on(batch.mask, mesh):
-            return batch
+        if isinstance(batch.mask, jax.core.Tracer):
+            return _with_masked_padding(batch, mesh)
         batch = _real_rows(batch)
     if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
         return _from_global(batch, mesh, is_whole and is_tracing())
@@ -186,13 +189,27 @@ def _real_counts(counts: list[int], per_device: int, mesh: Mesh) -> list[int]:
 
 
 def _is_without_mask(batch: Batch) -> bool:
-    """Whether the batch was built as `Batch(data)`, with no mask."""
-    is_on_host = isinstance(batch.mask, np.ndarray)
-    return is_on_host and batch._filled and batch._real is None and bool(batch.mask.all())
+    """Whether the batch was built as `Batch(data)`, with no mask.
+
+    It may have been through a `jit` or a `scan` since, which keep all but the mask's values.
+    """
+    if not batch._filled or batch._real is not None or batch.position is not None:
+        return False
+    return isinstance(batch.mask, jax.core.Tracer) or bool(batch.mask.all())
+
+
+def _with_masked_padding(batch: Batch, mesh: Mesh) -> Batch:
+    """A batch of all processes' rows, with as many more as the devices need to divide it."""
+    rows = count_rows(Batch(batch.data, batch.mask), "batch")
+    padding = -rows % mesh.size
+    data = jax.tree.map(lambda x: repeat_to(x, rows + padding), batch.data)
+    return Batch(data, jnp.pad(batch.mask, (0, padding)))
 
 
 def _lies_on(mask: Any, mesh: Mesh) -> bool:
-    if isinstance(mask, jax.core.Tracer | jax.ShapeDtypeStruct):
+    if isinstance(mask, jax.core.Tracer):
+        return not mask.size % mesh.size
+    if isinstance(mask, jax.ShapeDtypeStruct):
         return True
     return isinstance(mask, jax.Array) and mask.sharding.is_equivalent_to(by_rows(mesh), 1)
 
@@ -208,7 +225,9 @@ def _real_rows(batch: Batch) -> PyTree:
     parts = as_arrays({"data": batch.data, "mask": batch.mask}, "batch")
     count_rows(parts, "batch")
     if _is_global(batch.mask):
-        parts = jax.device_put(parts, by_rows(data_mesh(batch.mask.sharding.mesh)))  # type: ignore[attr-defined]
+        mesh = data_mesh(batch.mask.sharding.mesh)  # type: ignore[attr-defined]
+        padded = _with_masked_padding(Batch(**parts), mesh)
+        parts = jax.device_put({"data": padded.data, "mask": padded.mask}, by_rows(mesh))
         parts = jax.tree.map(lambda x: np.concatenate(list(local_blocks(x).values())), parts)
     return jax.tree.map(lambda x: np.asarray(x)[np.asarray(parts["mask"], bool)], parts["data"])
 
@@ -224,8 +243,8 @@ def _from_global(batch: PyTree, mesh: Mesh, is_promised: bool) -> Batch:
     if init().size > 1 and local and not is_promised:
         raise ValueError(
             "dpjax cannot tell whether these arrays hold one process's rows or those of all. "
-            "Call dpjax.shard on this process's own rows, outside jit, and pass the Batch in. "
-            "For all processes' rows, made inside your jit, pass dpjax.Batch(rows)."
+            "For all processes' rows, made inside your jit, pass dpjax.Batch(data). For this "
+            "process's own rows, call dpjax.shard outside jit, and pass the Batch in."
         )
     per_device = max(1, -(-count // mesh.size))
     real = split_count(count, per_device, mesh.size)
