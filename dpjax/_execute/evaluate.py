@@ -23,13 +23,12 @@ from dpjax._data.shard_batches import shard_batches
 from dpjax._data.stream import Stream
 from dpjax._data.torch_samplers import is_data_loader
 from dpjax._execute.head_and_tail import HeadAndTail, head_and_tail_for
-from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled
+from dpjax._execute.inference import PREDICTING, SCORING, Task, compiled, gatherer_for
 from dpjax._execute.replicate import keeping_shards, mesh_of, on_mesh, placed_extra, refuse_donated
 from dpjax._execute.row_results import RowOrder, RowResults
 from dpjax._execute.spmd_function import Report, signature
 from dpjax._execute.summaries import RESULT, Devices
 from dpjax._loss.means import Mean, either, is_mean
-from dpjax._partition.shards.gatherer import Gatherer
 from dpjax._runtime.mesh import by_rows, using
 
 # How many batches the devices may be ahead of the host, which reads only results that old.
@@ -332,7 +331,7 @@ class _Run:
         self.given["step"] = np.int32(0) if state.step is None else state.step
         self.extra = placed_extra(mesh, extra)
         fn = fn if isinstance(fn, Hashable) else functools.partial(fn)
-        gatherer = Gatherer(dims, shards) if shards > 1 else Gatherer()
+        gatherer = gatherer_for(mesh, dims, shards)
         self._fn, self._devices = fn, Devices(mesh, gatherer)
         self.function = compiled(task, fn, mesh, gatherer, check_global_batch(global_batch))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -34,7 +35,10 @@ from dpjax._loss.sums import Results, TracedLoss, trace_loss
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output, as_output, call, checked_metrics, checked_output
 from dpjax._partition.shards.gatherer import Gatherer
+from dpjax._runtime.mesh import memory_of
 
+# The share of a GPU that weights may take, whole, during a scan. The rest is for state and caches.
+_HELD_SHARE = 0.5
 Kept = tuple[tuple[PyTree, PyTree], Summary | None]
 """The sums and the rows that the devices hand to the host, and what that needs to read them."""
 
@@ -157,6 +161,13 @@ def reading(task: Task, fn: Callable[..., Any], global_batch: bool) -> Function:
         return task.read(call(fn, params, rows[0], ctx), global_batch)
 
     return read
+
+
+def gatherer_for(mesh: Mesh, dims: tuple[int | None, ...], shards: int) -> Gatherer:
+    """The `Gatherer` of parameters that are cut into `shards` along `dims`."""
+    if shards == 1:
+        return Gatherer()
+    return Gatherer(dims, shards, room=_HELD_SHARE * (memory_of(mesh) or math.inf))
 
 
 @functools.lru_cache(maxsize=64)

@@ -39,7 +39,7 @@ def scan_operands(eqn: core.JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any
     return _in_three(operands, *scan_layout(eqn))
 
 
-def _while_operands(eqn: core.JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], ...]:
+def while_operands(eqn: core.JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], ...]:
     """A while loop's operands as its condition's constants, its body's constants, and its carry."""
     return _in_three(operands, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
 
@@ -90,7 +90,7 @@ class Lattice(abc.ABC, Generic[Label]):
             carry = settle(self.join, carry, scan_round)
             return carry + [self.with_axes(y, 1) for y in results[len(carry) :]]
         if eqn.primitive is lax.while_p:
-            cond_consts, body_consts, carry = _while_operands(eqn, args)
+            cond_consts, body_consts, carry = while_operands(eqn, args)
 
             def while_round(carry: list[Label]) -> list[Label]:
                 (goes_on,) = run(0, cond_consts + carry)
@@ -169,11 +169,12 @@ def rebuild(
         carry, (ys, reports) = lax.scan(scan_round, carry, (xs, extra), **options)
         return [*carry, *ys], reports
     if eqn.primitive is lax.while_p:
-        cond_consts, body_consts, carry = _while_operands(eqn, operands)
-        return lax.while_loop(
+        cond_consts, body_consts, carry = while_operands(eqn, operands)
+        return _while_loop(
             lambda carry: run(0, cond_consts + carry, extra)[0][0],
             lambda carry: run(1, body_consts + carry, extra)[0],
             carry,
+            is_mapped=bool(bodies(eqn)[0].out_avals[0].shape),
         ), {}
     if eqn.primitive is lax.cond_p:
         numbers = range(len(bodies(eqn)))
@@ -185,6 +186,24 @@ def rebuild(
         prevent_cse = params["prevent_cse"] is not False
         return jax.checkpoint(call, prevent_cse=prevent_cse, policy=params["policy"])()
     return call()
+
+
+def _while_loop(
+    goes_on: Callable[..., Any], body: Callable[..., list[Any]], carry: list[Any], is_mapped: bool
+) -> list[Any]:
+    """`lax.while_loop`, also as `vmap` leaves it: with a condition for each of several loops.
+
+    The carry's first axes are then those of the condition, and a loop that has ended stands still.
+    """
+    if not is_mapped:
+        return lax.while_loop(goes_on, body, carry)
+
+    def mapped_round(carry: list[Any]) -> list[Any]:
+        running = goes_on(carry)
+        masks = (lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in carry)
+        return list(map(lax.select, masks, body(carry), carry))
+
+    return lax.while_loop(lambda carry: goes_on(carry).any(), mapped_round, carry)
 
 
 def _switch(index: Any, branches: Sequence[Callable[[], Any]]) -> tuple[list[Any], Reports]:

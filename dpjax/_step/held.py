@@ -22,9 +22,10 @@ from dpjax._core.dtypes import accumulation_bytes
 from dpjax._core.errors import CannotHold
 from dpjax._core.trees import PyTree, by_path
 from dpjax._jaxpr.atoms import dtype_of, open_jaxpr, size_of, variables
-from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
-from dpjax._jaxpr.interpret import bind, constants, interpret
+from dpjax._jaxpr.control_flow import bodies
+from dpjax._jaxpr.interpret import constants
 from dpjax._jaxpr.live_bytes import live_bytes
+from dpjax._jaxpr.narrower import with_narrower_inputs
 from dpjax._jaxpr.primitives import is_plain_call
 from dpjax._loss.micro_batches import last_of
 from dpjax._loss.objective import Objective
@@ -56,10 +57,7 @@ def with_held_weights(objective: Objective, plan: StepPlan) -> tuple[Objective, 
         if gatherer.is_needed:  # The plan that gathers at each use suits it better.
             raise CannotHold
         return objective, plan
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jaxpr.in_avals]
-    for i, x in enumerate(held.values()):
-        types[i] = types[i].update(dtype=x.dtype)
-    jaxpr = jax.make_jaxpr(lambda *args: _with_narrower_inputs(jaxpr, args))(*types)
+    jaxpr = with_narrower_inputs(jaxpr, {i: x.dtype for i, x in enumerate(held.values())})
     objective = dataclasses.replace(
         objective,
         loss=dataclasses.replace(objective.loss, jaxpr=jaxpr),
@@ -127,19 +125,3 @@ def _readers(jaxpr: core.Jaxpr) -> dict[Any, list[tuple[Any, int]]]:
             if variables([atom]):
                 found[atom].append((eqn, place))
     return found
-
-
-def _with_narrower_inputs(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-    """Runs the jaxpr on arguments of which some have already had the cast that it would apply."""
-
-    def rule(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
-        pairs = zip(args, eqn.invars, strict=True)
-        if not bodies(eqn) or all(jax.typeof(x).dtype == dtype_of(v) for x, v in pairs):
-            return bind(eqn, args)
-
-        def body(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
-            return interpret(bodies(eqn)[0], operands, rule), {}
-
-        return bind(eqn, [], lambda: rebuild(eqn, args, body)[0])
-
-    return interpret(jaxpr, args, rule)

@@ -7,10 +7,13 @@ gather comes after the model's own cast, and inside its loop over layers.
 
 JAX then differentiates the result, which puts each reduce-scatter where its gradient appears.
 Every device must take part in a gather, so none is put inside a `cond` or a `while`.
+
+Without a gradient, the weights that a loop reads again and again are gathered first (`loops.py`).
 """
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,11 +26,13 @@ from dpjax._core.dtypes import is_inexact
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import open_jaxpr, size_of
-from dpjax._jaxpr.control_flow import Dependence, Reports, rebuild, scan_operands
-from dpjax._jaxpr.interpret import bind, interpret, traced
+from dpjax._jaxpr.control_flow import Dependence, Reports, bodies, rebuild, scan_operands
+from dpjax._jaxpr.interpret import bind, interpret, traced, without_sharding
+from dpjax._jaxpr.narrower import with_narrower_inputs
 from dpjax._jaxpr.primitives import Trait, has, is_identity
 from dpjax._partition.shards.gather import Scatter, all_gather, finite_grad_unless, regathering
 from dpjax._partition.shards.lookup import fetch_rows, look_up
+from dpjax._partition.shards.loops import held_dtypes
 from dpjax._partition.shards.weights import (
     Constant,
     Weight,
@@ -50,6 +55,9 @@ class Gatherer:
     """For each leaf, the axis that it is cut along."""
     shards: int = 1
     scatter: Scatter | None = None
+    """How a gradient returns to the shards. None if the function is not differentiated."""
+    room: float = math.inf
+    """The bytes of whole weights that a device may hold through a `scan`, without a gradient."""
 
     @property
     def is_needed(self) -> bool:
@@ -80,16 +88,18 @@ class Gatherer:
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(
             jax.tree.structure(params).unflatten(like)
         )
-        scope = _Scope(self.scatter, has_weight)
+        scope = _Scope(self, has_weight)
+        if self.scatter is None:
+            jaxpr, weights = scope.holding(jaxpr, weights, held_dtypes(jaxpr, weights, self.room))
         return jax.tree.structure(shapes).unflatten(map(scope.whole, scope.run(jaxpr, weights)))
 
 
 class _Scope:
     """Evaluates one jaxpr, whose values are arrays, `Weight`s or `Constant`s."""
 
-    def __init__(self, scatter: Scatter | None, has_weight: Any, in_remat: bool = False) -> None:
-        self.scatter, self.has_weight = scatter, has_weight
-        self.regathers = scatter is not None and not in_remat
+    def __init__(self, gatherer: Gatherer, has_weight: Any, in_remat: bool = False) -> None:
+        self.gatherer, self.scatter, self.has_weight = gatherer, gatherer.scatter, has_weight
+        self.regathers = self.scatter is not None and not in_remat
         """Whether the backward pass must be made to gather again.
 
         Under `jax.checkpoint`, it does so by itself.
@@ -107,12 +117,17 @@ class _Scope:
             results = bind(eqn, list(map(bare, args)))
             return list(map(_labelled, results, _Varies().equation(eqn, _labels(args))))
         if remat_params(eqn):
-            inner = _Scope(self.scatter, self.has_weight, in_remat=True)
+            inner = _Scope(self.gatherer, self.has_weight, in_remat=True)
             return rebuild(
                 eqn, args, lambda _, own, __: (inner.run(primitives.callee(eqn), own), {})
             )[0]
         if has(eqn, Trait.PLAIN_CALL):
             return self.run(primitives.callee(eqn), args)
+        if self.scatter is None and bodies(eqn):
+            alone = _as_jaxpr(eqn)
+            room = self.gatherer.room if eqn.primitive is lax.scan_p else None
+            if dtypes := held_dtypes(alone, args, room):
+                return self.run(*self.holding(alone, args, dtypes))
         if eqn.primitive is lax.scan_p:
             return bind(eqn, [], lambda: self.scan(eqn, args))
         if (shards := without_gather(eqn, args)) is not None:
@@ -135,6 +150,13 @@ class _Scope:
         if x not in self.gathered:
             self.gathered[x] = _guarded(self.has_weight, all_gather(x, self.scatter))
         return self.gathered[x]
+
+    def holding(self, jaxpr: Any, args: list[Any], dtypes: dict[int, Any]) -> tuple[Any, list[Any]]:
+        """The jaxpr and its arguments, with the weights at these places cast and gathered."""
+        narrower = {place: dtype for place, dtype in dtypes.items() if dtype != args[place].dtype}
+        args = [x.cast_to(narrower[i]) if i in narrower else x for i, x in enumerate(args)]
+        args = [self.whole(x) if i in dtypes else x for i, x in enumerate(args)]
+        return (with_narrower_inputs(jaxpr, narrower) if narrower else jaxpr), args
 
     def on_whole(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         self.uses.update(filter(is_weight, args))
@@ -173,7 +195,7 @@ class _Scope:
 
         def body(_: int, operands: list[Any], __: None) -> tuple[list[Any], Reports]:
             inner, (consts, carry, xs) = (
-                _Scope(self.scatter, self.has_weight),
+                _Scope(self.gatherer, self.has_weight),
                 scan_operands(eqn, operands),
             )
 
@@ -191,6 +213,12 @@ class _Scope:
 
         results, _ = rebuild(eqn, [*consts, *map(self.whole, carry), *map(layers, xs)], body)
         return [y.holding(y.data, y.dim + 1) if is_weight(y) else y for y in results]
+
+
+def _as_jaxpr(eqn: core.JaxprEqn) -> Any:
+    """A jaxpr of this one equation."""
+    types = (without_sharding(x.aval) for x in eqn.invars)
+    return jax.make_jaxpr(lambda *args: bind(eqn, args))(*types)
 
 
 def _remakes_a_weight(eqn: core.JaxprEqn, args: list[Any]) -> bool:

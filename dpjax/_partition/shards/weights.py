@@ -1,6 +1,7 @@
 """A parameter on its way through a loss, as a shard, and the operations that leave it one."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -40,6 +41,10 @@ class Weight:
         return (*self.data.shape[: self.dim], self.length, *self.data.shape[self.dim + 1 :])
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def is_padded(self) -> bool:
         return self.data.shape[self.dim] * self.groups.size != self.length
 
@@ -50,6 +55,9 @@ class Weight:
 
     def cast(self) -> jax.Array:
         return self.data.astype(self.dtype)
+
+    def cast_to(self, dtype: Any) -> "Weight":
+        return dataclasses.replace(self, data=self.cast(), dtype=dtype)
 
     def holding(self, data: jax.Array, dim: int | None = None) -> "Weight":
         return dataclasses.replace(self, data=data, dim=self.dim if dim is None else dim)
@@ -99,7 +107,7 @@ def without_gather(eqn: core.JaxprEqn, args: list[Any]) -> list[Any] | None:
         return None
     is_cast = eqn.primitive is lax.convert_element_type_p
     if is_cast and is_floating(first) and is_floating(eqn.outvars[0].aval):
-        return [dataclasses.replace(first, data=first.cast(), dtype=eqn.params["new_dtype"])]
+        return [first.cast_to(eqn.params["new_dtype"])]
     is_ravel = eqn.primitive is lax.reshape_p and len(shape_of(eqn.outvars[0])) == 1
     if is_ravel and first.dim and not first.shape[0] % groups.size:
         args = [first := recut(first, 0)]  # As for a norm. Only then is each shard contiguous.
