@@ -74,7 +74,7 @@ class _Turn:
     """How long its steps would take at the GPU's peak rate. It is 0 on other devices."""
 
     def is_ready(self) -> bool:
-        arrays = (x for x in jax.tree.leaves(self.shown) if isinstance(x, jax.Array))
+        arrays: Any = (x for x in jax.tree.leaves(self.shown) if isinstance(x, jax.Array))
         return all(x.is_deleted() or x.is_ready() for x in arrays)
 
 
@@ -139,7 +139,7 @@ class Progress(Generic[_T]):
 
     def _note(self, call: Started) -> None:
         if self._turn and (peak := _PEAK_FLOPS.get(call.mesh.devices.flat[0].device_kind)):
-            self._turn.seconds_at_peak += call.flops / peak
+            self._turn.seconds_at_peak += call.flops() / peak
         if self._log and isinstance(state := call.results[0], TrainState):
             self._step = _own_copies({"step": state.step})["step"]
 

@@ -114,7 +114,8 @@ class _Variant:
         """
         mesh, (given, results) = function.mesh, specs
         self.state, self.count, self.report, self.name = state, count, Report(), ""
-        self.shardings, self.flops = shardings_of(mesh, given), 0.0
+        self.shardings = shardings_of(mesh, given)
+        self.flops: Callable[[], float] = float
         self.has_two_meshes = not all(isinstance(x, P) for x in jax.tree.leaves(given))
 
         def dpjax_step(state: PyTree, batch: Batch, extra: PyTree = None) -> PyTree:
@@ -324,7 +325,8 @@ class SpmdFunction:
         ):
             variant = make(why)
             traced = variant.jit(args).trace(*args)
-        variant.flops = flops(traced.jaxpr) / (1 if variant.report.is_split else self.mesh.size)
+        sharing = 1 if variant.report.is_split else self.mesh.size
+        variant.flops = functools.cache(lambda: flops(traced.jaxpr) / sharing)
         given = self.compiler_options
         # For the function, and not only this variant, since users pass them to their own `jit`.
         self.compiler_options = safe_for(given, traced.jaxpr)

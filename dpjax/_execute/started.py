@@ -17,8 +17,8 @@ class Started(NamedTuple):
     """One call of a step, or of `value_and_grad`'s function, outside the user's own `jit`."""
 
     results: PyTree
-    flops: float
-    """The floating-point operations of its products, on each device."""
+    flops: Callable[[], float]
+    """Counts the floating-point operations of its products, on each device."""
     mesh: Mesh
 
 
@@ -34,6 +34,6 @@ def listening(listener: Callable[[Started], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def announce(results: PyTree, flops: float, mesh: Mesh) -> None:
+def announce(results: PyTree, flops: Callable[[], float], mesh: Mesh) -> None:
     for listener in _listeners:
         listener(Started(results, flops, mesh))

@@ -73,6 +73,7 @@ class Trait(enum.IntFlag):
     CALLBACK = enum.auto()
     ATTENTION = enum.auto()
     """It is cuDNN's fused attention."""
+    ATTENTION_GRADIENT = enum.auto()
     QUANTISED = enum.auto()
     """JAX's backward rule for it quantises blocks of the cotangent."""
 
@@ -198,7 +199,7 @@ _TABLE = {
     """
     dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper
     """: Rule(axes.attention, T.KERNEL | T.OPAQUE | T.ATTENTION),
-    "dot_product_attention_bwd_wrapper": Rule(None, T.SLOW),
+    "dot_product_attention_bwd_wrapper": Rule(None, T.SLOW | T.ATTENTION_GRADIENT),
     "io_callback pure_callback": Rule(axes.callback, T.KERNEL | T.OPAQUE | T.CALLBACK),
     "ffi_call": Rule(axes.callback, T.KERNEL | T.OPAQUE | T.CALLBACK | T.SLOW),
     "pallas_call": Rule(axes.pallas, T.KERNEL | T.OPAQUE | T.SLOW),

@@ -4,12 +4,16 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import dpjax
 from benchmarks.gpu import attention
 from benchmarks.gpu.attention import LAYOUTS, SMALL, compiled, flops, gathers
+from dpjax._inspect.imagined import imagined_mesh
+from dpjax._jaxpr import work
 from dpjax._launch.visible_gpus import has_cuda_plugin
+from dpjax._runtime.compat import absent_cudnn
 from tests.gpu.test_gpu import GPUS, ON_GPUS
 from tests.jobs import ROOT, finish, start
 
@@ -48,6 +52,19 @@ def test_the_count_has_every_layer_the_kernel_and_the_random_bits():
     assert counts["products"] == 2 * numbers * columns
     # Two draws in a layer, each of 20 rounds with a rotation and an xor.
     assert counts["elementwise, on bits"] >= 2 * SMALL.layers * numbers * 20 * 2
+
+
+@plugin
+@pytest.mark.thorough
+def test_the_progress_bar_counts_what_xla_has_compiled():
+    init, step = dpjax.make_train_step(attention.token_mean, optax.sgd(0.1), mesh=imagined_mesh(8))
+    shape = 8 * SMALL.rows, SMALL.tokens
+    dtypes = {"ids": np.int32, "targets": np.int32, "real": bool}
+    batch = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes.items()}
+    with absent_cudnn((9, 0)):
+        traced, _ = step._function.trace(jax.eval_shape(init, attention.shapes(SMALL)), batch)
+    counts = flops(compiled(SMALL, False, False))
+    assert work.flops(traced.jaxpr) == counts["attention"] + counts["products"]
 
 
 def compare_with_plain_jax():

@@ -9,6 +9,8 @@ import optax
 import pytest
 
 import dpjax
+from benchmarks.gpu import sampling
+from benchmarks.workloads import sampler
 from dpjax._checkpoints.checksums import sums
 from dpjax._core.cards import CARDS, card_named
 from dpjax._execute.xla_options import starts_early
@@ -391,3 +393,14 @@ def test_a_plugin_that_did_not_load_is_named(monkeypatch):
     monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", missing)
     with pytest.raises(RuntimeError, match="JAX_PLATFORMS=cpu"):
         imagined_mesh(8)
+
+
+@plugin
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["while_loop", pytest.param("scan", marks=pytest.mark.thorough)])
+def test_sampling_holds_the_weights_once_in_bfloat16(loop):
+    shapes = sampler.shapes(layers=16, width=2048, inner=8192, keys=256, vocabulary=32768)
+    found = sampling.figures(shapes, loop)
+    assert found.gathered == pytest.approx(found.whole_in_bfloat16, rel=1e-3)
+    assert found.peak < found.shards + 1.2 * found.whole_in_bfloat16
+    assert found.largest_float32 < 4 * shapes["table"].size

@@ -1,6 +1,7 @@
 """The progress bar, and the names in a profile."""
 
 import contextlib
+import dataclasses
 import io
 import os
 import pty
@@ -20,7 +21,7 @@ from jupyter_client import KernelManager
 import dpjax
 from dpjax import _progress
 from tests.jobs import DPJAX, environment, finish, succeed, write
-from tests.oracle import mesh_of
+from tests.oracle import mesh_of, normal, train_plainly
 
 # The loop stays in its last step until the test has seen the bar move, and made the file $SEEN.
 LOOP = """
@@ -134,6 +135,131 @@ def test_scalars_are_shown_and_a_break_closes_the_bar():
     assert "1/5" in screen.line()
     with pytest.raises(TypeError, match="metrics is a float. Pass a dict"):
         bar.show(0.5)
+
+
+def test_a_metric_is_shown_as_a_rate(monkeypatch):
+    now = 0
+    monkeypatch.setattr("tqdm.std.time", lambda: now)
+    with terminal() as screen:
+        bar = dpjax.progress(range(5), count="tokens")
+        for number in bar:
+            now += 2 if number else 100
+            bar.show({"accuracy": 1})
+            if number % 2 == 0:
+                bar.show({"loss": 0.5, "tokens": jnp.int32(3000)})
+    assert screen.line().rstrip().endswith("1.50k tokens/s, loss 0.5, accuracy 1")
+
+
+def products(w, x):
+    return (jnp.tanh(x @ w[0]) @ w[1]).mean()
+
+
+def convolutions(w, x):
+    h = jax.lax.conv(x.reshape(-1, 1, 8), w[0].reshape(16, 1, 4), (2,), "SAME")
+    return jnp.tanh(h).mean()
+
+
+def experts(w, x):
+    def ragged(w, x):
+        return jax.lax.ragged_dot(x, w, jnp.array([1, len(x) - 1]))
+
+    return jnp.tanh(dpjax.rowwise(ragged, (None, 0))(w, x)).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "for_each_row", "options"),
+    [
+        (products, 5 * 64, {}),  # Two products, their weights' gradients, and one more backward.
+        (products, 5 * 64, {"accumulate": 2, "shard_params": True}),
+        (convolutions, 2 * 4 * 64, {}),
+        (experts, 2 * 64, {}),
+    ],
+)
+def test_a_known_gpu_shows_its_utilisation(loss_fn, for_each_row, options, monkeypatch):
+    now, rows = 0, 16
+    monkeypatch.setattr("tqdm.std.time", lambda: now)
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1), mesh=mesh_of(2), **options)
+    state = init(normal(0, 2, 8, 8))
+    for peak in (None, 2 * for_each_row * rows):
+        monkeypatch.setitem(_progress._PEAK_FLOPS, "cpu", peak)
+        with terminal() as screen:
+            for number in dpjax.progress(range(3)):
+                now += 2 if number else 100
+                state, _ = step(state, normal(1, rows, 8))
+        # One device would take a second, and two have taken two.
+        assert re.findall(r"(\d+)% utilisation", screen.line()) == (["25"] if peak else [])
+
+
+def test_the_log_gets_each_step_when_it_is_ready():
+    logged, losses = [], [Result(value) for value in range(3)]
+    bar = dpjax.progress(losses, log=lambda *entry: logged.append(entry))
+    for number, loss in enumerate(bar):
+        assert logged == [(1, {"loss": 0})][: number // 2]
+        bar.show({"loss": loss})
+        if number == 1:
+            losses[0].ready.set()
+        loss.waits = losses[1].waits = number == 2
+    assert logged == [(number + 1, {"loss": number}) for number in range(3)]
+
+
+@pytest.mark.parametrize("way_out", ["break", ValueError, KeyboardInterrupt, SystemExit, "loader"])
+def test_no_step_is_lost_when_the_loop_is_left(way_out):
+    def loader():
+        yield from range(3)
+        raise OSError
+
+    logged, losses = [], [Result(value) for value in range(3)]
+    bar = dpjax.progress(loader(), log=lambda *entry: logged.append(entry))
+    with contextlib.suppress(ValueError, KeyboardInterrupt, SystemExit, OSError):
+        for number in bar:
+            losses[number].waits = True
+            bar.show({"loss": losses[number]})
+            if number == 2 and way_out == "break":
+                break
+            if number == 2 and way_out != "loader":
+                raise way_out
+    assert logged == [(number + 1, {"loss": number}) for number in range(3)]
+
+
+@pytest.mark.everywhere
+def test_the_log_has_plain_numbers_and_the_steps_of_a_resumed_state():
+    def loss_fn(w, x):
+        return ((w - x) ** 2).mean(), {"seen": {"rows": (x > -9).sum()}, "pair": w * jnp.ones(2)}
+
+    init, step = dpjax.make_train_step(loss_fn, optax.sgd(0.1), mesh=mesh_of(2))
+    state, x, logged = init(0.0), normal(0, 13), []
+    state = dataclasses.replace(state, step=state.step + 40)
+    bar = dpjax.progress(dpjax.batches(x, 8, mesh=mesh_of(2)), log=lambda *x: logged.append(x))
+    for _ in range(2):
+        for batch in bar:
+            state, metrics = step(state, batch)
+            # The state's own array is donated while the one after it is still awaited.
+            (late := Result(0)).waits = True
+            bar.show({**metrics, "own": state.step, "late": late})
+    bar.show({"accuracy": np.float32(0.5)})
+    if not dpjax.init().is_main:
+        assert not logged
+        return
+    _, losses = train_plainly(lambda *x: loss_fn(*x)[0], optax.sgd(0.1), 0.0, [x[:8], x[8:]] * 2)
+    assert logged.pop() == (44, {"accuracy": 0.5})
+    assert logged == [
+        (step, {"loss": pytest.approx(float(loss)), "seen/rows": rows, "own": step, "late": 0})
+        for step, loss, rows in zip(range(41, 45), losses, [8, 5] * 2, strict=True)
+    ]
+    assert {type(x) for step, own in logged for x in (step, *own.values())} == {int, float}
+
+
+@pytest.mark.everywhere
+def test_bad_options_are_named():
+    with pytest.raises(TypeError, match="count is 5. Pass the name of a metric"):
+        dpjax.progress([], count=5)
+    with pytest.raises(TypeError, match="log is 'runs'. Pass a function"):
+        dpjax.progress([], log="runs")
+    bar = dpjax.progress(range(9), count="tokens")
+    with pytest.raises(ValueError, match="count='tokens' is not among .*: loss, words. Return it"):
+        for number in bar:
+            assert number == 0
+            bar.show({"loss": 1.0, "words": 3})
 
 
 @pytest.mark.slow
