@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 from tests.docs.test_docs import snippets
+from tests.flax_nnx import need_nnx
 from tests.jobs import ROOT
 from tests.oracle import assert_close
 
 PAGE = ROOT / "docs/recipes.md"
 FOUND = re.findall(r"^## ([^\n]*)\n.*?^```diff\n(.*?)^```", PAGE.read_text(), re.S | re.M)
 RECIPES = {title: diff.splitlines() for title, diff in FOUND}
+PPO, NNX = "PPO with environments on the devices", "Keeping `nnx.Optimizer` and `nnx.MultiMetric`"
+UNFREEZING = "Unfreezing a backbone halfway"
 
 
 def documented_keys(step, rows):
@@ -32,16 +35,20 @@ def run(lines, sign):
 
 
 def test_no_recipe_needs_more_than_five_more_lines_or_anything_private():
-    assert len(RECIPES) == 9
-    for lines in RECIPES.values():
+    assert len(RECIPES) == 13
+    for title, lines in RECIPES.items():
         signs = [line[:1] for line in lines]
         assert signs.count("+") - signs.count("-") <= 5
-        assert not re.search(r"opt_state|\._|dataclasses", "".join(lines))
+        private = r"opt_state|\._" if title == UNFREEZING else r"opt_state|\._|dataclasses"
+        assert not re.search(private, "".join(lines))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("title", RECIPES)
+@pytest.mark.parametrize(
+    "title",
+    [pytest.param(x, marks=[pytest.mark.everywhere] * (x == PPO)) for x in RECIPES if x != NNX],
+)
 def test_both_sides_train_alike(title):
     plain, ours = run(RECIPES[title], "-"), run(RECIPES[title], "+")
     assert_close(ours["state"].params, plain["params"])
@@ -49,3 +56,21 @@ def test_both_sides_train_alike(title):
         assert_close(ours["average"], plain["average"])
     if "hidden" in plain:
         assert_close(ours["state"].model_state.values, plain["hidden"])
+    if title == UNFREEZING:
+        assert ours["state"].step == 6
+    if "envs" in plain:
+        assert not ours["envs"].is_fully_replicated
+        for shard in ours["envs"].addressable_shards:
+            assert_close(shard.data, plain["envs"][shard.index])
+
+
+@pytest.mark.slow
+@pytest.mark.everywhere
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_nnx_script_keeps_its_optimizer_and_its_metrics():
+    nnx = need_nnx()
+    plain, ours = (
+        (nnx.state(x["model"]), nnx.state(x["optimizer"]), x["metrics"].compute())
+        for x in (run(RECIPES[NNX], "-"), run(RECIPES[NNX], "+"))
+    )
+    assert_close(ours, plain)
