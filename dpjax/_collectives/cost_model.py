@@ -38,8 +38,11 @@ def bucket_limits(bucket_bytes: BucketBytes, link: Link, total: int) -> BucketLi
     if link.gpu:
         # Each bucket costs one latency, and the link idles while the first fills. The sum of the
         # two is least at the geometric mean. Only updates overlap the last, so it is small.
-        # Between hosts a bfloat16 bucket takes three collectives, and so three latencies.
-        last = even / 2 if link.per_host == link.devices else 3 * even / 2
+        last = even / 2
+        if link.per_host < link.devices:
+            # A bfloat16 bucket then takes three collectives, and so three latencies. In a small
+            # model, a bucket of that size would leave much of the gradient exposed.
+            last = min(3 * last, max(last, total / 16))
         largest = max(even, last, math.sqrt(total * even))
     else:
         # On the CPU, latency is work for the core that also computes, so buckets are larger.
