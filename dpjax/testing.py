@@ -29,7 +29,8 @@ from dpjax._loss.types import Context, as_output, call
 from dpjax._partition.rows.rowwise import declared_operands
 from dpjax._runtime.compat import is_tracing, tracing_a_loss
 from dpjax._runtime.mesh import data_mesh, replicated, using
-from dpjax._step.plan import Options, Update, plan_step
+from dpjax._step.options import Options
+from dpjax._step.plan import Update, plan_step
 from dpjax._step.train_step import make_train_step
 
 __all__ = ["assert_matches_single_device"]
@@ -110,8 +111,8 @@ def assert_matches_single_device(
     params, model_state = _local(mesh, (state.params, state.model_state))
     batch, seed = shard(batch, mesh=mesh), jax.random.wrap_key_data(jnp.array(to_host(state.key)))
     try:
-        is_split = step._function.report(state, batch, placed_extra(mesh, extra)).is_split
         state, metrics = step(state, batch, extra)
+        is_split = step._function.report(state, batch, placed_extra(mesh, extra)).is_split
     except PaddingError as error:
         raise AssertionError(str(error)) from None
     after = {"params": state.params, "model_state": state.model_state}

@@ -11,7 +11,7 @@ from benchmarks.workloads import models, networks_jax
 from benchmarks.workloads.large_decoders import OPTIMIZER
 from dpjax._core.cards import CARDS
 from dpjax._inspect import timeline
-from dpjax._inspect.explain import peak_bytes
+from dpjax._inspect.compiled import peak_bytes
 from dpjax._inspect.hlo import parse
 from dpjax._inspect.imagined import QUICK_COMPILE, imagined_mesh
 from dpjax._inspect.links import Cluster

@@ -19,7 +19,7 @@ from benchmarks.harness.jax_job import join, version  # noqa: F401
 from benchmarks.harness.worker import memory  # noqa: F401
 from benchmarks.workloads import models, networks_jax
 from dpjax._core.cards import CARDS
-from dpjax._inspect.explain import peak_bytes
+from dpjax._inspect.compiled import peak_bytes
 from dpjax._inspect.hlo import parse
 from dpjax._inspect.links import Cluster
 from dpjax._inspect.timeline import play

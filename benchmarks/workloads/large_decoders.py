@@ -1,5 +1,6 @@
 """Decoders with the shapes of Llama 2, that compute in bfloat16 from float32 parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ DECODERS = {
 }
 
 
-def shapes(model: Decoder) -> dict[str, Any]:
+def shapes(model: Decoder, vocabulary: int = VOCABULARY) -> dict[str, Any]:
     def array(*shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
@@ -42,44 +43,47 @@ def shapes(model: Decoder) -> dict[str, Any]:
         return {name: array(*stack, *shape) for name, shape in own.items()}
 
     return {
-        "table": array(VOCABULARY, model.width),
+        "table": array(vocabulary, model.width),
         "layers": layer(model.layers) if model.scanned else [layer() for _ in range(model.layers)],
         "norm": array(model.width),
-        "head": array(model.width, VOCABULARY),
+        "head": array(model.width, vocabulary),
     }
 
 
-def loss(
-    params: Any,
-    batch: Any,
-    by_rows: Callable[[jax.Array], jax.Array] = lambda x: x,
-    fused: bool = False,
-) -> Any:
-    """Under plain `jit`, `by_rows` must constrain the activations. dpjax does not pass it."""
+Constrain = Callable[[jax.Array], jax.Array]
 
-    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
-        square = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
-        return (x * jax.lax.rsqrt(square + 1e-5) * scale).astype(x.dtype)
 
+def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+    square = jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True)
+    return (x * jax.lax.rsqrt(square + 1e-5) * scale).astype(x.dtype)
+
+
+def layer(
+    x: jax.Array, p: Any, by_rows: Constrain = lambda x: x, fused: bool = False
+) -> tuple[jax.Array, None]:
     def dense(x: jax.Array, w: jax.Array) -> jax.Array:
         return by_rows(x @ w.astype(jnp.bfloat16))
 
-    def layer(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
-        h = norm(x, p["norm"])
-        q, k, v = (dense(h, p[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
-        h = jax.nn.dot_product_attention(
-            q, k, v, is_causal=True, implementation="cudnn" if fused else None
-        )
-        x += dense(h.reshape(x.shape), p["out"])
-        h = norm(x, p["second norm"])
-        return x + dense(jax.nn.silu(dense(h, p["gate"])) * dense(h, p["up"]), p["down"]), None
+    h = norm(x, p["norm"])
+    q, k, v = (dense(h, p[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
+    h = jax.nn.dot_product_attention(
+        q, k, v, is_causal=True, implementation="cudnn" if fused else None
+    )
+    x += dense(h.reshape(x.shape), p["out"])
+    h = norm(x, p["second norm"])
+    return x + dense(jax.nn.silu(dense(h, p["gate"])) * dense(h, p["up"]), p["down"]), None
 
+
+def loss(params: Any, batch: Any, by_rows: Constrain = lambda x: x, fused: bool = False) -> Any:
+    """Under plain `jit`, `by_rows` must constrain the activations. dpjax does not pass it."""
+    body = functools.partial(layer, by_rows=by_rows, fused=fused)
     x = by_rows(params["table"].astype(jnp.bfloat16)[batch[0]])
     if isinstance(params["layers"], list):
         for own in params["layers"]:
-            x = layer(x, own)[0]
+            x = body(x, own)[0]
     else:
-        body = layer if fused else jax.checkpoint(layer, prevent_cse=False)
+        body = body if fused else jax.checkpoint(body, prevent_cse=False)
         x = jax.lax.scan(body, x, params["layers"])[0]
-    logits = dense(norm(x, params["norm"]), params["head"]).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+    logits = by_rows(norm(x, params["norm"]) @ params["head"].astype(jnp.bfloat16))
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), batch[1])
+    return losses.mean()

@@ -20,10 +20,14 @@ class Layout:
     Attributes:
         shardings: Each leaf's sharding, which `jax.eval_shape` drops from the leaves themselves.
         frozen: The paths of the parameters that are not trained.
+        options: The options that say what is sharded, whether the user or dpjax chose them.
+        is_traced: Whether it comes straight from a traced `init`, as under `jax.eval_shape`.
     """
 
     shardings: Mapping[Path, Any] = dataclasses.field(default_factory=dict)
     frozen: frozenset[Path] = frozenset()
+    options: Any = None
+    is_traced: bool = False
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout)
@@ -35,7 +39,7 @@ class Layout:
         return "Layout"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, ({}, self.frozen)  # Devices cannot be pickled.
+        return Layout, ({}, self.frozen, self.options)  # Devices cannot be pickled.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,6 +70,10 @@ class Origin:
 
     def __repr__(self) -> str:
         return "Origin"
+
+    def settled(self) -> "Origin":
+        """The origin once its state has left the trace of `init`."""
+        return dataclasses.replace(self, layout=dataclasses.replace(self.layout, is_traced=False))
 
     def after_step(self, row_counts: Any) -> "Origin":
         branch = self.branch or (self.lineage and new_name())

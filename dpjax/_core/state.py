@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from dpjax._core.origin import Origin
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, map_named
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +39,19 @@ class TrainState:
     compression: Any = None
     position: jax.Array | None = dataclasses.field(default=None, kw_only=True, repr=False)
     origin: Origin = dataclasses.field(default=Origin(), kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        # `jax.eval_shape` drops shardings. The first state that it builds of a traced `init` is the
+        # only place to put them back.
+        if not (isinstance(self.origin, Origin) and self.origin.layout.is_traced):
+            return
+        if isinstance(self.step, jax.ShapeDtypeStruct):
+            shardings = self.origin.layout.shardings
+            vars(self).update(origin=self.origin.settled())
+            shapes = map_named(lambda path, x: x.update(sharding=shardings.get(path)), self, "")
+            vars(self).update(vars(shapes))
+        elif isinstance(self.step, jax.Array) and not isinstance(self.step, jax.core.Tracer):
+            vars(self).update(origin=self.origin.settled())
 
 
 class ReducerState(NamedTuple):

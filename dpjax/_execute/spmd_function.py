@@ -237,6 +237,10 @@ class SpmdFunction:
         variant = self._latest[key] = self._agreed(args, count)
         return self._run(variant, args)
 
+    def stand_in_for(self, other: "SpmdFunction") -> None:
+        """Shares what `other` has seen of the batches, and the warnings that it has given."""
+        self.sizes, self._same_rows, self._warned = other.sizes, other._same_rows, other._warned
+
     def report(self, state: PyTree, batch: Batch, extra: PyTree) -> Report:
         """The report of the program that a call would run. Every process asks for it."""
         return self._agreed(_arguments(state, batch, extra), self._real_rows(batch)).report

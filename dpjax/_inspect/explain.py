@@ -1,4 +1,4 @@
-"""A step's plan, its buckets, its compiled collectives and their modelled times, as tables."""
+"""What `explain` prints: whether a step fits, its memory and its time, and then its tables."""
 
 import collections
 import dataclasses
@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh
 
 from dpjax._core.cards import Card
+from dpjax._core.sizes import readable
 from dpjax._core.state import TrainState
 from dpjax._core.topology import Link
 from dpjax._core.trees import Path, PyTree
 from dpjax._data.batch import Batch
 from dpjax._data.rows import as_arrays
-from dpjax._execute.per_device import lowered
-from dpjax._inspect.hlo import Collective, collectives_of, parse
-from dpjax._inspect.imagined import QUICK_COMPILE
+from dpjax._inspect.hlo import Collective
 from dpjax._inspect.links import Cluster
-from dpjax._inspect.timeline import Timeline, play
+from dpjax._inspect.timeline import Timeline
+from dpjax._jaxpr.atoms import dtype_of, shape_of
+from dpjax._jaxpr.source_lines import source_line
+from dpjax._memory.estimate import Buffer
 from dpjax._reducers.types import BucketRecord
 
 _LEAST_BANDWIDTH = 1e6  # Anything less was meant as GB/s or MB/s.
@@ -36,17 +37,46 @@ class StepSummary(NamedTuple):
     leaves: tuple[LeafRecord, ...]
     buckets: tuple[BucketRecord, ...]
     notes: tuple[str, ...]
+    may_accumulate: bool = False
+    """Whether more micro-batches would leave the results as they are."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `Step.explain` returns. It prints as tables."""
+    """What `Step.explain` returns. It prints as a summary, followed by tables.
 
-    _devices: str
+    Attributes:
+        fits: Whether the step stays within `memory`. It is True where there is no limit.
+        peak_bytes: The most memory that the compiled step uses on a device.
+        memory: `peak_bytes` by kind: "parameters", "optimizer state", "gradients", "activations",
+            and "inputs", which are the batch, `extra` and the rest of the state.
+        flops: The FLOPs of one device's products and attention, with what it computes again.
+        seconds: The modelled time of a step, or None on CPUs.
+        choices: The keywords of `make_train_step` that pin this plan. If no plan fits, they are
+            those of the one that needs the least memory.
+    """
+
+    fits: bool
+    peak_bytes: int
+    memory: dict[str, int]
+    flops: int
+    seconds: float | None
+    choices: dict[str, Any]
+    _verdict: str
+    _largest: tuple[Buffer, ...]
     _summary: StepSummary
     _collectives: tuple[Collective, ...]
-    _memory: str
     _timeline: Timeline | None
+
+    def _work(self) -> str:
+        text = f"Each device does {self.flops:.3g} FLOPs in a step"
+        if not self._timeline or not self.seconds:
+            return text + "."
+        card = self._timeline.cluster.card
+        return (
+            f"{text}, in a modelled {1e3 * self.seconds:,.1f} ms. That is a utilisation of "
+            f"{self.flops / self.seconds / card.flops:.0%} of the {card.name}'s 16-bit peak."
+        )
 
     def __repr__(self) -> str:
         groups = collections.defaultdict(list)
@@ -70,13 +100,17 @@ class Explanation:
             compiled = [(*row, wait) for row, wait in zip(compiled, waits, strict=True)]
         return "\n\n".join(
             [
-                f"A step on {self._devices}",
+                self._verdict,
+                _table(
+                    ("memory", "of each device"), [(k, readable(n)) for k, n in self.memory.items()]
+                ),
+                _table(("largest buffer", "size", "made at"), list(map(described, self._largest))),
+                self._work(),
                 _table(("reduction", "update", "leaves", "parameters", "paths"), plan),
                 _table(("bucket", "dtype", "leaves", "bytes", "algorithm", "holds"), buckets),
                 _table(head, compiled),
                 *self._summary.notes,
                 *([_modelled(timeline, self._collectives)] if timeline else []),
-                self._memory,
             ]
         )
 
@@ -152,43 +186,10 @@ def cluster_of(link: Link, card: Card, bandwidth: Any) -> Cluster | None:
     return Cluster(card, link.devices, link.per_host, float(bandwidth))
 
 
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    """The bytes of one device's arguments, results and temporaries.
-
-    A donated argument is also a result, and counts once.
-    """
-    sizes: Any = compiled.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return held + sizes.temp_size_in_bytes
-
-
-def explain(
-    traced: jax.stages.Traced,
-    summary: StepSummary,
-    mesh: Mesh,
-    cluster: Cluster | None,
-    imagined: bool,
-) -> Explanation:
-    # GPU processes share out the autotuning, and would wait for those that do not call this.
-    is_shared = mesh.is_multi_process and mesh.devices.flat[0].platform == "gpu"
-    options = (
-        QUICK_COMPILE if imagined else {"xla_gpu_shard_autotuning": False} if is_shared else None
-    )
-    compiled = lowered(traced).compile(options)
-    module, device = parse(compiled.as_text() or ""), mesh.devices.flat[0]
-    timeline = play(module, cluster) if cluster and device.platform != "cpu" else None
-    limit = cluster.card.memory if cluster and imagined else None
-    if not imagined and timeline:
-        limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-    devices, memory = f"{mesh.size} x {device.device_kind}", _memory(peak_bytes(compiled), limit)
-    return Explanation(devices, summary, collectives_of(module), memory, timeline)
-
-
-def _memory(peak: int, limit: int | None) -> str:
-    if not limit:
-        return f"Peak memory of each device: {peak / 2**20:,.2f} MiB."
-    text = f"Peak memory of each device: {peak / 2**30:,.2f} of {limit / 2**30:.1f} GiB."
-    return text + " The step does not fit." if peak > limit else text
+def described(buffer: Buffer) -> tuple[str, str, str]:
+    """The buffer's type, its size, and the user's line that makes it."""
+    kind = f"{dtype_of(buffer.var).name}{list(shape_of(buffer.var))}"
+    return kind, readable(buffer.nbytes), source_line(buffer.eqn) or "dpjax"
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

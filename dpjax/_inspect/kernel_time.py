@@ -81,6 +81,17 @@ def flops(op: Instruction) -> int:
     return 0
 
 
+def total_flops(module: Module, computation: str = "ENTRY") -> int:
+    """The FLOPs of a computation with all that it calls. Of branches, the largest counts."""
+
+    def one(op: Instruction) -> int:
+        called = () if op.opcode.endswith("-done") else op.called
+        inner = max((total_flops(module, name) for name in called), default=0)
+        return flops(op) + inner * (1 if op.trips is None else op.trips)
+
+    return sum(map(one, module[computation]))
+
+
 def _traffic(op: Instruction, module: Module) -> int:
     """The bytes that the kernel reads and writes.
 

@@ -21,6 +21,7 @@ from dpjax._execute.xla_options import compiler_options
 from dpjax._fallback import policy, whole_batch
 from dpjax._inspect.explain import StepSummary
 from dpjax._jaxpr.control_flow import Dependence
+from dpjax._jaxpr.interpret import replaying
 from dpjax._loss.decide import Setting
 from dpjax._loss.means import Mean, as_float, either, is_mean
 from dpjax._loss.model_state import checked_state
@@ -28,6 +29,7 @@ from dpjax._loss.padding import check_count_when_run
 from dpjax._loss.row_values import PaddedRows, in_batch_order, read_carried, write_carried
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output, call, checked_output
+from dpjax._memory.rewrite import leaner
 from dpjax._reducers.types import Grads, States
 from dpjax._runtime.compat import custom_call
 from dpjax._schedule.order import scheduled
@@ -171,7 +173,10 @@ def split_gradients(
     notes = [_STAGES.format(passed.passes)] if passed.passes > 1 else []
     notes += [_HOLDS] if plan.holds_weights and plan.gatherer.is_needed else []
     notes += [_GATHERS] if decision.gathers else []
-    summary = StepSummary(leaf_records(local.plan), passed.buckets, (*notes, *storage_notes(plan)))
+    notes += storage_notes(plan)
+    # Collectives of the loss's own would see each micro-batch by itself.
+    may_accumulate = exact and not loss.fn.is_per_device
+    summary = StepSummary(leaf_records(local.plan), passed.buckets, tuple(notes), may_accumulate)
     report = Report(
         loss.hazards,
         decision.warnings + passed.warnings,
@@ -206,7 +211,11 @@ def whole_gradients(
 
     with policy.as_on_one_device(why):
         trained = without(params, plan.frozen)
-        grads, (out, mean) = jax.grad(objective, has_aux=True)(trained)
+        target: Callable[..., Any] = objective
+        if plan.choice.recompute:  # No tiles: a loop over the sharded batch axis would gather it.
+            jaxpr, shapes = jax.make_jaxpr(objective, return_shape=True)(trained)
+            target = replaying(leaner(jaxpr, None, plan.choice.recompute, 0), shapes)
+        grads, (out, mean) = jax.grad(target, has_aux=True)(trained)
     means, others = whole_batch.means_and_others(
         out, whole_batch.has_rows(fn, args, out), real.count
     )

@@ -1,6 +1,7 @@
 """The first state of a run."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -24,7 +25,13 @@ from dpjax._execute.sources import Source, source_of, warn_if_made_whole
 from dpjax._host.exchange import agree
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import shardings_of, using
-from dpjax._step.layout import first_reducer_state, state_specs, stored_opt_state
+from dpjax._step.layout import (
+    checked_specs,
+    first_reducer_state,
+    state_specs,
+    stored_opt_state,
+    whole_opt_state,
+)
 from dpjax._step.plan import StepPlan, sharding_warnings
 
 
@@ -53,10 +60,12 @@ def first_state(
         nonlocal seed
         sources.extend([source_of(params, "params"), source_of(model_state, "model_state")])
         # So that what these refuse on one process is raised on all.
-        plan_for(sources[0].shapes)
+        layout = plan_for(sources[0].shapes).choice.layout
         carried_rows(sources[1].shapes)
         seed = check_count("seed", seed, 0)
-        return {"call": "init"} | sources[0].terms | sources[1].terms
+        return (
+            {"call": "init", "what is sharded": repr(layout)} | sources[0].terms | sources[1].terms
+        )
 
     def start(params: PyTree, seed: jax.Array) -> TrainState:
         key = jax.random.fold_in(jax.random.key(seed[1]), seed[0])
@@ -89,5 +98,30 @@ def first_state(
         rest = dataclasses.replace(shardings, params=None, model_state=None)
         state = jax.jit(start, out_shardings=rest)(params, words)
     state = dataclasses.replace(state, params=params, model_state=model_state)
-    layout = Layout(by_path(jax.tree.broadcast(shardings, state)), frozenset(plan.frozen))
-    return dataclasses.replace(state, origin=Origin(layout, new_name()))
+    return dataclasses.replace(state, origin=Origin(_layout(plan, shardings, state), new_name()))
+
+
+def _layout(plan: StepPlan, shardings: TrainState, state: TrainState) -> Layout:
+    each = by_path(jax.tree.broadcast(shardings, state))
+    return Layout(each, frozenset(plan.frozen), plan.choice.layout, is_tracing())
+
+
+def as_stored_by(plan: StepPlan, state: TrainState) -> TrainState:
+    """The state of any layout, with the leaves that the plan's layout stores."""
+    opt_state = stored_opt_state(plan, whole_opt_state(state.opt_state))
+    return dataclasses.replace(state, opt_state=opt_state)
+
+
+def moved(plan: StepPlan, state: TrainState) -> TrainState:
+    """The state in the plan's layout. Its own arrays are deleted, since the step needs the room."""
+    mesh, convert = plan.topology.mesh, functools.partial(as_stored_by, plan)
+    meet_in_groups(plan.topology)
+    shardings = shardings_of(mesh, checked_specs(plan, jax.eval_shape(convert, state)))
+    with using(mesh), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        new = jax.jit(convert, out_shardings=shardings, donate_argnums=0)(state)
+    for x in jax.tree.leaves(state):
+        if isinstance(x, jax.Array):
+            x.delete()
+    origin = dataclasses.replace(state.origin, layout=_layout(plan, shardings, new))
+    return dataclasses.replace(new, origin=origin)

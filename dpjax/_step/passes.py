@@ -3,6 +3,7 @@
 `docs/architecture.md` follows one small loss through them.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from dpjax._loss.rewrite import rewrite
 from dpjax._loss.sums import TracedLoss, trace_loss
 from dpjax._loss.traces import Args, Function
 from dpjax._loss.types import Context, Output
+from dpjax._memory.rewrite import leaner
 from dpjax._partition.rows.parts import Part
 from dpjax._partition.stages import CannotStage, Staged, in_stages
 from dpjax._reducers.types import Communicator, Grads, States
@@ -71,11 +73,16 @@ def run_passes(
     args = last.args(whole, ctx)
     loss = trace_loss(rewritten, args, last.part, "metrics")
 
-    # Differentiate it. Sharded parameters are gathered where they are used, and tables give rows.
-    # If there is room, weights are instead cast and gathered once for all micro-batches.
     objective = make_objective(loss, params, plan.gatherer, args, last.part)
     lookups, warnings = count_lookups(objective.loss.jaxpr, (*args, last.part), plan.tables)
     plan = with_lookups(plan, lookups)
+
+    # Fit: where memory needs it, tile the widest regions and put checkpoints around the layers.
+    jaxpr = leaner(objective.loss.jaxpr, params, plan.choice.recompute, plan.choice.tile_bytes)
+    objective = replace(objective, loss=replace(objective.loss, jaxpr=jaxpr))
+
+    # Differentiate it. Sharded parameters are gathered where they are used, and tables give rows.
+    # If there is room, weights are instead cast and gathered once for all micro-batches.
     held, plan = with_held_weights(objective, plan) if plan.holds_weights else (objective, plan)
     staged = Staged(differentiated(held, plan), micro)
 

@@ -1,7 +1,7 @@
 """The planner: how each leaf is stored, reduced and updated.
 
-This is the only module that reads `trainable`, `sparse`, `compression`, `shard_optimizer` and
-`shard_params`. Every other stage, and `init` and `explain`, follows the `LeafPlan`s. Plans are
+Beside `options.py`, only this module reads `trainable`, `sparse`, `compression`, `shard_optimizer`
+and `shard_params`. Every other stage, and `init` and `explain`, follows the `LeafPlan`s. Plans are
 plain data, made from shapes alone, so all processes make the same. Two things need the traced loss,
 which `init` has not seen: how a table is looked up, and which gradients are computed in bfloat16.
 `with_lookups` and `with_bfloat16` add those, and change nothing in how the state is stored.
@@ -10,22 +10,19 @@ which `init` has not seen: how a table is looked up, and which gradients are com
 import enum
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 
 from dpjax._collectives import cost_model
-from dpjax._collectives.cost_model import BucketBytes, BucketLimits
+from dpjax._collectives.cost_model import BucketLimits
 from dpjax._collectives.sparse_rows import dense_is_cheaper
-from dpjax._core.checks import MOST_MICRO_BATCHES, check_count, check_flag, check_global_batch
 from dpjax._core.dtypes import accumulation_bytes, is_key
-from dpjax._core.filters import chosen, frozen_by
+from dpjax._core.filters import chosen
 from dpjax._core.placement import (
     FLATTENED,
     REPLICATED,
@@ -39,7 +36,7 @@ from dpjax._core.topology import Topology
 from dpjax._core.trees import Path, PyTree, by_path, listing, map_named, without
 from dpjax._embeddings.tables import find_tables
 from dpjax._execute.replicate import check_trainable
-from dpjax._execute.xla_options import compiler_options, scheduling_is_on, starts_early
+from dpjax._execute.xla_options import scheduling_is_on, starts_early
 from dpjax._inspect.explain import LeafRecord
 from dpjax._loss.traces import overwritten
 from dpjax._partition.shards.gatherer import Gatherer
@@ -47,20 +44,15 @@ from dpjax._reducers.all_reduce import AllReduce
 from dpjax._reducers.at_use import ReducedAtUse, scatter
 from dpjax._reducers.bfloat16 import Bfloat16AllReduce, Bfloat16ReduceScatter
 from dpjax._reducers.maximum import Max
-from dpjax._reducers.powersgd import PowerSGD, PowerSGDReducer
 from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
 from dpjax._reducers.types import Reducer
 from dpjax._runtime.mesh import memory_of, topology_of
+from dpjax._step.options import Choice, Options
 
-Compression = Literal["bf16", "fp16"] | PowerSGD | None
 _EXACT = AllReduce()
 _USABLE = 0.9
 """The share of a device's memory that a step plans to use. The rest is for the next batches."""
-COMPRESSORS: dict[str, Reducer] = {
-    "bf16": AllReduce(jnp.bfloat16),
-    "fp16": AllReduce(jnp.float16),
-}
 _IN_BFLOAT16 = {_EXACT: Bfloat16AllReduce(), ReduceScatter(): Bfloat16ReduceScatter()}
 
 
@@ -132,6 +124,7 @@ class StepPlan:
     """The bytes that a device has left beside the state, if the step may hold its weights across
     micro-batches. It is 0 otherwise."""
     holds_weights: bool = False
+    choice: Choice = field(default_factory=Choice)
 
     @property
     def tables(self) -> dict[Path, str]:
@@ -145,105 +138,6 @@ class StepPlan:
 
     def updated_by(self, update: Update) -> list[Path]:
         return [path for path, leaf in self.params.items() if leaf.update is update]
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options of a step, as `make_train_step` takes them."""
-
-    mesh: Mesh
-    accumulate: int = 1
-    bucket_bytes: BucketBytes = "auto"
-    compression: Compression = None
-    sparse: Sequence[str] = ()
-    global_batch: bool = True
-    shard_optimizer: bool = False
-    shard_params: bool | int = False
-    """Once checked, the number of devices in a group, or False."""
-    trainable: Any = None
-    frozen: Collection[Path] = ()
-    """What the loss function itself says is not trained."""
-
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        platform = self.mesh.devices.flat[0].platform
-        return compiler_options(platform, self.shard_params, self.shard_params < self.mesh.size)
-
-    def training(self, trainable: Any, loss_fn: Any) -> "Options":
-        return replace(self, trainable=trainable, frozen=frozen_by(loss_fn))
-
-    def needing_split(self) -> list[str]:
-        """The options that were set, and that plain `jit` cannot honour, as the user wrote them."""
-        plain = Options(self.mesh)
-        names = "accumulate", "bucket_bytes", "compression", "sparse"
-        chosen = {name: vars(self)[name] for name in names if vars(self)[name] != vars(plain)[name]}
-        return [f"{name}={list(x) if name == 'sparse' else x!r}" for name, x in chosen.items()]
-
-    def terms(self) -> dict[str, Any]:
-        """What all processes must agree on before they compile."""
-        topology = topology_of(self.mesh)
-        switch = {"DPJAX_SCHEDULING": scheduling_is_on()} if topology.link.gpu else {}
-        # What is trained shows in the program. As an option it may be a whole tree.
-        own = {name: x for name, x in vars(self).items() if name not in ("trainable", "frozen")}
-        return own | {"mesh": topology} | switch
-
-    def checked(self, has_state: bool = True) -> "Options":
-        """These options, validated and in canonical form.
-
-        Without `has_state`, there is no `TrainState` for a reducer to keep anything in.
-        """
-        names = (self.sparse,) if isinstance(self.sparse, str) else self.sparse
-        if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
-            raise TypeError(f"sparse={names!r} is not valid. Pass paths like ['embed/embedding'].")
-        if type(_compressor(self.compression)).init is not Reducer.init and not has_state:
-            raise ValueError(
-                f"{self.compression} keeps state between steps, and value_and_grad has none. "
-                'Use make_train_step, or compression="bf16".'
-            )
-        if self.shard_params and isinstance(self.compression, PowerSGD):
-            raise ValueError(
-                "PowerSGD does not work with shard_params: each device would keep a whole copy of "
-                'the gradient as error feedback. Use compression="bf16".'
-            )
-        return replace(
-            self,
-            accumulate=check_count("accumulate", self.accumulate, most=MOST_MICRO_BATCHES),
-            bucket_bytes=cost_model.check_bucket_bytes(self.bucket_bytes),
-            sparse=tuple(sorted(names)),
-            shard_optimizer=check_flag("shard_optimizer", self.shard_optimizer)
-            and self.mesh.size > 1,
-            shard_params=_group_size(self.shard_params, self.mesh.size),
-            global_batch=check_global_batch(self.global_batch),
-        )
-
-
-def _group_size(shard_params: Any, devices: int) -> int:
-    if isinstance(shard_params, bool | np.bool_):
-        shard_params = devices if shard_params else 1
-    if not isinstance(shard_params, int | np.integer) or shard_params < 1:
-        raise ValueError(
-            f"shard_params={shard_params!r} is not valid. Pass True, False, or the number of "
-            "devices that share one copy of the model."
-        )
-    # A script for hosts of eight also runs on fewer devices.
-    if devices % (size := min(int(shard_params), devices)):
-        sizes = ", ".join(str(n) for n in range(2, devices + 1) if devices % n == 0)
-        raise ValueError(
-            f"shard_params={shard_params} does not divide the {devices} devices into equal groups. "
-            f"Pass True, or one of {sizes}."
-        )
-    return size > 1 and size
-
-
-def _compressor(compression: Compression) -> Reducer:
-    if isinstance(compression, PowerSGD):
-        return PowerSGDReducer(compression.rank)
-    if compression not in (None, *COMPRESSORS):
-        names = ", ".join(f'"{name}"' for name in COMPRESSORS)
-        raise ValueError(
-            f"compression={compression!r} is not valid. Pass None, {names} or dpjax.PowerSGD(rank)."
-        )
-    return COMPRESSORS[compression] if compression else _EXACT
 
 
 def plan_step(
@@ -261,7 +155,7 @@ def plan_step(
     trained = without(params, frozen)
     check_trainable(trained)
     topology = topology_of(options.mesh, options.shard_params)
-    compressor = _compressor(options.compression)
+    compressor = options.compressor
     tables = {p: name for p, name in find_tables(params, options.sparse).items() if p not in frozen}
     scales = overwritten(params) if options.global_batch else []
 
@@ -297,7 +191,8 @@ def plan_step(
     fixed = {path: plan_frozen(path, x) for path, x in by_path(params).items() if path in frozen}
     nbytes = sum(map(accumulation_bytes, leaves.values()))
     limits = cost_model.bucket_limits(options.bucket_bytes, topology.link, nbytes)
-    plan = StepPlan(topology, limits, options.accumulate, options.global_batch, leaves, fixed)
+    settings = topology, limits, options.accumulate, options.global_batch
+    plan = StepPlan(*settings, leaves, fixed, choice=options.choice)
     if optimizer and rule:
         state = jax.eval_shape(optimizer.init, trained)
         state = map_named(lambda path, x: LeafPlan(path, x.shape, x.dtype, rule(x)), state, "")
@@ -313,8 +208,8 @@ def plan_step(
             gatherer=gatherer,
             shards_params=bool(options.shard_params),
         )
-    if options.accumulate > 1 and (memory := memory_of(options.mesh)):
-        states = (1 if donate else 2) * _state_bytes(plan, optimizer, trained)
+    if options.accumulate > 1 and (memory := options.memory or memory_of(options.mesh)):
+        states = (1 if donate else 2) * sum(state_bytes(plan, optimizer, params))
         plan = replace(plan, room=max(0, int(_USABLE * memory) - states))
     if not options.shard_params:
         return _with_buckets_ordered(plan)
@@ -327,15 +222,24 @@ def _with_buckets_ordered(plan: StepPlan) -> StepPlan:
     return replace(plan, order=Order.SCHEDULE if starts_early() and plan.overlaps else Order.CHAIN)
 
 
-def _state_bytes(plan: StepPlan, optimizer: Any, trained: PyTree) -> int:
-    """What one device stores of the parameters and the optimizer's state."""
+def state_bytes(plan: StepPlan, optimizer: Any, params: PyTree) -> tuple[int, int]:
+    """What one device stores of the parameters, and of the optimizer's state."""
+    trained = without(params, plan.frozen)
     state = plan.opt_state or (jax.eval_shape(optimizer.init, trained) if optimizer else None)
+    return _stored_bytes(plan, (plan.params, plan.frozen)), _stored_bytes(plan, state)
 
+
+def gradient_bytes(plan: StepPlan) -> int:
+    """What one device holds of a whole step's dense gradients."""
+    return _stored_bytes(plan, [leaf for leaf in plan.params.values() if leaf.table is None])
+
+
+def _stored_bytes(plan: StepPlan, tree: PyTree) -> int:
     def stored(x: Any) -> int:
         is_whole = getattr(x, "placement", REPLICATED) == REPLICATED
         return math.prod(x.shape) * x.dtype.itemsize // (1 if is_whole else plan.topology.shards)
 
-    return sum(map(stored, jax.tree.leaves((plan.params, plan.frozen, state))))
+    return sum(map(stored, jax.tree.leaves(tree)))
 
 
 def holding_weights(plan: StepPlan) -> StepPlan | None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
@@ -25,7 +25,8 @@ from dpjax._data.batch import Batch, note_trained, ticket_of, ticket_on_devices
 from dpjax._execute.per_device import lowered
 from dpjax._execute.replicate import placed_extra, refuse_donated
 from dpjax._execute.spmd_function import Call, Report, SpmdFunction, signature
-from dpjax._inspect.explain import Explanation, cluster_of, explain, outline_for
+from dpjax._inspect.compiled import without_xlas_log
+from dpjax._inspect.explain import Explanation, cluster_of, outline_for
 from dpjax._inspect.imagined import imagined_mesh
 from dpjax._loss.types import Context
 from dpjax._reducers.types import States
@@ -33,6 +34,8 @@ from dpjax._runtime.compat import absent_cudnn, is_tracing
 from dpjax._runtime.mesh import data_mesh, topology_of
 from dpjax._runtime.preemption import preemption
 from dpjax._step import replicas
+from dpjax._step.candidates import Built, without_shardings
+from dpjax._step.fit import Fitter
 from dpjax._step.gradients import (
     Differentiate,
     Gradients,
@@ -41,7 +44,7 @@ from dpjax._step.gradients import (
     split_gradients,
     whole_gradients,
 )
-from dpjax._step.init import Init, first_state
+from dpjax._step.init import Init
 from dpjax._step.layout import (
     check_trained_leaves,
     checked_specs,
@@ -50,9 +53,8 @@ from dpjax._step.layout import (
     stored_reducer_states,
     whole_opt_state,
 )
+from dpjax._step.options import Compression, Options
 from dpjax._step.plan import (
-    Compression,
-    Options,
     StepPlan,
     freezing,
     on_whole_arrays,
@@ -73,11 +75,13 @@ class Step:
         >>> state, metrics = jax.jit(step, compiler_options=step.compiler_options)(state, batch)
     """
 
-    def __init__(
-        self, function: SpmdFunction, build: Callable[[Mesh], tuple[Init, SpmdFunction]]
-    ) -> None:
-        self._function, self._build, self._calls = function, build, 0
+    def __init__(self, fitter: Fitter, build: Callable[[Mesh], Fitter]) -> None:
+        self._fitter, self._build, self._calls = fitter, build, 0
         self._options_read: dict[str, Any] | None = None
+
+    @property
+    def _function(self) -> SpmdFunction:
+        return self._fitter.latest
 
     def __call__(
         self, state: TrainState, batch: PyTree, extra: PyTree = None
@@ -92,13 +96,16 @@ class Step:
         if extra is not None:
             extra = placed_extra(mesh, extra)
         if is_tracing():
+            state = _as_given(state)
+            function, state, batch = self._fitter.for_shapes(state, batch, extra, may_move=False)
             if mesh.is_multi_process:
                 replicas.check_in_program(state, function.specs(state)[0], mesh)
             results, _ = function(state, batch, extra)
             if self._options_read not in (None, function.compiler_options):
                 raise ValueError(
-                    "this step offloads to the host or has a ragged all-to-all, and the "
-                    "compiler_options that were read before it was traced are not safe for that. "
+                    "this step offloads to the host, has a ragged all-to-all or shards its "
+                    "parameters to fit, and the compiler_options that were read before it was "
+                    "traced are not safe for that. "
                     "Call step.lower(state, batch) before you read step.compiler_options."
                 )
             return results
@@ -114,9 +121,11 @@ class Step:
             for types, used in state.origin.row_counts.items():
                 function.sizes.setdefault(types, set()).update(used)
         donated = state if extra is None else _apart_from(extra, state)
-        (new, metrics), _ = function(donated, batch, extra)
+        function, donated, placed = self._fitter.for_call(donated, batch, extra)
+        (new, metrics), _ = function(donated, placed, extra)
         note_trained(batch)
-        return dataclasses.replace(new, origin=state.origin.after_step(function.sizes)), metrics
+        origin = dataclasses.replace(state.origin, layout=donated.origin.layout)
+        return dataclasses.replace(new, origin=origin.after_step(function.sizes)), metrics
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -130,10 +139,11 @@ class Step:
     def lower(self, state: TrainState, batch: PyTree, extra: PyTree = None) -> jax.stages.Lowered:
         """Lowers the step, as `jax.jit(...).lower` does.
 
-        The arguments may hold `ShapeDtypeStruct`s.
+        The arguments may hold `ShapeDtypeStruct`s. The program is the one chosen to fit `memory`.
         """
         _check_state(state)
-        return lowered(self._function.trace(state, batch, extra)[0])
+        function, state, batch = self._fitter.for_shapes(_as_given(state), batch, extra, True)
+        return lowered(function.trace(state, batch, extra)[0])
 
     def explain(
         self,
@@ -146,9 +156,10 @@ class Step:
         gpus_per_host: int = GPUS_PER_HOST,
         bandwidth: float | None = None,
     ) -> Explanation:
-        """Tables, to print, of the plan, its buckets, the compiled collectives and peak memory.
+        """Whether the step fits, and where its memory and its time go. Print the result.
 
-        For GPUs it adds a model of the step's time, and of the communication that stays exposed.
+        The times are modelled, and only for GPUs. Tables of the plan, its buckets and the compiled
+        collectives follow.
 
         Args:
             state: The state, or its shapes.
@@ -163,18 +174,18 @@ class Step:
                 of NVIDIA's measurements for `card`.
         """
         _check_state(state)
-        function, model, kernels = self._function, card_named(card), contextlib.ExitStack()
+        fitter, model, kernels = self._fitter, card_named(card), contextlib.ExitStack()
         if gpus is None and gpus_per_host != GPUS_PER_HOST:
             raise ValueError("gpus_per_host is for GPUs that are not there. Pass gpus= too.")
         with kernels:
             if gpus is not None:
-                init, function = self._build(imagined_mesh(gpus, model, gpus_per_host))
+                fitter = self._build(imagined_mesh(gpus, model, gpus_per_host))
                 kernels.enter_context(absent_cudnn(model.compute_capability))
-                state, batch = outline_for(init, state, batch)
+                state, batch = outline_for(fitter.init, state, batch)
                 extra = jax.eval_shape(lambda: extra)
-            cluster = cluster_of(topology_of(function.mesh).link, model, bandwidth)
-            traced, report = function.trace(state, batch, extra)
-            return explain(traced, report.summary, function.mesh, cluster, gpus is not None)
+            cluster = cluster_of(topology_of(fitter.options.mesh).link, model, bandwidth)
+            kernels.enter_context(without_xlas_log())
+            return fitter.explain(_as_given(state), batch, extra, cluster)
 
 
 def _check_position(state: TrainState, batch: PyTree) -> None:
@@ -208,6 +219,13 @@ def _apart_from(extra: PyTree, state: TrainState) -> TrainState:
     return jax.tree.map(lambda x: x.copy() if id(x) in shared else x, state)
 
 
+def _as_given(state: TrainState) -> TrainState:
+    """The state to trace with. Its shapes may be from another step's `init`, for other devices."""
+    state = dataclasses.replace(state, origin=state.origin.settled())
+    is_shape = isinstance(state.step, jax.ShapeDtypeStruct)
+    return without_shardings(state) if is_shape else state
+
+
 def _check_state(state: Any) -> None:
     if not isinstance(state, TrainState):
         raise TypeError(f"state is a {type(state).__name__}. Pass what init(params) returned.")
@@ -218,12 +236,15 @@ def make_train_step(
     optimizer: optax.GradientTransformation,
     *,
     mesh: Mesh | None = None,
-    accumulate: int = 1,
+    memory: float | str | None = None,
+    accumulate: int | None = None,
     bucket_bytes: BucketBytes = "auto",
     compression: Compression = None,
     sparse: Sequence[str] = (),
-    shard_optimizer: bool = False,
-    shard_params: bool | int = False,
+    shard_optimizer: bool | None = None,
+    shard_params: bool | int | None = None,
+    recompute: Literal["elementwise", "wide", "all"] | bool | None = None,
+    tile_bytes: int | str | None = None,
     skip_nonfinite: bool = False,
     donate: bool = True,
     global_batch: bool = True,
@@ -238,6 +259,11 @@ def make_train_step(
             `Output`.
         optimizer: Any Optax transformation. It sees the global gradient.
         mesh: The devices to use, if not all of the job's.
+        memory: The most that the step may use on a device: bytes, or text such as "40GiB". By
+            default it is what JAX may use of the GPU, and there is no limit on the CPU or with
+            `math.inf`. To fit it, dpjax chooses those of `accumulate`, `shard_optimizer`,
+            `shard_params`, `recompute` and `tile_bytes` that are None. A step that fits as it is
+            written uses none of them.
         accumulate: Gradient accumulation: the number of micro-batches on each device.
         bucket_bytes: The most bytes of gradient that share a collective, or "auto" to take sizes
             and algorithms from a cost model.
@@ -249,6 +275,11 @@ def make_train_step(
         shard_params: Whether each device also stores only a shard of the parameters and their
             gradients, as in FSDP or ZeRO-3. A number shards within groups of that many devices,
             and replicates across the groups. The results are the same.
+        recompute: What the backward pass computes again, so that the forward pass need not keep
+            it: "elementwise" keeps all products, "wide" keeps only those that do not widen their
+            input, and "all" keeps only each layer's input. False computes nothing again.
+        tile_bytes: The size above which logits, scores of attention and the like are computed in
+            tiles of that size, or False for no tiles.
         skip_nonfinite: Whether a NaN or infinity in the loss, gradient or model state leaves the
             state as it was. `metrics["skipped"]` tells when.
         donate: Whether a step reuses the memory of the state that it is given.
@@ -278,10 +309,15 @@ def make_train_step(
     flags = {"skip_nonfinite": skip_nonfinite, "donate": donate, "norms": norms}
     flags = {name: check_flag(name, value) for name, value in flags.items()}
 
-    def build(mesh: Mesh) -> tuple[Init, SpmdFunction]:
+    def fitter_for(mesh: Mesh) -> Fitter:
         given = accumulate, bucket_bytes, compression, sparse, global_batch
-        options = Options(mesh, *given, shard_optimizer, shard_params)
+        options = Options(
+            mesh, *given, shard_optimizer, shard_params, recompute, tile_bytes, memory
+        )
         options = options.training(trainable, loss_fn).checked()
+        return Fitter(options, optimizer, flags["donate"], build)
+
+    def build(options: Options) -> Built:
         plans: dict[Any, StepPlan] = {}
 
         def plan_for(params: PyTree) -> StepPlan:
@@ -321,17 +357,17 @@ def make_train_step(
         function = SpmdFunction(
             on_each_device,
             under_plain_jit,
-            mesh,
+            options.mesh,
             options=options.terms() | flags,
             loss=lambda results: results[1]["loss"],
             specs=specs,
             xla_options=options.compiler_options,
-            finish=functools.partial(_with_position, mesh),
+            finish=functools.partial(_with_position, options.mesh),
         )
-        return functools.partial(first_state, optimizer, plan_for), function
+        return Built(plan_for, function)
 
-    init, function = build(data_mesh(mesh))
-    return init, Step(function, build)
+    fitter = fitter_for(data_mesh(mesh))
+    return fitter.init, Step(fitter, fitter_for)
 
 
 def _step(

@@ -26,7 +26,8 @@ from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import data_mesh
 from dpjax._step import replicas
 from dpjax._step.gradients import Differentiate, Inputs, in_order, split_gradients, whole_gradients
-from dpjax._step.plan import Options, StepPlan, Update, plan_step
+from dpjax._step.options import Options
+from dpjax._step.plan import StepPlan, Update, plan_step
 
 
 class ValueAndGrad(Protocol):

@@ -60,7 +60,7 @@ def gpu_options(monkeypatch):
     """Steps get the options of GPUs. The list holds those that each new program was given."""
     given, jit = [], jax.jit
     for_gpus = lambda _, *args: xla_options.compiler_options("gpu", *args)  # noqa: E731
-    for module in ("_step.plan", "_execute.spmd_function"):
+    for module in ("_step.options", "_execute.spmd_function"):
         monkeypatch.setattr(f"dpjax.{module}.compiler_options", for_gpus)
 
     def recording(fn, **options):

@@ -20,7 +20,8 @@ from dpjax._jaxpr.taint import Taint, Taints
 from dpjax._partition.shards.gatherer import Gatherer
 from dpjax._partition.shards.optimizer import update_on_shards
 from dpjax._schedule.layers import Stacks, run_with_layers
-from dpjax._step.plan import Options, plan_step
+from dpjax._step.options import Options
+from dpjax._step.plan import plan_step
 from dpjax._step.update.apply import apply_if
 from tests.oracle import assert_close, mesh_of, normal
 

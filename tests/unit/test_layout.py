@@ -46,4 +46,4 @@ def test_only_the_planner_reads_how_leaves_are_treated():
                 is_field = isinstance(node, ast.Attribute) and node.attr in names
                 if is_field and ast.unparse(node.value) != "state":
                     readers.add(module)
-    assert readers == {"_step.plan"}
+    assert readers == {"_step.options", "_step.plan"}

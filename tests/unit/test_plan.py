@@ -14,7 +14,8 @@ from dpjax._reducers.maximum import Max
 from dpjax._reducers.powersgd import PowerSGDReducer
 from dpjax._reducers.reduce_scatter import ReduceScatter
 from dpjax._reducers.sparse_rows import SparseAllReduce
-from dpjax._step.plan import Options, Update, plan_step, uncompressed, with_lookups
+from dpjax._step.options import Options
+from dpjax._step.plan import Update, plan_step, uncompressed, with_lookups
 from tests.oracle import mesh_of
 
 

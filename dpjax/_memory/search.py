@@ -1,0 +1,91 @@
+"""Finding the fastest plan that fits, with few compiles.
+
+Plans come in *ladders*, in which each is slower and needs less memory than the one before. A trace
+gives a rough estimate of a plan's memory, and a compile gives the truth. Each compile also corrects
+the estimates of the plans that have not been compiled.
+"""
+
+import bisect
+import math
+from collections.abc import Hashable, Sequence
+from typing import Protocol, TypeVar
+
+Plan = TypeVar("Plan", bound=Hashable)
+MOST_COMPILES = 4
+_OVERESTIMATE = 2.0
+"""The most by which an estimate of temporary memory is taken to be too high."""
+_MARGINS = 0.9, 0.97, 1.05, 1.25
+"""The estimates' factor at each compile, while no plan has fitted. The last should not fail."""
+
+
+class Plans(Protocol[Plan]):
+    def stored(self, plan: Plan) -> int:
+        """The bytes of the arguments, which takes no trace."""
+
+    def temporary(self, plan: Plan) -> float:
+        """The estimated bytes of all else, or infinity if the loss refuses the plan."""
+
+    def peak(self, plan: Plan) -> float:
+        """The bytes that the compiled program needs."""
+
+    def seconds(self, plan: Plan) -> float:
+        """The compiled program's modelled time."""
+
+    def rivals(self, plan: Plan) -> Sequence[Plan]:
+        """A ladder that saves memory in another way than `plan`, and may be faster."""
+
+
+def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], limit: int) -> Plan:
+    """The first plan that fits or a faster rival, or if none fits, the one that needs the least."""
+    order = [plan for ladder in ladders for plan in ladder]
+    peaks: dict[Plan, float] = {}
+
+    def expected(plan: Plan, margin: float) -> float:
+        if plans.stored(plan) > limit:
+            return math.inf
+        # The estimate errs alike for plans that are alike.
+        known = [x for x in peaks if math.isfinite(peaks[x]) and plans.temporary(x)]
+        own, ratio = plans.temporary(plan), 1.0
+        if known:
+            like = min(known, key=lambda x: abs(plans.temporary(x) - own))
+            ratio = max(0, peaks[like] - plans.stored(like)) / plans.temporary(like)
+        return plans.stored(plan) + (margin * ratio * own if math.isfinite(own) else own)
+
+    def first_expected(ladder: Sequence[Plan], margin: float) -> Plan | None:
+        if not ladder or expected(ladder[-1], margin) > limit:
+            return None
+        return ladder[bisect.bisect(ladder, False, key=lambda x: expected(x, margin) <= limit)]
+
+    def between(start: int, stop: int, margin: float) -> Plan | None:
+        window = set(order[start:stop])
+        parts = ([plan for plan in ladder if plan in window] for ladder in ladders)
+        return next(filter(None, (first_expected(part, margin) for part in parts)), None)
+
+    def fits(plan: Plan) -> bool:
+        peaks[plan] = plans.peak(plan)
+        return peaks[plan] <= limit
+
+    if expected(order[0], 1 / _OVERESTIMATE) <= limit and fits(order[0]):
+        return order[0]
+
+    # The plans before `start` need too much. Go on until one fits.
+    start, best = 1, None
+    while best is None:
+        plan = between(start, len(order), _MARGINS[min(len(peaks), MOST_COMPILES - 1)])
+        if plan is None:
+            plan = next((x for x in order[::-1] if math.isfinite(plans.temporary(x))), order[0])
+            if plan in peaks or not fits(plan):
+                return plan
+        if plan in peaks or fits(plan):
+            best = plan
+        else:
+            start = order.index(plan) + 1
+
+    # Spend the other compiles on faster plans that the corrected estimates allow.
+    while len(peaks) < MOST_COMPILES and (plan := between(start, order.index(best), _MARGINS[1])):
+        if fits(plan):
+            best = plan
+        else:
+            start = order.index(plan) + 1
+    rival = len(peaks) < MOST_COMPILES and first_expected(plans.rivals(best), _MARGINS[2])
+    return min(best, rival, key=plans.seconds) if rival and fits(rival) else best

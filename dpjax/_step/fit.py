@@ -1,0 +1,189 @@
+"""Making a step fit its memory, by choosing the options that the user has left open.
+
+`init` knows no batch, so it takes the first layout in which the state and its gradient fit. A step
+chooses the rest for each shape of batch, and moves the state to a more sharded layout if it must.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from dpjax._core.cards import CARDS
+from dpjax._core.sizes import readable
+from dpjax._core.state import TrainState
+from dpjax._core.trees import PyTree
+from dpjax._data.batch import Batch
+from dpjax._execute.spmd_function import SpmdFunction, signature
+from dpjax._inspect.explain import Explanation, cluster_of
+from dpjax._inspect.links import Cluster
+from dpjax._memory.search import fastest_that_fits
+from dpjax._runtime import world
+from dpjax._runtime.compat import is_tracing
+from dpjax._runtime.mesh import topology_of
+from dpjax._step.candidates import Built, Candidates, Given, without_shardings
+from dpjax._step.init import Init, first_state, moved
+from dpjax._step.ladders import ladders
+from dpjax._step.options import Choice, Options, StateLayout
+from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes
+
+_UNDERESTIMATE = 3
+"""The most by which an estimate of temporary memory is taken to be too low."""
+Chosen = tuple[SpmdFunction, TrainState, PyTree]
+"""The function to run, and the state and the batch as it takes them."""
+
+
+class Fitter:
+    """A step's functions, one for each choice, and the choice for each shape of arguments."""
+
+    def __init__(
+        self,
+        options: Options,
+        optimizer: optax.GradientTransformation,
+        donate: bool,
+        build: Callable[[Options], Built],
+    ) -> None:
+        self.options, self._optimizer, self._donate, self._build = options, optimizer, donate, build
+        self._layouts = options.layouts() if options.memory else [(options.choice.layout, True)]
+        self._built = {options.choice: build(options)}
+        self.latest = self._built[options.choice].function
+        """The function that was last chosen, which places the next batch."""
+        self.init: Init = functools.partial(first_state, optimizer, self._first_plan)
+        self._choices: dict[Any, Choice] = {}
+        self._recent: dict[Any, tuple[Any, Choice]] = {}
+        self._said: set[Choice] = set()
+
+    def _for(self, choice: Choice) -> Built:
+        if choice not in self._built:
+            self._built[choice] = self._build(self.options.choosing(choice))
+            self._built[choice].function.stand_in_for(self.latest)
+        return self._built[choice]
+
+    def _first_plan(self, params: PyTree) -> StepPlan:
+        limit = self.options.memory
+        for layout, _ in self._layouts:
+            plan_for, function = self._for(self.options.choice._replace(layout=layout))
+            plan = plan_for(params)
+            stored = sum(state_bytes(plan, self._optimizer, params)) if limit else 0
+            if not limit or (1 if self._donate else 2) * stored + gradient_bytes(plan) <= limit:
+                break
+        # Shapes take no memory, and `explain` must be able to say that they do not fit.
+        if limit and stored > limit and not is_tracing():
+            raise ValueError(_state_too_large(self.options, plan, self._optimizer, params))
+        self.latest = function
+        return plan
+
+    def for_call(self, state: TrainState, batch: PyTree, extra: PyTree) -> Chosen:
+        """What to run. All processes call this together. The state may be moved, and deleted."""
+        if not self.options.memory:
+            return self.latest, state, batch
+        batch = self.latest.place(batch)
+        # Reading a state's shapes takes too long for every step, and a run keeps its `Layout`.
+        key = id(state.origin.layout), signature((batch, extra))
+        if key not in self._recent:
+            candidates = self._candidates(state, batch, extra, together=True)
+            choice = self._choice(candidates, self._donate)
+            if choice.layout != candidates.given.choice.layout:
+                state = moved(self._for(choice).plan_for(state.params), state)
+                self._choices[self._key(state, batch, extra, True, self._donate)] = choice
+                key = id(state.origin.layout), *key[1:]
+            self._recent[key] = state.origin.layout, choice  # While it lives, its id is its own.
+        self.latest = self._for(self._recent[key][1]).function
+        return self.latest, state, batch
+
+    def for_shapes(self, state: TrainState, batch: PyTree, extra: PyTree, may_move: bool) -> Chosen:
+        """What to trace, in `lower` or in the user's own `jit`. One process may call this alone."""
+        if not self.options.memory:
+            return self.latest, state, batch
+        batch = self.latest.place(batch)
+        args = without_shardings((state, batch, extra)) if is_tracing() else (state, batch, extra)
+        with jax.core.eval_context(), jax.set_mesh(None):
+            candidates = self._candidates(*args, together=False)
+            choice = self._choice(candidates, may_move and self._donate)
+        self.latest = self._for(choice).function
+        return self.latest, candidates.state_for(choice.layout) if may_move else state, batch
+
+    def explain(
+        self, state: TrainState, batch: PyTree, extra: PyTree, cluster: Cluster | None
+    ) -> Explanation:
+        batch = self.latest.place(batch)
+        candidates = self._candidates(state, batch, extra, together=False, cluster=cluster)
+        choice = self._choices.get(self._key(state, batch, extra, True, self._donate))
+        return candidates.explanation(choice or self._search(candidates, self._donate))
+
+    def _layouts_from(self, state: TrainState) -> list[tuple[StateLayout, bool]]:
+        """The state's own layout, and those that it may move to."""
+        names = [layout for layout, _ in self._layouts]
+        own = state.origin.layout.options
+        return self._layouts[names.index(own) if own in names else 0 :]
+
+    def _candidates(
+        self,
+        state: TrainState,
+        batch: Batch,
+        extra: PyTree,
+        together: bool,
+        cluster: Cluster | None = None,
+    ) -> Candidates:
+        mesh = self.options.mesh
+        device = mesh.devices.flat[0]
+        cards = (x for x in CARDS.values() if x.device_kind == device.device_kind)
+        cluster = cluster or cluster_of(topology_of(mesh).link, next(cards, CARDS["H100"]), None)
+        as_written = self.options.choice._replace(layout=self._layouts_from(state)[0][0])
+        given, timed = Given(state, batch, extra, as_written), device.platform != "cpu"
+        models = cluster if timed else None
+        return Candidates(self.options, self._optimizer, self._for, given, models, together)
+
+    def _key(self, state: TrainState, batch: Batch, extra: PyTree, *how: bool) -> Any:
+        return signature((state, batch, extra)), state.origin.layout.options, *how
+
+    def _choice(self, candidates: Candidates, may_move: bool) -> Choice:
+        """The choice for these arguments. It is announced once, or refused if it does not fit."""
+        args, limit, together = candidates.given[:3], self.options.memory, candidates.together
+        # What one process has found alone must not let it skip a search that the others start.
+        keys = self._key(*args, True, may_move), self._key(*args, together, may_move)
+        if known := next(filter(None, map(self._choices.get, keys)), None):
+            return known
+        choice = candidates.given.choice
+        if together:
+            candidates.agree_on(choice)
+        # A call compiles anyway. Others would compile twice, which a small step is spared.
+        least = candidates.stored(choice) + _UNDERESTIMATE * candidates.temporary(choice)
+        if together or least > limit:
+            choice = self._search(candidates, may_move)
+            if candidates.peak(choice) > limit:
+                raise ValueError(candidates.refusal(choice))
+        if choice != self.options.choice and choice not in self._said and world.init().is_main:
+            self._said.add(choice)
+            print(
+                f"dpjax: to fit {readable(limit)} on each device, this step uses "
+                f"{candidates.changes(choice)}. Pass those to make_train_step to pin them.",
+                file=sys.stderr,
+            )
+        self._choices[keys[1]] = choice
+        return choice
+
+    def _search(self, candidates: Candidates, may_move: bool) -> Choice:
+        if not self.options.memory:
+            return candidates.given.choice
+        layouts = self._layouts_from(candidates.given.state)[: None if may_move else 1]
+        plans = ladders(self.options, layouts, candidates.rows)
+        return fastest_that_fits(candidates, plans, self.options.memory)
+
+
+def _state_too_large(options: Options, plan: StepPlan, optimizer: Any, params: PyTree) -> str:
+    weights, moments = state_bytes(plan, optimizer, params)
+    shards, limit = plan.topology.shards, options.memory
+    whole = (weights + gradient_bytes(plan)) * (shards if plan.shards_params else 1)
+    whole += moments * (shards if plan.sharding else 1)
+    # A quarter of the memory is left for activations.
+    enough = max(options.mesh.size, 1 << math.ceil(math.log2(whole / (0.75 * limit))))
+    return (
+        f"the state does not fit in {readable(limit)} on each of {options.mesh.size} devices. Each "
+        f"would store {readable(weights)} of parameters and {readable(moments)} of optimizer "
+        f"state. With shard_params=True, about {enough} such GPUs would do."
+    )
