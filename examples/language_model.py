@@ -126,8 +126,7 @@ def parse() -> argparse.Namespace:
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     add("--epochs", type=int, default=1)
     add("--batch-size", type=int, default=64, help="rows in a step, over all devices")
-    add("--accumulate", type=int, default=2)
-    add("--shard-params", action="store_true", help="for a model too large for one device")
+    add("--memory", help="the most that a step may use on a device; by default, the GPU's")
     add("--learning-rate", type=float, default=1e-3)
     add("--every", type=int, default=200, help="steps between evaluations and checkpoints")
     add("--checkpoint-dir", help="save there, and resume from there")
@@ -141,21 +140,15 @@ def main() -> None:
     encode, boundary = tokenizer(args.tokenizer)
     train, test = (to_rows([*map(encode, x)], boundary, args.context) for x in read(args.text))
     steps = len(dpjax.batches(train, args.batch_size, epochs=args.epochs))
-    # Evaluation does not accumulate, so its batches are the size of a micro-batch.
-    held_out = dpjax.batches(test, max(1, args.batch_size // args.accumulate))
+    held_out = dpjax.batches(test, args.batch_size)
 
     def make_model() -> GPT:
         return GPT(boundary + 1, args, nnx.Rngs(0))
 
     # The model is only traced here, and `init` makes each device's part of it in place.
     loss_fn, params, _ = dpjax.nnx.split(nnx.eval_shape(make_model), token_mean)
-    init, step = dpjax.make_train_step(
-        loss_fn,
-        make_optimizer(args.learning_rate, steps),
-        accumulate=args.accumulate,
-        shard_optimizer=True,
-        shard_params=args.shard_params,
-    )
+    optimizer = make_optimizer(args.learning_rate, steps)
+    init, step = dpjax.make_train_step(loss_fn, optimizer, memory=args.memory)
 
     batches = dpjax.batches(train, args.batch_size, epochs=args.epochs, shuffle=True)
     with dpjax.Checkpoints(args.checkpoint_dir, data=batches) as checkpoints:

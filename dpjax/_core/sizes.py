@@ -12,10 +12,10 @@ _LEAST = 256  # Anything less was meant as GiB, or as a share of the memory.
 
 def check_bytes(name: str, value: Any) -> float:
     """The bytes in a number, or in text such as "40GiB" or "1.5 GB". `math.inf` stays as it is."""
-    size = value if isinstance(value, numbers.Real) else 0
+    size = float(value) if isinstance(value, numbers.Real) else 0
     if isinstance(value, str) and (found := _SIZE.fullmatch(value.strip().lower())):
         size = float(found[1]) * (1024 if found[3] else 1000) ** _POWERS.get(found[2], 0)
-    if not float(size) >= _LEAST:
+    if not size >= _LEAST:
         raise ValueError(
             f"{name}={value!r} is not valid. Pass a number of bytes, at least {_LEAST}, or text "
             'with a unit, such as "40GiB" or "500 MB".'

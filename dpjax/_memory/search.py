@@ -73,7 +73,10 @@ def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], lim
     while best is None:
         plan = between(start, len(order), _MARGINS[min(len(peaks), MOST_COMPILES - 1)])
         if plan is None:
-            plan = next((x for x in order[::-1] if math.isfinite(plans.temporary(x))), order[0])
+            # Micro-batches need room for their sum, so the last ladder may not be the leanest.
+            ends = [ladder[-1] for ladder in ladders if ladder][-2:]
+            plan = min(ends, key=lambda x: plans.stored(x) + plans.temporary(x))
+            plan = plan if math.isfinite(plans.temporary(plan)) else order[0]
             if plan in peaks or not fits(plan):
                 return plan
         if plan in peaks or fits(plan):

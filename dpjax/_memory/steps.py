@@ -129,11 +129,17 @@ def _call(eqn: core.JaxprEqn, operands: Splits) -> Step | None:
     backward = _body(jaxpr, operands + [results[i] for i in outputs])
     if not backward:
         return None
-    # The gradient of an operand that all tiles read is the sum of their terms.
+    grads = dict(zip(inputs, backward.outputs, strict=True))
+    wanted = [split or (grads[i][1] if i in grads else None) for i, split in enumerate(operands)]
+    if wanted != operands:  # An operand of another shape, such as a weight for each position.
+        return _call(eqn, wanted)
+    # The gradient of an operand that all tiles read must be the sum of their terms.
     sums = [step.eqn.outvars[0] for step in backward.steps if step.strategy.op == "sum"]
-    for i, (var, split) in zip(inputs, backward.outputs, strict=True):
-        if split != operands[i] or not (split or any(var is x for x in sums)):
+    for i, (var, split) in grads.items():
+        is_sum = any(var is x for x in sums)
+        if split not in (None, operands[i]) or is_sum == bool(operands[i]):
             return None
+    backward = backward._replace(outputs=[(var, operands[i]) for i, (var, _) in grads.items()])
     return Step(eqn, Strategy(operands, results), (forward, backward))
 
 
@@ -152,6 +158,8 @@ def _body(jaxpr: Any, given: Splits) -> Body | None:
             step_from(eqn, own) if any(own) else Step(eqn, Strategy(own, [None] * len(eqn.outvars)))
         )
         if not step or partial.intersection(variables(eqn.invars)):
+            return None
+        if step.strategy.op not in (None, "sum"):
             return None
         steps.append(step)
         partial.update(eqn.outvars if step.strategy.op else ())

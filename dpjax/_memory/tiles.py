@@ -95,10 +95,12 @@ def _tile_size(region: Region, tile_bytes: int) -> int:
 
 
 def _cost(tile_bytes: int, region: Region) -> tuple[int, int]:
-    """The bytes by which a tile is too large, and then those that each tile must read again."""
+    """The bytes that stay too large, and then those that each tile must read again."""
     size = _tile_size(region, tile_bytes)
     shared = nbytes(v for v, split in region.body.inputs if not split)
-    excess = max(0, region.widest * size // region.positions - tile_bytes)
+    # Such as the counters of a random draw, which can be made in tiles only along some axes.
+    wide = nbytes(v for v, split in region.body.inputs if split and 2 * nbytes([v]) > region.widest)
+    excess = wide + max(0, region.widest * size // region.positions - tile_bytes)
     return excess, shared * (region.positions // size)
 
 
@@ -115,7 +117,8 @@ def _with_region(program: Program, region: Region) -> Program | None:
             waiting.update(eqn.outvars)
     if any(map(_has_effects, after)) and any(map(_has_effects, before)):
         return None
-    return _pruned(program._replace(eqns=[*before, region, *after, *program.eqns[last + 1 :]]))
+    eqns: list[Any] = [*before, region, *after, *program.eqns[last + 1 :]]
+    return _pruned(program._replace(eqns=eqns))
 
 
 def _with_early_slice(program: Program, region: Region) -> Callable[..., list[Any]] | None:
@@ -123,7 +126,7 @@ def _with_early_slice(program: Program, region: Region) -> Callable[..., list[An
 
     After the product, it would end the region while its values are still wide.
     """
-    splits = dict(region.body.outputs)
+    splits = {v: split for v, split in region.body.outputs if split}
 
     def cuts_positions(eqn: Any) -> bool:
         if isinstance(eqn, Region) or eqn.primitive is not lax.slice_p or eqn.params["strides"]:
@@ -140,13 +143,13 @@ def _with_early_slice(program: Program, region: Region) -> Callable[..., list[An
     first, whole = slices[0], slices[0].invars[0]
     # The loss and the accuracy may each take the same slice.
     same = [eqn for eqn in slices if eqn.invars[0] is whole and eqn.params == first.params]
-    body, axis = region._replace(outvars=[whole]).body, splits[whole].axis
+    axis = splits[whole].axis
     starts, limits = list(first.params["start_indices"]), list(first.params["limit_indices"])
     tile = Tile(starts[axis], limits[axis] - starts[axis], region.positions)
     starts[axis], limits[axis] = 0, tile.size
     # The slice may come before the region's end, so only what leads to it is run.
-    leading = set(map(id, needed([step.eqn for step in body.steps], [whole])[0]))
-    body = Region([x for x in body.steps if id(x.eqn) in leading], [], [whole]).body
+    leading = set(map(id, needed(_equations_of(region), [whole])[0]))
+    body = Region([x for x in region.steps if id(x.eqn) in leading], [], [whole]).body
     early = first.replace(
         invars=[v for v, _ in body.inputs], outvars=[eqn.outvars[0] for eqn in same]
     )

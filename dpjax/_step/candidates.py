@@ -221,7 +221,7 @@ class Candidates:
         verdict += f"\nPeak memory of each device: {readable(peak)}"
         verdict += f" of {readable(limit)}." if limit else "."
         verdict += f"\ndpjax chose {changes}." if (changes := self.changes(choice)) else ""
-        figures = fits, peak, kinds, total_flops(module), timeline and timeline.step
+        figures = fits, peak, kinds, total_flops(module), timeline.step if timeline else None
         return Explanation(
             *figures,
             self.options.choosing(choice).keywords(),

@@ -100,6 +100,7 @@ class Fitter:
         if not self.options.memory:
             return self.latest, state, batch
         batch = self.latest.place(batch)
+        args: tuple[TrainState, Batch, PyTree]
         args = without_shardings((state, batch, extra)) if is_tracing() else (state, batch, extra)
         with jax.core.eval_context(), jax.set_mesh(None):
             candidates = self._candidates(*args, together=False)

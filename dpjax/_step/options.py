@@ -79,8 +79,14 @@ class Options:
         return Choice(layout, self.accumulate, self.recompute, self.tile_bytes)
 
     def choosing(self, choice: Choice) -> "Options":
-        layout = dict(zip(("shard_optimizer", "shard_params"), choice.layout, strict=True))
-        return replace(self, **layout, **dict(zip(choice._fields[1:], choice[1:], strict=True)))
+        return replace(
+            self,
+            shard_optimizer=choice.layout[0],
+            shard_params=choice.layout[1],
+            accumulate=choice.accumulate,
+            recompute=choice.recompute,
+            tile_bytes=choice.tile_bytes,
+        )
 
     def keywords(self) -> dict[str, Any]:
         """The choice as a user would pass it to `make_train_step`."""

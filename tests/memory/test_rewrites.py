@@ -61,6 +61,19 @@ def distilled(z, _, teacher):
     return optax.kl_divergence(jax.nn.log_softmax(z), jax.nn.softmax(teacher)).mean()
 
 
+@jax.custom_vjp
+def fused_loss(z, targets, weights):
+    return weights * -(targets * jax.nn.log_softmax(z)).sum(-1)
+
+
+def fused_backward(given, grad):
+    z, targets, weights = given
+    own = (grad * weights)[..., None] * (jax.nn.softmax(z) - targets)
+    return own, None, grad * fused_loss(z, targets, 1.0)
+
+
+fused_loss.defvjp(lambda *args: (fused_loss(*args), args), fused_backward)
+
 INDEPENDENT = {
     "cross-entropy": lambda z, y, _: cross_entropy(z, y).mean(),
     "shifted": shifted,
@@ -79,6 +92,7 @@ INDEPENDENT = {
     "clipped gradient": lambda z, y, _: (
         with_backward_rule(lambda grad: grad.clip(-1e-5, 1e-5))(z) ** 2
     ).mean(),
+    "own rule": lambda z, y, _: fused_loss(z, jax.nn.one_hot(y, VOCABULARY), y / 99).mean(),
     "own checkpoint": lambda z, y, _: cross_entropy(jax.checkpoint(jnp.sin)(z), y).mean(),
 }
 MIXED = {
