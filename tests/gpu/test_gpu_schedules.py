@@ -402,5 +402,6 @@ def test_sampling_holds_the_weights_once_in_bfloat16(loop):
     shapes = sampler.shapes(layers=16, width=2048, inner=8192, keys=256, vocabulary=32768)
     found = sampling.figures(shapes, loop)
     assert found.gathered == pytest.approx(found.whole_in_bfloat16, rel=1e-3)
-    assert found.peak < found.shards + 1.2 * found.whole_in_bfloat16
+    # A second copy, or one in float32, would make it 2. jax 0.10 needs 1.27 at this size.
+    assert 1 < (found.peak - found.shards) / found.whole_in_bfloat16 < 1.4
     assert found.largest_float32 < 4 * shapes["table"].size
