@@ -50,21 +50,19 @@ def test_the_count_has_every_layer_the_kernel_and_the_random_bits():
     assert counts["attention"] == (2 + 2 + 5) * SMALL.layers * numbers * SMALL.tokens
     columns = SMALL.layers * (4 * 12 - 4) * SMALL.width + 3 * SMALL.vocabulary
     assert counts["products"] == 2 * numbers * columns
+    assert counted_for_the_progress_bar() == counts["attention"] + counts["products"]
     # Two draws in a layer, each of 20 rounds with a rotation and an xor.
     assert counts["elementwise, on bits"] >= 2 * SMALL.layers * numbers * 20 * 2
 
 
-@plugin
-@pytest.mark.thorough
-def test_the_progress_bar_counts_what_xla_has_compiled():
+def counted_for_the_progress_bar():
     init, step = dpjax.make_train_step(attention.token_mean, optax.sgd(0.1), mesh=imagined_mesh(8))
     shape = 8 * SMALL.rows, SMALL.tokens
     dtypes = {"ids": np.int32, "targets": np.int32, "real": bool}
     batch = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes.items()}
     with absent_cudnn((9, 0)):
         traced, _ = step._function.trace(jax.eval_shape(init, attention.shapes(SMALL)), batch)
-    counts = flops(compiled(SMALL, False, False))
-    assert work.flops(traced.jaxpr) == counts["attention"] + counts["products"]
+    return work.flops(traced.jaxpr)
 
 
 def compare_with_plain_jax():

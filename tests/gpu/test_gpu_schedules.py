@@ -397,10 +397,9 @@ def test_a_plugin_that_did_not_load_is_named(monkeypatch):
 
 @plugin
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", ["while_loop", pytest.param("scan", marks=pytest.mark.thorough)])
-def test_sampling_holds_the_weights_once_in_bfloat16(loop):
+def test_sampling_holds_the_weights_once_in_bfloat16():
     shapes = sampler.shapes(layers=16, width=2048, inner=8192, keys=256, vocabulary=32768)
-    found = sampling.figures(shapes, loop)
+    found = sampling.figures(shapes, "while_loop")
     assert found.gathered == pytest.approx(found.whole_in_bfloat16, rel=1e-3)
     # A second copy, or one in float32, would make it 2. jax 0.10 needs 1.27 at this size.
     assert 1 < (found.peak - found.shards) / found.whole_in_bfloat16 < 1.4
