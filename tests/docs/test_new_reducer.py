@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import dpjax
-from dpjax._step import plan
+from dpjax._step import options as step_options
 from tests.docs.test_docs import snippets
 from tests.jobs import ROOT
 from tests.oracle import assert_close, mesh_of, normal
@@ -20,7 +20,7 @@ def test_it_trains_explains_and_resumes(options, monkeypatch, tmp_path):
     page, names = ROOT / "docs/architecture.md", {"__name__": __name__}
     exec(snippets(page)[0], names)
     assert '`"sign": Sign(),`' in page.read_text()
-    monkeypatch.setitem(plan.COMPRESSORS, "sign", names["Sign"]())
+    monkeypatch.setitem(step_options.COMPRESSORS, "sign", names["Sign"]())
     options = {"mesh": mesh_of(4), "compression": "sign", **options}
     init, step = dpjax.make_train_step(linear, optax.sgd(1.0), **options)
     params, batches = {"w": np.zeros(6)}, [normal(i, 8, 6) for i in range(2)]

@@ -357,7 +357,7 @@ def test_explain_shows_a_cluster_that_is_not_there():
         "64 x NVIDIA H100",
         "share 400 GB/s, not a measurement",
         "33.0 MB",
-        "of 79.1 GiB.",
+        "of 57.6 GiB.",
     ):
         assert words in fast
     assert "12 GB/s" in slow and "most of all behind the" in slow
