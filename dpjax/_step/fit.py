@@ -23,6 +23,7 @@ from dpjax._inspect.explain import Explanation, cluster_of
 from dpjax._inspect.links import Cluster
 from dpjax._memory.search import fastest_that_fits
 from dpjax._runtime import world
+from dpjax._runtime.allocator import return_freed_memory
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import topology_of
 from dpjax._step.candidates import Built, Candidates, Given, without_shardings
@@ -91,6 +92,8 @@ class Fitter:
                 state = moved(self._for(choice).plan_for(state.params), state)
                 self._choices[self._key(state, batch, extra, True, self._donate)] = choice
                 key = id(state.origin.layout), *key[1:]
+            if not candidates.cluster:
+                return_freed_memory()
             self._recent[key] = state.origin.layout, choice  # While it lives, its id is its own.
         self.latest = self._for(self._recent[key][1]).function
         return self.latest, state, batch

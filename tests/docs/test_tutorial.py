@@ -17,7 +17,7 @@ VARYING = {
     r"Python \d.*": "versions",
     r"(rank \d on) [\w.-]+(: 1 x| failed)": r"\1 host\2",
     r"127\.0\.0\.1:\d+": "address",
-    r"[\d,.]+ (us|GB/s|MiB)": r"some \1",
+    r"[\d,.]+ (us|GB/s|KiB|MiB)": r"some \1",
     r"\b[0-9a-f]{12}\b": "hash",
     r"^dpjax: rank \d": "dpjax: some rank",
     LOSS: r"step \1: loss",  # Compared as numbers, since the last digit may round either way.
