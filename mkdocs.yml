@@ -19,6 +19,7 @@ nav:
       - communication.md
       - sharding.md
       - fine-tuning.md
+      - post-training.md
       - recipes.md
       - language-model.md
   - Running:

@@ -22,6 +22,7 @@ COMPILED_FOR_GPUS = [
         "checkpoints",
     )
 ]
+COMPILED_FOR_GPUS += ["pretrained.llama"]
 AS_ROOT = ["step.links", "faults", "faults.elastic", "faults.slurm"]
 NAMES = [
     "step",

@@ -115,7 +115,7 @@ def _sampled(file: Path) -> str:
     samples = []
     with file.open("rb", buffering=0) as stream:
         for start in np.linspace(0, last, _SAMPLES, dtype=np.int64):
-            stream.seek(start)
+            stream.seek(int(start))
             samples.append(stream.read(_SAMPLE_BYTES))
     return checksum(b"".join(samples))
 

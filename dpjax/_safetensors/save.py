@@ -116,12 +116,12 @@ def _can_store(dtype: np.dtype) -> bool:
     return True
 
 
-def _shards(x: Any) -> list[tuple[int, jax.Device]]:
+def _shards(x: Any) -> list[tuple[int, Any]]:
     """A rank and a device for one copy of each shard. A NumPy array has no shards."""
     if not isinstance(x, jax.Array):
         return []
     indices = x.sharding.devices_indices_map(x.shape)
-    first: dict[str, jax.Device] = {}
+    first: dict[str, Any] = {}
     for device in sorted(indices, key=lambda device: device.process_index):
         first.setdefault(str(indices[device]), device)
     return [(0 if x.is_fully_addressable else own.process_index, own) for own in first.values()]
@@ -145,7 +145,7 @@ def _on_process_0(x: Any) -> Any:
     # As bytes, since NumPy copies the dtypes it does not know, such as bfloat16, into a pickle.
     bits = np.dtype(f"V{x.dtype.itemsize}")
 
-    def send(rank: int, device: jax.Device) -> tuple[dict[str, str], Segments]:
+    def send(rank: int, device: Any) -> tuple[dict[str, str], Segments]:
         if rank != init().rank:
             return {"call": _CALL}, []
         (shard,) = (shard for shard in x.addressable_shards if shard.device == device)
