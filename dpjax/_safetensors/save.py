@@ -120,7 +120,7 @@ def _shards(x: Any) -> list[tuple[int, Any]]:
     """A rank and a device for one copy of each shard. A NumPy array has no shards."""
     if not isinstance(x, jax.Array):
         return []
-    indices = x.sharding.devices_indices_map(x.shape)
+    indices: Mapping[Any, Any] = x.sharding.devices_indices_map(x.shape)
     first: dict[str, Any] = {}
     for device in sorted(indices, key=lambda device: device.process_index):
         first.setdefault(str(indices[device]), device)
