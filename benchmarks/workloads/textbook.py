@@ -52,8 +52,8 @@ def decoder(
     return Workload(loss, params, (jax.ShapeDtypeStruct((1, tokens), jnp.int32),) * 2)
 
 
-def vit(rows: int = 128, layers: int = 24, width: int = 1024) -> Workload:
-    """ViT-L/16 in Linen, with its layers in a Python loop."""
+def vit(rows: int = 256, layers: int = 12, width: int = 768) -> Workload:
+    """ViT-B/16 in Linen, with its layers in a Python loop."""
     import flax.linen as nn
 
     class ViT(nn.Module):

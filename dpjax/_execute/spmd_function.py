@@ -245,6 +245,11 @@ class SpmdFunction:
         """The report of the program that a call would run. Every process asks for it."""
         return self._agreed(_arguments(state, batch, extra), self._real_rows(batch)).report
 
+    def check(self, state: PyTree, batch: Batch, extra: PyTree) -> None:
+        """Raises what a call would raise about this batch. `state` may be shapes."""
+        with using(self.mesh):
+            self._refuse_padding(self.report(state, batch, extra), batch)
+
     def _real_rows(self, batch: Batch) -> int | None:
         """The number of real rows that the program must be right for, or None if tracing hides it.
 

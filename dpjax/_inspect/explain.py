@@ -189,7 +189,11 @@ def cluster_of(link: Link, card: Card, bandwidth: Any) -> Cluster | None:
 def described(buffer: Buffer) -> tuple[str, str, str]:
     """The buffer's type, its size, and the user's line that makes it."""
     kind = f"{dtype_of(buffer.var).name}{list(shape_of(buffer.var))}"
-    return kind, readable(buffer.nbytes), source_line(buffer.eqn) or "dpjax"
+    return (
+        kind,
+        readable(buffer.nbytes),
+        source_line(buffer.eqn) or f"a {buffer.eqn.primitive.name} of dpjax's",
+    )
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

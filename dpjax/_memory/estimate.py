@@ -100,7 +100,7 @@ def _sources(program: Program) -> dict[Any, set[Any]]:
 
 
 def _is_fused(eqn: core.JaxprEqn) -> bool:
-    return has(eqn, _FUSED) or eqn.primitive in (lax.iota_p, lax.dynamic_slice_p)
+    return has(eqn, _FUSED) or eqn.primitive in (lax.iota_p, lax.dynamic_slice_p, lax.gather_p)
 
 
 def _is_view(eqn: core.JaxprEqn) -> bool:

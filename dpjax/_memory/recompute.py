@@ -72,8 +72,10 @@ class _Recomputing:
 
         def stays_outside(i: int) -> bool:
             # A stack of layers gets its checkpoints inside, and needs no second one around it.
-            is_main = eqns[i].primitive in (lax.scan_p, lax.cond_p) and 8 * work[i] >= sum(work)
-            return _must_not_repeat(eqns[i]) or (is_main and weights is not None)
+            # Inside a layer, a loop that is only a part of it is computed again with the rest.
+            share = 3 / 4 if weights is None else 1 / 8
+            has_body = eqns[i].primitive in (lax.scan_p, lax.cond_p)
+            return _must_not_repeat(eqns[i]) or (has_body and work[i] >= share * sum(work))
 
         for is_outside, group in itertools.groupby(range(len(eqns)), stays_outside):
             places = list(group)

@@ -14,6 +14,7 @@ from jax.extend import core
 from dpjax._core.placement import Split
 from dpjax._jaxpr.atoms import nbytes, shape_of, size_of, variables
 from dpjax._jaxpr.primitives import Trait, has
+from dpjax._jaxpr.programs import Program, needed
 from dpjax._memory.steps import (
     Body,
     Key,
@@ -25,6 +26,7 @@ from dpjax._memory.steps import (
     step_from,
     step_to,
 )
+from dpjax._runtime.compat import has_side_effects
 
 
 class Region(NamedTuple):
@@ -55,6 +57,21 @@ class Region(NamedTuple):
         """The bytes of its largest value."""
         return max(nbytes([v]) for step in self.steps for v in step.eqn.outvars)
 
+    @property
+    def footprint(self) -> int:
+        """The bytes to divide among tiles. A tile's backward pass holds all of its products."""
+        products = (x.eqn.outvars[0] for x in self.steps if has(x.eqn, Trait.PRODUCT))
+        return max(self.widest, nbytes(products) // 3)
+
+
+def has_effects(eqn: Any) -> bool:
+    return not isinstance(eqn, Region) and has_side_effects(eqn)
+
+
+def pruned(program: Program) -> Program:
+    """The program, which may hold regions, without what nothing needs."""
+    return program._replace(eqns=needed(program.eqns, program.outvars, (), has_effects)[0])
+
 
 class Finder:
     """Finds regions among `eqns`, in which those that were found before stand for their code."""
@@ -81,7 +98,7 @@ class Finder:
                     yield self._grown({self.made_at[result]: step}, is_wide)
 
     def _grown(self, roots: dict[int, Step], is_wide: Callable[[Any], bool]) -> Region:
-        """The region of the products `roots`, and of those whose wide results it meets."""
+        """The region of the `roots`, and of the other products whose wide results it meets."""
         own = self._following(roots, is_wide)
         steps: dict[Any, Step] = {}
         made: set[Key] = set()
@@ -93,7 +110,8 @@ class Finder:
                     continue
                 eqn = self.eqns[self.made_at[v]] if v in self.made_at else None
                 earlier = isinstance(eqn, core.JaxprEqn) and step_to(eqn, v, split.axis)
-                if earlier and has(earlier.eqn, Trait.PRODUCT):
+                # A product is too slow to repeat, and a custom rule must see its whole cotangent.
+                if earlier and (has(earlier.eqn, Trait.PRODUCT) or earlier.bodies):
                     more.setdefault(self.made_at[v], earlier)
                 elif earlier:
                     add(earlier)

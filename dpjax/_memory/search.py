@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 Plan = TypeVar("Plan", bound=Hashable)
 MOST_COMPILES = 4
-_OVERESTIMATE = 2.0
+_OVERESTIMATE = 4
 """The most by which an estimate of temporary memory is taken to be too high."""
 _MARGINS = 0.9, 0.97, 1.05, 1.25
 """The estimates' factor at each compile, while no plan has fitted. The last should not fail."""
@@ -31,8 +31,8 @@ class Plans(Protocol[Plan]):
     def seconds(self, plan: Plan) -> float:
         """The compiled program's modelled time."""
 
-    def rivals(self, plan: Plan) -> Sequence[Plan]:
-        """A ladder that saves memory in another way than `plan`, and may be faster."""
+    def rivals(self, plan: Plan) -> Sequence[Sequence[Plan]]:
+        """Ladders that save memory in another way than `plan`, and may be faster."""
 
 
 def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], limit: int) -> Plan:
@@ -51,15 +51,19 @@ def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], lim
             ratio = max(0, peaks[like] - plans.stored(like)) / plans.temporary(like)
         return plans.stored(plan) + (margin * ratio * own if math.isfinite(own) else own)
 
-    def first_expected(ladder: Sequence[Plan], margin: float) -> Plan | None:
-        if not ladder or expected(ladder[-1], margin) > limit:
-            return None
-        return ladder[bisect.bisect(ladder, False, key=lambda x: expected(x, margin) <= limit)]
+    def first_expected(ladders: Sequence[Sequence[Plan]], margin: float) -> Plan | None:
+        def may_fit(plan: Plan) -> bool:
+            return expected(plan, margin) <= limit
+
+        own = next((ladder for ladder in ladders if ladder and may_fit(ladder[-1])), None)
+        return own[bisect.bisect(own, False, key=may_fit)] if own else None
 
     def between(start: int, stop: int, margin: float) -> Plan | None:
         window = set(order[start:stop])
-        parts = ([plan for plan in ladder if plan in window] for ladder in ladders)
-        return next(filter(None, (first_expected(part, margin) for part in parts)), None)
+        return first_expected([[x for x in ladder if x in window] for ladder in ladders], margin)
+
+    def is_allowed(plan: Plan) -> bool:
+        return math.isfinite(plans.temporary(plan))
 
     def fits(plan: Plan) -> bool:
         peaks[plan] = plans.peak(plan)
@@ -69,17 +73,15 @@ def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], lim
         return order[0]
 
     # The plans before `start` need too much. Go on until one fits.
-    start, best = 1, None
+    start, best = len(peaks), None
     while best is None:
-        plan = between(start, len(order), _MARGINS[min(len(peaks), MOST_COMPILES - 1)])
-        if plan is None:
-            # Micro-batches need room for their sum, so the last ladder may not be the leanest.
-            ends = [ladder[-1] for ladder in ladders if ladder][-2:]
-            plan = min(ends, key=lambda x: plans.stored(x) + plans.temporary(x))
-            plan = plan if math.isfinite(plans.temporary(plan)) else order[0]
-            if plan in peaks or not fits(plan):
-                return plan
-        if plan in peaks or fits(plan):
+        margin = _MARGINS[min(len(peaks), MOST_COMPILES - 1)]
+        if (plan := between(start, len(order), margin)) is None:
+            # Micro-batches need room for their sum, so the last ladder may not end leanest.
+            ends = [x for x in [own[-1] for own in ladders if own][-2:] if is_allowed(x)]
+            if (best := next(filter(fits, ends or order[:1]), None)) is None:
+                return min(ends or order[:1], key=peaks.__getitem__)
+        elif fits(plan):
             best = plan
         else:
             start = order.index(plan) + 1

@@ -96,7 +96,11 @@ def _strategy(eqn: core.JaxprEqn, place: int, axis: int) -> Strategy | None:
     # Without a tiled operand, each tile of a draw would get the same numbers.
     if not strategy or not any(strategy.operands):
         return None
-    return None if strategy.op and not has(eqn, Trait.REDUCES) else strategy
+    # A lookup stays outside, where the passes for sparse and for sharded tables can see it.
+    if eqn.primitive is lax.gather_p and not strategy.operands[0]:
+        return None
+    is_total = has(eqn, Trait.REDUCES) or (eqn.primitive is lax.dot_general_p and not shapes[-1])
+    return None if strategy.op and not is_total else strategy
 
 
 def _axis_after(entries: int, shape: tuple[int, ...]) -> Split | None:
@@ -150,6 +154,8 @@ def _with_gradients(atoms: Sequence[Any]) -> list[int]:
 def _body(jaxpr: Any, given: Splits) -> Body | None:
     """The steps of a whole jaxpr, or None if any of them needs more than a tile."""
     program: Program = flattened(jaxpr, lambda eqn: callee(eqn) is not None)
+    if any(map(has_side_effects, program.eqns)):
+        return None
     inputs = list(zip(program.invars, given, strict=True))
     splits, partial, steps = {v: split for v, split in inputs if split}, set[Any](), []
     for eqn in needed(program.eqns, program.outvars)[0]:

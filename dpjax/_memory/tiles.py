@@ -17,15 +17,17 @@ from jax.extend import core
 
 from dpjax._core.dtypes import accumulation_dtype
 from dpjax._core.placement import Split
-from dpjax._jaxpr.atoms import has_gradient, nbytes, shape_of, size_of, variables
+from dpjax._jaxpr.atoms import has_gradient, nbytes, size_of, variables
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
 from dpjax._jaxpr.interpret import bind, interpret
 from dpjax._jaxpr.primitives import Trait, equations, has, with_nested
-from dpjax._jaxpr.programs import Program, flattened, needed
+from dpjax._jaxpr.programs import Program, flattened
 from dpjax._memory import steps
-from dpjax._memory.regions import Finder, Region
+from dpjax._memory.indexing import with_batched_gathers
+from dpjax._memory.regions import Finder, Region, has_effects, pruned
+from dpjax._memory.slices import with_early_slice
 from dpjax._memory.steps import Splits, Tile
-from dpjax._runtime.compat import has_side_effects, remat_params
+from dpjax._runtime.compat import remat_params
 
 TILED = "dpjax_tiled"
 """The name that a `jax.checkpoint` policy sees on the results of a loop over tiles."""
@@ -53,7 +55,8 @@ def run_in_tiles(jaxpr: Any, args: Sequence[Any], tile_bytes: int) -> list[Any]:
 
     if not any(map(may_be_wide, equations(jaxpr))):
         return interpret(jaxpr, args, bind)
-    program = _pruned(flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL)))
+    program = flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL))
+    program = pruned(with_batched_gathers(program))
     finder = Finder(program.eqns, program.outvars, tile_bytes)
     # Of equal results, that of the larger operands comes first: a layer's, before its adapter's.
     products = sorted(
@@ -66,7 +69,7 @@ def run_in_tiles(jaxpr: Any, args: Sequence[Any], tile_bytes: int) -> list[Any]:
             continue  # It is part of another product's region.
         regions = [x for x in finder.regions(product) if x.widest > tile_bytes]
         for region in regions:
-            if shifted := _with_early_slice(program, region):
+            if shifted := with_early_slice(program, region, tile_bytes):
                 return run_in_tiles(jax.make_jaxpr(shifted)(*args), args, tile_bytes)
         for region in sorted(filter(_pays, regions), key=functools.partial(_cost, tile_bytes)):
             if replaced := _with_region(program, region):
@@ -75,21 +78,13 @@ def run_in_tiles(jaxpr: Any, args: Sequence[Any], tile_bytes: int) -> list[Any]:
     return interpret(program, args, rule)
 
 
-def _has_effects(eqn: Any) -> bool:
-    return not isinstance(eqn, Region) and has_side_effects(eqn)
-
-
-def _pruned(program: Program) -> Program:
-    return program._replace(eqns=needed(program.eqns, program.outvars, (), _has_effects)[0])
-
-
 def _pays(region: Region) -> bool:
     return region.positions > 1 and 2 * nbytes(region.outvars) <= region.widest
 
 
 def _tile_size(region: Region, tile_bytes: int) -> int:
     """The positions in a tile. A size that divides the axis saves compiling a last, shorter one."""
-    most = max(1, region.positions * tile_bytes // region.widest)
+    most = max(1, region.positions * tile_bytes // region.footprint)
     even = (size for size in range(most, most // 2, -1) if region.positions % size == 0)
     return next(even, most)
 
@@ -100,7 +95,7 @@ def _cost(tile_bytes: int, region: Region) -> tuple[int, int]:
     shared = nbytes(v for v, split in region.body.inputs if not split)
     # Such as the counters of a random draw, which can be made in tiles only along some axes.
     wide = nbytes(v for v, split in region.body.inputs if split and 2 * nbytes([v]) > region.widest)
-    excess = wide + max(0, region.widest * size // region.positions - tile_bytes)
+    excess = wide + max(0, region.footprint * size // region.positions - tile_bytes)
     return excess, shared * (region.positions // size)
 
 
@@ -115,63 +110,10 @@ def _with_region(program: Program, region: Region) -> Program | None:
         else:
             after.append(eqn)
             waiting.update(eqn.outvars)
-    if any(map(_has_effects, after)) and any(map(_has_effects, before)):
+    if any(map(has_effects, after)) and any(map(has_effects, before)):
         return None
     eqns: list[Any] = [*before, region, *after, *program.eqns[last + 1 :]]
-    return _pruned(program._replace(eqns=eqns))
-
-
-def _with_early_slice(program: Program, region: Region) -> Callable[..., list[Any]] | None:
-    """`program`, with a slice such as `logits[:, :-1]` taken before the product, if there is one.
-
-    After the product, it would end the region while its values are still wide.
-    """
-    splits = {v: split for v, split in region.body.outputs if split}
-
-    def cuts_positions(eqn: Any) -> bool:
-        if isinstance(eqn, Region) or eqn.primitive is not lax.slice_p or eqn.params["strides"]:
-            return False
-        (whole,), (part,) = eqn.invars, eqn.outvars
-        split = steps.split_of(splits, whole)
-        is_most = 2 * size_of(part) > size_of(whole) and 4 * nbytes([part]) > region.widest
-        if not (split and is_most):
-            return False
-        return shape_of(part)[split.axis] < shape_of(whole)[split.axis] == region.positions
-
-    if not (slices := list(filter(cuts_positions, program.eqns))):
-        return None
-    first, whole = slices[0], slices[0].invars[0]
-    # The loss and the accuracy may each take the same slice.
-    same = [eqn for eqn in slices if eqn.invars[0] is whole and eqn.params == first.params]
-    axis = splits[whole].axis
-    starts, limits = list(first.params["start_indices"]), list(first.params["limit_indices"])
-    tile = Tile(starts[axis], limits[axis] - starts[axis], region.positions)
-    starts[axis], limits[axis] = 0, tile.size
-    # The slice may come before the region's end, so only what leads to it is run.
-    leading = set(map(id, needed(_equations_of(region), [whole])[0]))
-    body = Region([x for x in region.steps if id(x.eqn) in leading], [], [whole]).body
-    early = first.replace(
-        invars=[v for v, _ in body.inputs], outvars=[eqn.outvars[0] for eqn in same]
-    )
-
-    def rule(eqn: Any, args: list[Any]) -> list[Any]:
-        if eqn is not early:
-            return bind(eqn, args)
-        args = [tile.of(x, split) for x, (_, split) in zip(args, body.inputs, strict=True)]
-        return [lax.slice(steps.run(body, tile, args)[0], starts, limits)] * len(same)
-
-    # Regions that were found before go back to being equations, and are found again.
-    eqns = [own for x in program.eqns for own in _equations_of(x) if not _is_in(own, same[1:])]
-    shifted = _pruned(program._replace(eqns=[early if eqn is first else eqn for eqn in eqns]))
-    return lambda *args: interpret(shifted, args, rule)
-
-
-def _equations_of(eqn: Any) -> list[core.JaxprEqn]:
-    return [step.eqn for step in eqn.steps] if isinstance(eqn, Region) else [eqn]
-
-
-def _is_in(eqn: core.JaxprEqn, eqns: Sequence[core.JaxprEqn]) -> bool:
-    return any(eqn is other for other in eqns)
+    return pruned(program._replace(eqns=eqns))
 
 
 def _in_tiles(region: Region, args: Sequence[Any], tile_bytes: int) -> list[Any]:

@@ -153,7 +153,7 @@ class Candidates:
         own = play(parse(self.compiled(plan).as_text() or ""), self.cluster).step
         return max(host.all_gather_object(own)) if self.together else own
 
-    def rivals(self, plan: Choice) -> list[Choice]:
+    def rivals(self, plan: Choice) -> list[list[Choice]]:
         return ladders.rivals(self.options, plan, self.rows) if self.cluster else []
 
     def memory(self, choice: Choice) -> dict[str, int]:
@@ -197,7 +197,8 @@ class Candidates:
             share = max(1, rows * devices / count) / rows
             return total / count + share * kinds["activations"] + kinds["inputs"]
 
-        counts = (devices << n for n in range((_MOST_DEVICES // devices).bit_length()))
+        doublings = range(shards.shards_params, (_MOST_DEVICES // devices).bit_length())
+        counts = (devices << n for n in doublings)
         enough = next((n for n in counts if needs(n) <= self.options.memory), None)
         pinned = sorted(self.options.keywords().keys() - self.options.unset)
         more = f" dpjax may not choose {' or '.join(pinned)}, which you set." if pinned else ""
@@ -220,7 +221,8 @@ class Candidates:
             verdict += " fits." if limit else ", with no limit on its memory."
         verdict += f"\nPeak memory of each device: {readable(peak)}"
         verdict += f" of {readable(limit)}." if limit else "."
-        verdict += f"\ndpjax chose {changes}." if (changes := self.changes(choice)) else ""
+        if changes := self.changes(choice):
+            verdict += f"\ndpjax chose {changes}." if fits else f"\nThat is with {changes}."
         figures = fits, peak, kinds, total_flops(module), timeline.step if timeline else None
         return Explanation(
             *figures,

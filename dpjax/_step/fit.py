@@ -8,15 +8,17 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from dpjax._core.cards import CARDS
+from dpjax._core.origin import Layout
 from dpjax._core.sizes import readable
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree
+from dpjax._core.trees import PyTree, by_path
 from dpjax._data.batch import Batch
 from dpjax._execute.spmd_function import SpmdFunction, signature
 from dpjax._inspect.explain import Explanation, cluster_of
@@ -38,6 +40,15 @@ Chosen = tuple[SpmdFunction, TrainState, PyTree]
 """The function to run, and the state and the batch as it takes them."""
 
 
+class _Recent(NamedTuple):
+    """What a call has found for a state's `Layout` and a shape of batch."""
+
+    before: Layout
+    """The state's own layout. It is kept so that no other object gets its id."""
+    after: Layout
+    choice: Choice
+
+
 class Fitter:
     """A step's functions, one for each choice, and the choice for each shape of arguments."""
 
@@ -55,7 +66,8 @@ class Fitter:
         """The function that was last chosen, which places the next batch."""
         self.init: Init = functools.partial(first_state, optimizer, self._first_plan)
         self._choices: dict[Any, Choice] = {}
-        self._recent: dict[Any, tuple[Any, Choice]] = {}
+        self._recent: dict[Any, _Recent] = {}
+        self._is_on_cpus = options.mesh.devices.flat[0].platform == "cpu"
         self._said: set[Choice] = set()
 
     def _for(self, choice: Choice) -> Built:
@@ -84,19 +96,35 @@ class Fitter:
             return self.latest, state, batch
         batch = self.latest.place(batch)
         # Reading a state's shapes takes too long for every step, and a run keeps its `Layout`.
-        key = id(state.origin.layout), signature((batch, extra))
-        if key not in self._recent:
-            candidates = self._candidates(state, batch, extra, together=True)
-            choice = self._choice(candidates, self._donate)
-            if choice.layout != candidates.given.choice.layout:
-                state = moved(self._for(choice).plan_for(state.params), state)
-                self._choices[self._key(state, batch, extra, True, self._donate)] = choice
-                key = id(state.origin.layout), *key[1:]
-            if not candidates.cluster:
-                return_freed_memory()
-            self._recent[key] = state.origin.layout, choice  # While it lives, its id is its own.
-        self.latest = self._for(self._recent[key][1]).function
+        shapes, layout = signature((batch, extra)), state.origin.layout
+        known = self._recent.get((id(layout), shapes))
+        # A `jit` of the user's hands on the layout that it was traced with, before any move.
+        if known is None or (known.after is not layout and not _is_placed(state, known.after)):
+            choice, state = self._prepared(state, batch, extra)
+            known = _Recent(layout, state.origin.layout, choice)
+            self._recent[id(layout), shapes] = known
+            self._recent[id(known.after), shapes] = known._replace(before=known.after)
+        elif known.after is not layout:
+            state = replace(state, origin=replace(state.origin, layout=known.after))
+        if self._is_on_cpus:
+            jax.block_until_ready(state.step)  # Or two steps would hold their temporaries at once.
+        self.latest = self._for(known.choice).function
         return self.latest, state, batch
+
+    def _prepared(
+        self, state: TrainState, batch: Batch, extra: PyTree
+    ) -> tuple[Choice, TrainState]:
+        """The choice for a call, and the state in its layout."""
+        candidates = self._candidates(state, batch, extra, together=True)
+        choice = self._choice(candidates, self._donate)
+        if choice.layout != candidates.given.choice.layout:
+            plan_for, function = self._for(choice)
+            function.check(candidates.state_for(choice.layout), batch, extra)  # While it is there.
+            state = moved(plan_for(state.params), state)
+            self._choices[self._key(state, batch, extra, True, self._donate)] = choice
+        if self._is_on_cpus:
+            return_freed_memory()
+        return choice, state
 
     def for_shapes(self, state: TrainState, batch: PyTree, extra: PyTree, may_move: bool) -> Chosen:
         """What to trace, in `lower` or in the user's own `jit`. One process may call this alone."""
@@ -138,12 +166,16 @@ class Fitter:
         cards = (x for x in CARDS.values() if x.device_kind == device.device_kind)
         cluster = cluster or cluster_of(topology_of(mesh).link, next(cards, CARDS["H100"]), None)
         as_written = self.options.choice._replace(layout=self._layouts_from(state)[0][0])
-        given, timed = Given(state, batch, extra, as_written), device.platform != "cpu"
-        models = cluster if timed else None
+        given, models = (
+            Given(state, batch, extra, as_written),
+            None if self._is_on_cpus else cluster,
+        )
         return Candidates(self.options, self._optimizer, self._for, given, models, together)
 
-    def _key(self, state: TrainState, batch: Batch, extra: PyTree, *how: bool) -> Any:
-        return signature((state, batch, extra)), state.origin.layout.options, *how
+    def _key(
+        self, state: TrainState, batch: Batch, extra: PyTree, together: bool, may_move: bool
+    ) -> Any:
+        return signature((state, batch, extra)), state.origin.layout.options, together, may_move
 
     def _choice(self, candidates: Candidates, may_move: bool) -> Choice:
         """The choice for these arguments. It is announced once, or refused if it does not fit."""
@@ -175,8 +207,20 @@ class Fitter:
         if not self.options.memory:
             return candidates.given.choice
         layouts = self._layouts_from(candidates.given.state)[: None if may_move else 1]
+        if len(layouts) > 1 and not candidates.arguments(layouts[0][0])["optimizer state"] >> 10:
+            # An optimizer that keeps only counters has nothing to shard.
+            layouts = [(layouts[0][0], True), *(x for x in layouts[1:] if x[0] != (True, False))]
         plans = ladders(self.options, layouts, candidates.rows)
         return fastest_that_fits(candidates, plans, self.options.memory)
+
+
+def _is_placed(state: TrainState, layout: Layout) -> bool:
+    """Whether the state's arrays have the layout's shardings."""
+    leaves = by_path(state)
+    return leaves.keys() == layout.shardings.keys() and all(
+        isinstance(x, jax.Array) and x.sharding.is_equivalent_to(layout.shardings[path], x.ndim)
+        for path, x in leaves.items()
+    )
 
 
 def _state_too_large(options: Options, plan: StepPlan, optimizer: Any, params: PyTree) -> str:

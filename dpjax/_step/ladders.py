@@ -32,11 +32,13 @@ def ladders(
     return found
 
 
-def rivals(options: Options, choice: Choice, rows: int) -> list[Choice]:
-    """Plans with micro-batches in place of computing products again. Large ones cost little."""
-    if choice.recompute not in LEVELS[1:] or "recompute" not in options.unset:
+def rivals(options: Options, choice: Choice, rows: int) -> list[list[Choice]]:
+    """Ladders with micro-batches in place of computing values again. Large ones cost little."""
+    if choice.accumulate != options.accumulate:
         return []
-    return accumulating(options, choice._replace(recompute=False), rows)
+    tiled = _unless_set(options, choice, recompute=False)
+    plainer = dict.fromkeys([_unless_set(options, tiled, tile_bytes=False), tiled])
+    return [accumulating(options, plan, rows) for plan in plainer if plan != choice]
 
 
 def accumulating(options: Options, choice: Choice, rows: int) -> list[Choice]:

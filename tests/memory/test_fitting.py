@@ -105,6 +105,27 @@ def test_a_step_shards_the_state_if_the_batch_needs_the_room(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_moved_state_may_pass_through_the_users_jit():
+    init, step = built(6 * MODEL, accumulate=1)
+    same, batch = jax.jit(lambda state: state), normal(0, 1024, 128)
+    state = init(heavy())
+    for _ in range(2):
+        state, _ = step(same(state), batch)
+    with Compilations() as compiled:
+        state, _ = step(same(state), batch)
+    assert is_sharded(state.opt_state) and not compiled.count
+
+
+@pytest.mark.slow
+def test_a_refused_batch_leaves_the_state_where_it_was():
+    init, step = built(6 * MODEL, with_own_collective)
+    state = init(heavy())
+    with pytest.raises(dpjax.PaddingError):
+        step(state, normal(0, 1023, 128))
+    assert is_sharded(step(state, normal(0, 1024, 128))[0].opt_state)
+
+
+@pytest.mark.slow
 def test_checkpoints_move_between_choices_and_a_restart_chooses_alike(tmp_path):
     batches, optimizer = [normal(i, 1024, 128) for i in range(4)], optax.adam(1e-3, eps=1e-3)
     chosen = []
@@ -246,7 +267,7 @@ class MadeUpPlans:
 
 @settings(max_examples=300)
 @given(
-    st.floats(0.6, 1.9), st.lists(st.floats(0.97, 1.03), min_size=12, max_size=12), st.floats(0, 1)
+    st.floats(0.6, 3), st.lists(st.floats(0.97, 1.03), min_size=12, max_size=12), st.floats(0, 1)
 )
 def test_the_search_takes_four_compiles_and_ends_at_or_beside_the_best(bias, errors, share):
     needs, limit = [1000 * 0.7**i for i in range(12)], 20 + 1100 * share**3

@@ -47,6 +47,9 @@ def with_backward_rule(change):
     return identity
 
 
+clipped = with_backward_rule(lambda grad: grad.clip(-1e-4, 1e-4))
+
+
 def shifted(z, y, _):
     accuracy = (z[:, :-1].argmax(-1) == y[:, 1:]).mean()
     return cross_entropy(z[:, :-1], y[:, 1:]).mean() + accuracy + 1e-3 * (z**2).mean()
@@ -89,9 +92,19 @@ INDEPENDENT = {
         z, jax.nn.one_hot(y, VOCABULARY)
     ).mean(),
     "by position": lambda z, y, _: (jax.nn.softplus(z) * jnp.arange(z.shape[1])[:, None]).mean(),
-    "clipped gradient": lambda z, y, _: (
-        with_backward_rule(lambda grad: grad.clip(-1e-5, 1e-5))(z) ** 2
+    "clipped gradient": lambda z, y, _: (clipped(z) ** 2).mean(),
+    "indexed": lambda z, y, _: (
+        -jax.nn.log_softmax(z.reshape(-1, VOCABULARY))[jnp.arange(y.size), y.ravel()].mean()
+    ),
+    "indexed twice": lambda z, y, _: (
+        -jax.nn.log_softmax(z)[np.arange(len(y))[:, None], jnp.arange(y.shape[1]), y].mean()
+    ),
+    "answer only": lambda z, y, _: cross_entropy(
+        jax.lax.slice_in_dim(z, y.shape[1] * 2 // 3, None, axis=1), y[:, y.shape[1] * 2 // 3 :]
     ).mean(),
+    "contracted": lambda z, y, _: jnp.einsum(
+        "btv,btv->", jax.nn.log_softmax(z), jax.nn.one_hot(y, VOCABULARY) / -y.size
+    ),
     "own rule": lambda z, y, _: fused_loss(z, jax.nn.one_hot(y, VOCABULARY), y / 99).mean(),
     "own checkpoint": lambda z, y, _: cross_entropy(jax.checkpoint(jnp.sin)(z), y).mean(),
 }
@@ -108,6 +121,12 @@ MIXED = {
     "noisy": lambda z, y, _: cross_entropy(
         z + jax.random.normal(jax.random.key(0), z.shape), y
     ).mean(),
+    "indexed backwards": lambda z, y, _: z[0, jnp.arange(y.shape[1])[::-1], y[0]].mean(),
+    "clipped, then shifted": lambda z, y, _: shifted(clipped(z), y, _),
+    "clipped, and read twice": lambda z, y, teacher: (
+        (z * (prior := clipped(jax.nn.one_hot(y, VOCABULARY) * z.shape[0] + teacher.mean()))).mean()
+        - prior.cumsum(1).mean() / 9
+    ),
     "top five": lambda z, y, _: jax.lax.top_k(z, 5)[0].mean(),
 }
 
@@ -196,6 +215,31 @@ def test_the_users_checkpoints_stay_as_they_are():
     assert peak(rewritten(fn, args, "all")) == pytest.approx(peak(fn), rel=0.02)
 
 
+def test_layers_in_nested_loops_are_recomputed_one_by_one():
+    def peak(groups):
+        def fn(stack, x):
+            def group(x, stack):
+                return jax.lax.scan(lambda x, p: (losses.layer(x, p), None), x, stack)
+
+            grouped = jax.tree.map(lambda w: w.reshape(groups, -1, *w.shape[1:]), stack)
+            return jax.lax.scan(group, x, grouped)[0].mean()
+
+        args = make_params(12)["layers"], normal(0, 2, 48, losses.WIDTH)
+        lean = jax.grad(rewritten(fn, args, "all"))
+        return estimate.total(estimate.at_peak(jax.make_jaxpr(lean)(*args)))
+
+    assert peak(2) < 1.2 * peak(12)
+
+
+def test_a_callback_in_a_backward_rule_still_runs():
+    seen = []
+    tapped = with_backward_rule(lambda grad: jax.debug.callback(seen.append, grad.sum()) or grad)
+    fn, *args = on_logits(lambda z, y, _: cross_entropy(tapped(z), y).mean(), 1, 67)
+    jax.block_until_ready(jax.jit(jax.grad(rewritten(fn, args, tile_bytes=10_000)))(*args))
+    jax.effects_barrier()
+    assert len(seen) == 1
+
+
 def test_effects_happen_once():
     seen = []
 
@@ -241,8 +285,13 @@ def test_statistics_of_the_batch_stay_global(accumulate):
 
 @pytest.mark.slow
 def test_a_sparse_table_is_still_reduced_by_rows():
-    loss = losses.unrolled_with_dropout
-    step, state = check(loss, tokens=6, recompute="all", tile_bytes=2048, sparse=["table"])
+    def loss(params, batch, key):
+        h = jnp.tanh(params["head"].T[batch["next"]] @ params["wide"])
+        return (h * params["table"][batch["tokens"]]).sum(-1).mean(), {}
+
+    params = {"head": make_params()["head"], "wide": normal(0, 8, 64), "table": normal(1, 200, 64)}
+    options = {"recompute": "all", "tile_bytes": 512, "sparse": ["table"]}
+    step, state = check(loss, tokens=6, params=params, **options)
     assert re.search(r"lazy .*table", repr(step.explain(state, make_batch(4, 6))))
 
 
