@@ -48,6 +48,9 @@ def accumulate(
     (sums, state), stacked = lax.scan(add, (zeros, state), looped)
     stacked = jax.tree.map(lambda x: lax.collapse(x, 0, 2), stacked)
     if last:
+        # XLA would run this forward pass before the loop's last backward pass, and hold the
+        # activations of two micro-batches.
+        sums, final = lax.optimization_barrier((sums, final))
         sums, more, state = last(sums, state, final)
         stacked = jax.tree.map(lambda *parts: jnp.concatenate(parts), stacked, more)
     return sums, stacked, state
