@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,14 +65,12 @@ def main() -> None:
     for group in args.groups[: 1 if args.quick else None]:
         for name, workload, options in list(cases(group))[: 2 if args.quick else None]:
             options = {"memory": peak // 2} if options.get("memory") == "half" else options
-            start, row = time.perf_counter(), f"{group}, {name}"
-            found, compiles = explained(workload, **options)
+            row, (found, compiles) = f"{group}, {name}", explained(workload, **options)
             peak, chosen = found.peak_bytes, {k: x for k, x in found.choices.items() if x != 0}
             table["Fits"][row], table["GiB"][row] = found.fits, f"{peak / 2**30:.1f}"
             table["Modelled ms"][row] = f"{1e3 * found.seconds:,.1f}"
             table["Compiles"][row], table["Plan"][row] = compiles, str(chosen)
-            table["Seconds to choose"][row] = round(time.perf_counter() - start)
-            print(row, *(column[row] for column in table.values()), flush=True)
+            print(f"\n{row}:", *str(found).split("\n\n")[:4], sep="\n\n", flush=True)
     driver.report("fitting", args.out, {"8 x H100": table}, versions=[f"jax {jax.__version__}"])
 
 

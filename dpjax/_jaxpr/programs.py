@@ -10,6 +10,7 @@ from jax.extend import core
 from dpjax._jaxpr.atoms import atoms_of, dtype_of, open_jaxpr, rank_of, variables
 from dpjax._jaxpr.interpret import interpret
 from dpjax._jaxpr.primitives import callee, is_identity
+from dpjax._jaxpr.source_lines import is_installed
 
 
 class Program(NamedTuple):
@@ -21,16 +22,26 @@ class Program(NamedTuple):
     constvars: Sequence[Any] = ()
 
 
-def flattened(jaxpr: Any, inlines: Callable[[core.JaxprEqn], bool]) -> Program:
-    """`jaxpr` with the calls and identities that `inlines` picks replaced by what they do."""
-    eqns = []
+def flattened(
+    jaxpr: Any, inlines: Callable[[core.JaxprEqn], bool], keep_lines: bool = False
+) -> Program:
+    """`jaxpr` with the calls and identities that `inlines` picks replaced by what they do.
+
+    With `keep_lines`, a library's equations get the source line of its call, which they lack.
+    """
+    eqns: list[core.JaxprEqn] = []
 
     def literal(value: Any) -> core.Literal:
         return core.Literal(value, jax.typeof(value))
 
     def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        if inlines(eqn) and is_identity(eqn):
+            return operands
         if inlines(eqn):
-            return operands if is_identity(eqn) else interpret(callee(eqn), operands, rule, literal)
+            start, results = len(eqns), interpret(callee(eqn), operands, rule, literal)
+            if keep_lines and is_installed(callee(eqn)):
+                eqns[start:] = (own.replace(source_info=eqn.source_info) for own in eqns[start:])
+            return results
         # New variables, since two calls may share one body.
         results = [core.Var(v.aval) for v in eqn.outvars]
         eqns.append(eqn.replace(invars=operands, outvars=results))

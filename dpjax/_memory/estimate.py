@@ -39,7 +39,9 @@ def at_peak(jaxpr: Any) -> list[Buffer]:
 
 
 def _flat(jaxpr: Any) -> Program:
-    program = flattened(jaxpr, lambda eqn: is_identity(eqn) or callee(eqn) is not None)
+    program = flattened(
+        jaxpr, lambda eqn: is_identity(eqn) or callee(eqn) is not None, keep_lines=True
+    )
     return program._replace(eqns=needed(program.eqns, program.outvars, (), has_side_effects)[0])
 
 

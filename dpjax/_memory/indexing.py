@@ -61,7 +61,7 @@ def _counts_along(atom: Any, makers: dict[Any, Any]) -> int | None:
     if isinstance(atom, core.Literal):
         if not isinstance(atom.val, np.ndarray):
             return None
-        counters = enumerate(np.indices(atom.val.shape, sparse=True))
+        counters: Any = enumerate(np.indices(atom.val.shape, sparse=True))
         return next((d for d, counter in counters if (atom.val == counter).all()), None)
     if (eqn := makers.get(atom)) is None:
         return None

@@ -60,7 +60,7 @@ class _Recomputing:
 
     def run(self, jaxpr: Any, args: Sequence[Any], weights: int | None = None) -> list[Any]:
         """Runs the loss, or without `weights`, the body of one of its loops or branches."""
-        program = flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL))
+        program = flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL), keep_lines=True)
         eqns = needed(program.eqns, program.outvars, (), has_side_effects)[0]
         work = list(map(multiplications, eqns))
         last_read = {v: i for i, eqn in enumerate(eqns) for v in variables(eqn.invars)}

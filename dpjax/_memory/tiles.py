@@ -55,7 +55,7 @@ def run_in_tiles(jaxpr: Any, args: Sequence[Any], tile_bytes: int) -> list[Any]:
 
     if not any(map(may_be_wide, equations(jaxpr))):
         return interpret(jaxpr, args, bind)
-    program = flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL))
+    program = flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL), keep_lines=True)
     program = pruned(with_batched_gathers(program))
     finder = Finder(program.eqns, program.outvars, tile_bytes)
     # Of equal results, that of the larger operands comes first: a layer's, before its adapter's.

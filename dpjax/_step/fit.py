@@ -131,10 +131,9 @@ class Fitter:
         if not self.options.memory:
             return self.latest, state, batch
         batch = self.latest.place(batch)
-        args: tuple[TrainState, Batch, PyTree]
         args = without_shardings((state, batch, extra)) if is_tracing() else (state, batch, extra)
         with jax.core.eval_context(), jax.set_mesh(None):
-            candidates = self._candidates(*args, together=False)
+            candidates = self._candidates(args[0], args[1], args[2], together=False)
             choice = self._choice(candidates, may_move and self._donate)
         self.latest = self._for(choice).function
         return self.latest, candidates.state_for(choice.layout) if may_move else state, batch

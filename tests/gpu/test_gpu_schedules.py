@@ -1,5 +1,6 @@
 """What XLA schedules for H100s. Nothing runs, so it needs the CUDA plugin and no GPU."""
 
+import math
 import re
 
 import jax
@@ -9,8 +10,9 @@ import optax
 import pytest
 
 import dpjax
-from benchmarks.gpu import sampling
-from benchmarks.workloads import sampler
+from benchmarks.gpu import fitting, sampling
+from benchmarks.workloads import sampler, textbook
+from benchmarks.workloads.large_decoders import Decoder
 from dpjax._checkpoints.checksums import sums
 from dpjax._core.cards import CARDS, card_named
 from dpjax._execute.xla_options import starts_early
@@ -404,3 +406,23 @@ def test_sampling_holds_the_weights_once_in_bfloat16():
     # A second copy, or one in float32, would make it 2. jax 0.10 needs 1.27 at this size.
     assert 1 < (found.peak - found.shards) / found.whole_in_bfloat16 < 1.4
     assert found.largest_float32 < 4 * shapes["table"].size
+
+
+@plugin
+def test_two_micro_batches_halve_the_activations():
+    def activations(accumulate):
+        init, step = dpjax.make_train_step(layers, optax.sgd(0.1), accumulate=accumulate)
+        state = jax.eval_shape(init, [array(1024, 1024)] * 12)
+        return step.explain(state, array(8 * 32768, 1024), gpus=8).memory["activations"]
+
+    assert activations(2) < 0.6 * activations(1)
+
+
+@plugin
+def test_a_decoder_with_cudnn_fits_a_quarter_of_what_it_needs():
+    model = textbook.decoder(Decoder(8, 512, 2048, 4, fused=True), 16_384)
+    written, _ = fitting.explained(model, memory=math.inf)
+    fitted, compiles = fitting.explained(model, memory=written.peak_bytes // 4)
+    assert fitted.fits and fitted.peak_bytes <= written.peak_bytes // 4 and compiles <= 4
+    assert not fitted.choices["shard_params"] and "utilisation" in str(fitted)
+    assert written.flops < fitted.flops < 1.4 * written.flops

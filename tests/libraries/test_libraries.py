@@ -168,3 +168,20 @@ def test_a_device_does_little_more_than_under_plain_jit(name, record_property):
 
 def test_the_exceptions_name_cases():
     assert not (UNDER_PLAIN_JIT | MORE_WORK.keys()) - set(CASES)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", CASES)
+def test_with_tiles_and_recomputed(name):
+    params, make_batch, loss = CASES[name]()
+    keep = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, *_: (grads, grads))
+    with only_allowed_warnings(name):
+        init, step = dpjax.make_train_step(
+            lambda p, b, ctx: loss(p, b, jax.random.key(SEED)),
+            keep,
+            mesh=mesh_of(2),
+            recompute="all",
+            tile_bytes=256,
+        )
+        state, metrics = step(init(params), make_batch(SHORT))
+    assert_near((metrics["loss"], state.opt_state), expected(name, SHORT), "")

@@ -120,7 +120,7 @@ def test_a_moved_state_may_pass_through_the_users_jit():
 def test_a_refused_batch_leaves_the_state_where_it_was():
     init, step = built(6 * MODEL, with_own_collective)
     state = init(heavy())
-    with pytest.raises(dpjax.PaddingError):
+    with pytest.raises(ValueError, match="is padded"):
         step(state, normal(0, 1023, 128))
     assert is_sharded(step(state, normal(0, 1024, 128))[0].opt_state)
 
