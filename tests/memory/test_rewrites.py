@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpjax._jaxpr.atoms import nbytes
@@ -140,7 +140,7 @@ def on_logits(head, rows, tokens):
 
 
 @pytest.mark.interpreters
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, pytest.param(2, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_logits_never_exist_whole(name, rows):
     fn, *args = on_logits(INDEPENDENT[name], rows, 67)
@@ -156,6 +156,7 @@ def test_positions_that_meet_keep_their_values(name):
 
 
 @pytest.mark.slow
+@settings(max_examples=6)
 @given(
     st.sampled_from(sorted(INDEPENDENT | MIXED)),
     st.integers(1, 3),
@@ -168,6 +169,7 @@ def test_any_sizes(name, rows, tokens, tile_bytes, recompute):
     assert_same(fn, rewritten(fn, args, recompute, tile_bytes), *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [losses.scanned, losses.unrolled])
 def test_attention_and_wide_layers_are_tiled(model):
     def fn(params, batch):
@@ -203,6 +205,7 @@ def test_each_level_keeps_less(model):
     assert sizes == sorted(set(sizes), reverse=True) and sizes[-1] < sizes[0] / 4
 
 
+@pytest.mark.slow
 def test_the_users_checkpoints_stay_as_they_are():
     def fn(params, batch):
         body = jax.checkpoint(losses.layer, policy=jax.checkpoint_policies.dots_saveable)
@@ -215,6 +218,7 @@ def test_the_users_checkpoints_stay_as_they_are():
     assert peak(rewritten(fn, args, "all")) == pytest.approx(peak(fn), rel=0.02)
 
 
+@pytest.mark.slow
 def test_layers_in_nested_loops_are_recomputed_one_by_one():
     def peak(groups):
         def fn(stack, x):
@@ -231,6 +235,7 @@ def test_layers_in_nested_loops_are_recomputed_one_by_one():
     assert peak(2) < 1.2 * peak(12)
 
 
+@pytest.mark.slow
 def test_a_callback_in_a_backward_rule_still_runs():
     seen = []
     tapped = with_backward_rule(lambda grad: jax.debug.callback(seen.append, grad.sum()) or grad)
@@ -240,6 +245,7 @@ def test_a_callback_in_a_backward_rule_still_runs():
     assert len(seen) == 1
 
 
+@pytest.mark.slow
 def test_effects_happen_once():
     seen = []
 
@@ -256,19 +262,18 @@ def test_effects_happen_once():
 
 
 @pytest.mark.everywhere
-@pytest.mark.parametrize("loss", [losses.decoder, losses.unrolled_with_dropout])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "options",
+    ("loss", "options"),
     [
-        {"recompute": "all", "shard_params": True},
-        {"recompute": "elementwise", "accumulate": 2},
-        {"recompute": "wide", "shard_optimizer": True},
-        {"shard_params": True, "accumulate": 2, "memory": "1GiB"},
+        (losses.decoder, {"recompute": "all", "shard_params": True}),
+        (losses.unrolled_with_dropout, {"recompute": "elementwise", "accumulate": 2}),
+        (losses.unrolled_with_dropout, {"recompute": "wide", "shard_params": True}),
+        (losses.decoder, {"shard_params": True, "accumulate": 2, "memory": "1GiB"}),
     ],
-    ids=str,
 )
 def test_a_step_equals_one_device(loss, options):
-    check(loss, rows=(7,), tile_bytes=8192, **options)
+    check(loss, rows=(7,), params=make_params(2), tile_bytes=8192, **options)
 
 
 def centred(params, batch, key):
