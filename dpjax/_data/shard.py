@@ -96,7 +96,7 @@ def to_batch(
     if is_whole:
         batch = batch.data
     elif isinstance(batch, Batch):
-        if isinstance(batch.mask, jax.core.Tracer):
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
             return _with_masked_padding(batch, mesh)
         batch = _real_rows(batch)
     if is_tracing() or any(map(_is_global, jax.tree.leaves(batch))):
@@ -195,7 +195,8 @@ def _is_without_mask(batch: Batch) -> bool:
     """
     if not batch._filled or batch._real is not None or batch.position is not None:
         return False
-    return isinstance(batch.mask, jax.core.Tracer) or bool(batch.mask.all())
+    with jax.ensure_compile_time_eval():  # A traced function may have closed over the batch.
+        return isinstance(batch.mask, jax.core.Tracer) or bool(batch.mask.all())
 
 
 def _with_masked_padding(batch: Batch, mesh: Mesh) -> Batch:

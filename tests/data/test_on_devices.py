@@ -95,6 +95,19 @@ def test_a_mask_that_was_made_on_the_devices_may_have_any_length():
     assert_close(step(init(W), jax.jit(masked)(x))[0].params, expected)
 
 
+@pytest.mark.parametrize("kind", ["batch", "numpy mask", "jax mask"])
+def test_a_jit_may_close_over_a_batch_or_a_mask(kind):
+    init, step = dpjax.make_train_step(lambda w, x: w * x.mean(), optax.sgd(1), mesh=mesh_of(4))
+    whole = jax.jit(lambda: dpjax.Batch(jnp.arange(9.0)))()
+    mask = (jnp if kind == "jax mask" else np).arange(13) < 9
+
+    @jax.jit
+    def run(state):
+        return step(state, whole if kind == "batch" else dpjax.Batch(jnp.arange(13.0), mask))
+
+    assert_close(run(init(0.0))[0].params, -4.0)
+
+
 @pytest.mark.slow
 def test_value_and_grad_takes_it_too():
     fn = dpjax.value_and_grad(centred, mesh=mesh_of(4))
