@@ -8,7 +8,8 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Mapping
+import string
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from dpjax._core.trees import listing
@@ -17,7 +18,7 @@ SUFFIX = ".safetensors"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _NUMBERED = re.compile(r".*-\d{5}-of-\d{5}\.safetensors")
-_EXPORTED = re.compile(r"model(-b)?-\d{5}-of-\d{5}\.safetensors")
+_EXPORTED = re.compile(r"model(-[b-z])?-\d{5}-of-\d{5}\.safetensors")
 _PORTIONS = 16
 _LEAST_BYTES, _MOST_BYTES = 2**26, 2**32
 
@@ -108,15 +109,18 @@ def _indexed(index: Path) -> dict[Path, set[str]]:
 
 
 def new_file_names(folder: Path, count: int) -> list[str]:
-    """Names for a new model's files. Numbered ones differ from those of the folder's model."""
+    """Names for a new model's files. Numbered ones differ from all that an index there names."""
     if count == 1:
         return [SINGLE]
 
     def numbered(stem: str) -> list[str]:
         return [f"{stem}-{i:05}-of-{count:05}{SUFFIX}" for i in range(1, count + 1)]
 
-    is_taken = _named_by_index(folder).intersection(numbered("model"))
-    return numbered("model-b" if is_taken else "model")
+    taken = _named_by([folder / INDEX, *_other_indices(folder)])
+    for stem in ("model", *(f"model-{letter}" for letter in string.ascii_lowercase[1:])):
+        if taken.isdisjoint(names := numbered(stem)):
+            return names
+    raise ValueError(f"{folder} holds too many models. Pass another folder.")
 
 
 def replace_model(folder: Path, staging: Path, names: list[str]) -> None:
@@ -125,8 +129,9 @@ def replace_model(folder: Path, staging: Path, names: list[str]) -> None:
     A reader finds one whole model at every moment. `names` ends with the single file or the index,
     whose arrival makes the switch. From a single file to an index, the file's removal makes it.
     """
-    stale = {SINGLE, INDEX, *_named_by_index(folder)}
-    stale.update(filter(_EXPORTED.fullmatch, os.listdir(folder)))
+    # Numbered files that no index names were left by an export that was killed.
+    parts = _named_by([folder / INDEX]).union(filter(_EXPORTED.fullmatch, os.listdir(folder)))
+    stale = {SINGLE, INDEX} | (parts - _named_by(_other_indices(folder)))
     try:
         for name in names:
             (staging / name).replace(folder / name)
@@ -138,8 +143,15 @@ def replace_model(folder: Path, staging: Path, names: list[str]) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _named_by_index(folder: Path) -> set[str]:
-    """The files directly in `folder` that its index names, if it has a valid one."""
-    with contextlib.suppress(ValueError):
-        return {file.name for file in _indexed(folder / INDEX) if file.parent == folder}
-    return set()
+def _other_indices(folder: Path) -> list[Path]:
+    """The indices of the folder's other models, such as one that was renamed to keep its model."""
+    return [file for file in folder.glob("*.index*.json*") if file.name != INDEX]
+
+
+def _named_by(indices: Iterable[Path]) -> set[str]:
+    """The files that the valid ones of `indices` name, directly in their own folder."""
+    names: set[str] = set()
+    for index in indices:
+        with contextlib.suppress(ValueError):
+            names.update(file.name for file in _indexed(index) if file.parent == index.parent)
+    return names

@@ -29,7 +29,7 @@ from dpjax._safetensors.folder import (
 )
 
 _CALL = "save_safetensors"
-_STAGING = ".dpjax-export-"
+_STAGING = ".dpjax-export"
 _METADATA = {"format": "pt"}  # transformers refuses a file that does not name a framework.
 
 
@@ -61,7 +61,9 @@ def save_safetensors(folder: str | os.PathLike[str], tensors: Mapping[str, Any])
         [path.name] if is_one_file else on_main(_CALL, lambda: new_file_names(path, len(groups)))
     )
     files = dict(zip(names, groups, strict=True))
-    staging = on_main(_CALL, lambda: _new_staging_folder(folder))
+    # Other jobs may be writing other single files into this folder, as in a sweep.
+    stem = f"{_STAGING}-{path.name}" if is_one_file else _STAGING
+    staging = on_main(_CALL, lambda: _new_staging_folder(folder, stem))
 
     def commit() -> None:
         if is_one_file:
@@ -167,11 +169,13 @@ def _index(files: Mapping[str, list[str]], sizes: Mapping[str, int]) -> str:
     return json.dumps(index, indent=2) + "\n"
 
 
-def _new_staging_folder(folder: Path) -> Path:
+def _new_staging_folder(folder: Path, stem: str) -> Path:
+    """An empty folder inside `folder`. Earlier ones with this stem were left by killed jobs."""
     folder.mkdir(parents=True, exist_ok=True)
-    for left_by_a_killed_job in folder.glob(f"{_STAGING}*"):
-        shutil.rmtree(left_by_a_killed_job, ignore_errors=True)
-    return Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+    for name in os.listdir(folder):
+        if name.rpartition("-")[0] == stem:
+            shutil.rmtree(folder / name, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"{stem}-", dir=folder))
 
 
 def _write(file: Path, write: Callable[[Path], object]) -> None:

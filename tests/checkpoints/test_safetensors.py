@@ -308,6 +308,35 @@ def test_an_export_replaces_the_earlier_model_and_nothing_else(folder, small_fil
         dpjax.host.barrier()
 
 
+@pytest.mark.parametrize("kept", ["base.safetensors.index.json", f"{INDEX}.bak"])
+def test_a_model_whose_index_was_renamed_is_kept(folder, small_files, kept):
+    dpjax.save_safetensors(folder, layers())
+    on_main((folder / INDEX).rename, folder / kept)
+    files = {file: file.read_bytes() for file in folder.iterdir()}
+    for seed in (5, 10, 15):
+        dpjax.save_safetensors(folder, layers(seed))
+        assert_holds(stored(folder), layers(seed))
+        assert {file: file.read_bytes() for file in files} == files
+        assert len(os.listdir(folder)) == 2 * len(files)
+
+
+def test_jobs_may_export_different_files_into_one_folder_at_once(folder, monkeypatch):
+    if dpjax.init().size > 1:
+        pytest.skip("the second job is played by process 0 alone")
+
+    def write_while_another_job_exports(*args):
+        monkeypatch.undo()
+        safetensors.numpy.save_file(*args)
+        dpjax.save_safetensors(folder / "b.safetensors", layers(5))
+        dpjax.save_safetensors(folder, layers(9))
+
+    (folder / ".dpjax-export-a.safetensors-killed").mkdir(parents=True)
+    monkeypatch.setattr(safetensors.numpy, "save_file", write_while_another_job_exports)
+    dpjax.save_safetensors(folder / "a.safetensors", layers())
+    assert_holds(safetensors.numpy.load_file(folder / "a.safetensors"), layers())
+    assert sorted(os.listdir(folder)) == [f"{x}.safetensors" for x in ("a", "b", "model")]
+
+
 @pytest.mark.parametrize(("before", "after"), [(3, 3), (1, 3), (3, 1), (1, 1)])
 def test_the_folder_holds_a_whole_model_wherever_an_export_fails(
     folder, small_files, monkeypatch, before, after
