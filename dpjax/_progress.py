@@ -13,6 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dpjax._core.cards import CARDS
+from dpjax._core.dtypes import is_key
 from dpjax._core.state import TrainState
 from dpjax._data.batch import Batch
 from dpjax._execute.started import Started, listening
@@ -70,6 +71,10 @@ class _Turn:
     rows: int | None = None
     shown: list[tuple[Any, dict[str, Any]]] = dataclasses.field(default_factory=list)
     """The step's number and the scalars of each call of `show`."""
+    steps: int = 0
+    """How many steps it has started, outside the user's own `jit`."""
+    counts: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """The counted metric, as it was first shown after each number of `steps`."""
     seconds_at_peak: float = 0.0
     """How long its steps would take at the GPU's peak rate. It is 0 on other devices."""
 
@@ -127,7 +132,11 @@ class Progress(Generic[_T]):
         self._names.update(scalars)
         if self._is_main:
             step = self._turns if self._step is None else self._step
-            turn.shown.append((step, _own_copies(scalars) if self._log else scalars))
+            scalars = _own_copies(scalars) if self._log else scalars
+            turn.shown.append((step, scalars))
+            # A later value is the same one again, or is an evaluation's.
+            if self._count in scalars:
+                turn.counts.setdefault(turn.steps, scalars[self._count])
         if turn is not self._turn:
             self._finish(turn, None)
 
@@ -138,8 +147,10 @@ class Progress(Generic[_T]):
             sys.stdout.flush()
 
     def _note(self, call: Started) -> None:
-        if self._turn and (peak := _PEAK_FLOPS.get(call.mesh.devices.flat[0].device_kind)):
-            self._turn.seconds_at_peak += call.flops() / peak
+        if self._turn:
+            self._turn.steps += 1
+            if peak := _PEAK_FLOPS.get(call.mesh.devices.flat[0].device_kind):
+                self._turn.seconds_at_peak += call.flops() / peak
         if self._log and isinstance(state := call.results[0], TrainState):
             self._step = _own_copies({"step": state.step})["step"]
 
@@ -195,7 +206,9 @@ class _Bar:
         self.rows += turn.rows or 0
         self.seconds_at_peak += turn.seconds_at_peak
         if self.count in numbers:
-            self.counted += numbers.pop(self.count)
+            del numbers[self.count]
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                self.counted += sum(map(_number, _alive(turn.counts).values()))
             self.turns_with_count += 1
         # The loss comes first, since a narrow terminal cuts off the end.
         in_order = sorted(numbers.items(), key=lambda item: item[0] != "loss")
@@ -250,11 +263,11 @@ def _scalars(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     for name, x in metrics.items():
         if isinstance(x, Mapping):
             yield from _scalars(x, f"{prefix}{name}/")
-        elif isinstance(x, int | float) or (isinstance(x, _ARRAYS) and not x.ndim):
+        elif isinstance(x, int | float) or (isinstance(x, _ARRAYS) and not (x.ndim or is_key(x))):
             yield f"{prefix}{name}", x
 
 
-def _alive(scalars: dict[str, Any]) -> dict[str, Any]:
+def _alive(scalars: dict[_T, Any]) -> dict[_T, Any]:
     return {k: x for k, x in scalars.items() if not (isinstance(x, jax.Array) and x.is_deleted())}
 
 

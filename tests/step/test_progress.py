@@ -62,7 +62,7 @@ def every_step_is_drawn(monkeypatch):
 class Result:
     """An array that is ready when the test says so. A real step cannot be held on a CPU."""
 
-    __class__, ndim, waits = jax.Array, 0, False
+    __class__, ndim, dtype, waits = jax.Array, 0, np.dtype(int), False
 
     def __init__(self, value):
         self.value, self.ready = value, threading.Event()
@@ -130,6 +130,7 @@ def test_scalars_are_shown_and_a_break_closes_the_bar():
         bar = dpjax.progress(range(5))
         for _ in bar:
             bar.show({"a": 3, "rows": jnp.ones(2), "gone": gone, "loss": jnp.bfloat16(0.5)})
+            bar.show({"key": jax.random.key(0)})
             break
     assert screen.getvalue().rstrip(" ").endswith(" left, loss 0.5, a 3\n")
     assert "1/5" in screen.line()
@@ -148,6 +149,22 @@ def test_a_metric_is_shown_as_a_rate(monkeypatch):
             if number % 2 == 0:
                 bar.show({"loss": 0.5, "tokens": jnp.int32(3000)})
     assert screen.line().rstrip().endswith("1.50k tokens/s, loss 0.5, accuracy 1")
+
+
+def test_the_rate_counts_each_step_of_a_batch_and_no_evaluation(monkeypatch):
+    now = 0
+    monkeypatch.setattr("tqdm.std.time", lambda: now)
+    init, step = dpjax.make_train_step(lambda w, x: w * x, optax.sgd(0.1), mesh=mesh_of(2))
+    state = init(0.0)
+    with terminal() as screen:
+        bar = dpjax.progress(range(3), count="tokens")
+        for number in bar:
+            now += 2 if number else 100
+            for tokens in (10, 30):
+                state, _ = step(state, np.ones(2))
+                bar.show({"tokens": tokens})
+            bar.show({"tokens": 5000})
+    assert "20.0 tokens/s" in screen.line()
 
 
 def products(w, x):
