@@ -245,8 +245,9 @@ def main(args: argparse.Namespace) -> None:
     rng, end = np.random.default_rng(0), int(np.ravel(config["eos_token_id"])[0])
     pairs = rng.permuted(rng.permutation(list(itertools.combinations(range(10, 100), 2))), axis=1)
     prompts = [list(tokenizer.encode(f"max({a},{b})=").ids) for a, b in pairs]
-    guesses = [tokenizer.encode(str(rng.choice(pair)), add_special_tokens=False) for pair in pairs]
-    examples = [(x, [*guess.ids, end]) for x, guess in zip(prompts, guesses, strict=True)]
+    # An answer is encoded with its prompt, since some tokenizers begin every text with a space.
+    texts = [list(tokenizer.encode(f"max({a},{b})={rng.choice([a, b])}").ids) for a, b in pairs]
+    examples = [(x, [*text[len(x) :], end]) for x, text in zip(prompts, texts, strict=True)]
     held_out = dpjax.batches(grouped(prompts[: args.held_out], args.group), args.batch_size)
 
     def rollouts(state: dpjax.TrainState, batches: Any, **options: Any) -> Arrays:

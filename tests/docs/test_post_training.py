@@ -112,6 +112,25 @@ def test_the_reward_is_for_the_larger_number_alone():
     assert list(map(post_training.reward, texts)) == [1, 1, 0, 0, 0]
 
 
+def test_demonstrations_earn_rewards_if_the_tokenizer_begins_texts_with_a_space(tiny, monkeypatch):
+    """The tokenizers of Llama 2 and TinyLlama do so."""
+    file = tiny / "tokenizer.json"
+    spec = json.loads(file.read_text()) | {"normalizer": {"type": "Prepend", "prepend": "▁"}}
+    spec["model"]["vocab"]["▁"] = len(VOCABULARY)
+    file.write_text(json.dumps(spec))
+
+    def stop(examples, context):
+        raise StopIteration(examples)
+
+    monkeypatch.setattr(post_training, "packed", stop)
+    monkeypatch.setattr("sys.argv", ["", "--model", str(tiny)])
+    with pytest.raises(StopIteration) as stopped:
+        post_training.main(post_training.parse())
+    letters = [*VOCABULARY, " "]
+    texts = ["".join(letters[i] for i in x[1:] + y[:-1]) for x, y in stopped.value.value]
+    assert np.mean(list(map(post_training.reward, texts))) == pytest.approx(0.5, abs=0.05)
+
+
 def steps(output, name):
     return [int(number) for number in re.findall(rf"{name} (\d+): ", output)]
 
