@@ -87,7 +87,8 @@ def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], lim
             start = order.index(plan) + 1
 
     # Spend the other compiles on faster plans that the corrected estimates allow.
-    while len(peaks) < MOST_COMPILES and (plan := between(start, order.index(best), _MARGINS[1])):
+    compiles = MOST_COMPILES - bool(plans.rivals(best))
+    while len(peaks) < compiles and (plan := between(start, order.index(best), _MARGINS[1])):
         if fits(plan):
             best = plan
         else:

@@ -154,7 +154,9 @@ class Candidates:
         return max(host.all_gather_object(own)) if self.together else own
 
     def rivals(self, plan: Choice) -> list[list[Choice]]:
-        return ladders.rivals(self.options, plan, self.rows) if self.cluster else []
+        if not self.cluster:  # Without a model of the time, nothing could tell which is faster.
+            return []
+        return ladders.rivals(self.options, plan, self.given.choice.layout, self.rows)
 
     def memory(self, choice: Choice) -> dict[str, int]:
         """The peak by kind. XLA gives the total, and activations are what the rest leaves."""

@@ -32,13 +32,16 @@ def ladders(
     return found
 
 
-def rivals(options: Options, choice: Choice, rows: int) -> list[list[Choice]]:
-    """Ladders with micro-batches in place of computing values again. Large ones cost little."""
-    if choice.accumulate != options.accumulate:
-        return []
+def rivals(options: Options, choice: Choice, first: StateLayout, rows: int) -> list[list[Choice]]:
+    """Ladders with micro-batches in place of computing values again. Large ones cost little.
+
+    They may do without a layout that `choice` needed, and keep the `first`.
+    """
     tiled = _unless_set(options, choice, recompute=False)
-    plainer = dict.fromkeys([_unless_set(options, tiled, tile_bytes=False), tiled])
-    return [accumulating(options, plan, rows) for plan in plainer if plan != choice]
+    plain = _unless_set(options, tiled, tile_bytes=False)
+    plans = (x._replace(layout=own) for x in (plain, tiled) for own in (first, choice.layout))
+    found = (accumulating(options, plan, rows) for plan in dict.fromkeys(plans) if plan != choice)
+    return list(filter(None, found))
 
 
 def accumulating(options: Options, choice: Choice, rows: int) -> list[Choice]:
