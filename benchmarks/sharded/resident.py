@@ -1,10 +1,12 @@
-"""The resident memory of CPU processes that train a decoder in a quarter of what it needs."""
+"""`memory=` on CPUs: the resident memory under a tight limit, and the cost of a loose one."""
 
+import functools
 import json
 import resource
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,14 @@ def on_one_device() -> list[jax.Array]:
     return jax.tree.leaves(params)
 
 
+def first_step_seconds(memory: str | None) -> float:
+    jax.clear_caches()
+    init, step = dpjax.make_train_step(loss_fn, optax.adamw(1e-3), memory=memory)
+    state, start = init(make_params), time.perf_counter()
+    jax.block_until_ready(step(state, batch(0)[:2, :16]))
+    return time.perf_counter() - start
+
+
 def main() -> None:
     args = driver.arguments(__doc__).parse_args()
     init, step = dpjax.make_train_step(loss_fn, OPTIMIZER)
@@ -79,12 +89,15 @@ def main() -> None:
         used = max(json.loads(file.read_text()) for file in Path(folder).glob("*.json"))
         pairs = zip(np.load(f"{folder}/0.npz").values(), on_one_device(), strict=True)
         error = max(float(jnp.abs(ours - theirs).max()) for ours, theirs in pairs)
+    timers = {str(x): functools.partial(first_step_seconds, x) for x in ("64GiB", None)}
+    times = driver.interleave(timers, 3 if args.quick else 11)
     figures = {
         "As written, MiB": written / 2**20,
         "memory=, MiB": memory / 2**20,
         "Peak resident above idle, MiB": used / 2**20,
         "That, over memory=": used / memory,
         "Largest difference from one device": error,
+        "First step under a limit that it fits, over none": driver.ratio(*times.values()),
     }
     driver.report("resident", args.out, {"A decoder": {f"{PROCESSES} processes": figures}})
 
