@@ -192,7 +192,7 @@ def described(buffer: Buffer) -> tuple[str, str, str]:
     return (
         kind,
         readable(buffer.nbytes),
-        source_line(buffer.eqn) or f"a {buffer.eqn.primitive.name} of dpjax's",
+        source_line(buffer.eqn) or f"dpjax ({buffer.eqn.primitive.name})",
     )
 
 

@@ -93,5 +93,11 @@ def fastest_that_fits(plans: Plans[Plan], ladders: Sequence[Sequence[Plan]], lim
             best = plan
         else:
             start = order.index(plan) + 1
-    rival = len(peaks) < MOST_COMPILES and first_expected(plans.rivals(best), _MARGINS[2])
-    return min(best, rival, key=plans.seconds) if rival and fits(rival) else best
+
+    while len(peaks) < MOST_COMPILES:
+        untried = [[x for x in ladder if x not in peaks] for ladder in plans.rivals(best)]
+        if (rival := first_expected(untried, _MARGINS[2])) is None:
+            break
+        if fits(rival):
+            return min(best, rival, key=plans.seconds)
+    return best

@@ -4,14 +4,14 @@ import ctypes
 import platform
 
 _M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
-_LARGE_BLOCK, _MOST_LARGE_BLOCKS = 32 << 20, 65536
+_LARGE_BLOCK, _MOST_LARGE_BLOCKS = 1 << 20, 65536
 
 
 def return_freed_memory() -> None:
     """Gives back what the compiler has freed, and from now on each large block that is freed.
 
-    For speed, `dpjax run` tells glibc to keep all blocks. A small allocation then splits the block
-    of one step's temporaries, and the next step needs a second one.
+    For speed, `dpjax run` tells glibc to keep all blocks. Small allocations then split those that
+    a step's temporaries and its kernels have freed, and the next step needs new ones.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

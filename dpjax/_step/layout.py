@@ -143,7 +143,7 @@ def check_trained_leaves(plan: StepPlan, state: TrainState, optimizer: Any) -> N
             f"this step, has:{listing(('opt_state' + path for path in odd), 4)}To freeze or "
             "unfreeze parameters, start a new optimizer state with this step's init: "
             "dataclasses.replace(init(state.params, model_state=state.model_state), "
-            "step=state.step, key=state.key)."
+            "step=state.step, key=state.key, position=state.position)."
         )
 
 

@@ -41,13 +41,13 @@ def test_two_processes_resume_one_device_sharded_and_go_on_alike(tmp_path):
 
     def run(*job, more=()):
         output = succeed(*job, "examples/language_model.py", *flags, *more, cwd=ROOT)
-        assert ("shard_params=True" in output) == bool(more)
+        assert ("this step uses shard_" in output) == bool(more)
         perplexity = float(re.findall(r"perplexity ([\d.]+)", output)[-1])
         return np.loadtxt(tmp_path / "losses"), perplexity
 
     whole, expected = run()
     assert whole[0, 1] == pytest.approx(np.log(257), abs=0.1) and expected < 100
     shutil.rmtree(tmp_path / "run" / str(len(whole)))
-    resumed, perplexity = run("-n", 2, "--devices-per-process", 2, more=["--memory", "110KiB"])
+    resumed, perplexity = run("-n", 2, "--devices-per-process", 2, more=["--memory", "160KiB"])
     np.testing.assert_allclose(resumed, whole[20:], rtol=1e-5)
     assert perplexity == pytest.approx(expected, rel=1e-5)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 
 import flax.linen as nn
 import jax
@@ -89,6 +90,8 @@ def test_every_name_and_parameter_remains(module):
             continue
         old, new = [NEW_DEFAULTS.get(p, p) for p in old], current[name]
         old = [f"{p}=None" if name == "Batch" and p.endswith(" mask") else p for p in old]
+        if name == "make_train_step":  # None gives what the old default gave, for a step that fits.
+            old = [re.sub(r"( accumulate| shard_\w+)=.*", r"\1=None", p) for p in old]
         assert [p for p in new if p in old] == old, name
         positional = [p for p in old if p.startswith("POSITIONAL")]
         assert new[: len(positional)] == positional, name

@@ -303,7 +303,7 @@ def test_buckets_stay_apart_when_compiled():
 
     init, step = dpjax.make_train_step(loss_fn, SGD, bucket_bytes=1024)
     state, x = init([normal(i, 200) for i in range(3)]), normal(0, 8, 200)
-    table = str(step.explain(state, x))
+    table = str(step.explain(state, x)).partition("\nreduction")[2]
     assert table.count("\nall-reduce   ") == 4  # The lines of compiled collectives.
     assert table.count("800") == 6 and "grads[2]" in table
     outer = jax.jit(step, compiler_options=step.compiler_options)
