@@ -140,8 +140,9 @@ def warn_if_made_whole(params: PyTree, shardings: PyTree, mesh: Mesh) -> None:
 
 def _cut(name: str, x: np.ndarray, sharding: NamedSharding) -> jax.Array:
     # Copies: on the CPU a device may keep the host's buffer, which donation would overwrite.
+    # Each is waited for, so that the host holds one at a time.
     shards = [
-        jax.device_put(narrow(name, np.array(x[index], order="C")), device)
+        jax.device_put(narrow(name, np.array(x[index], order="C")), device).block_until_ready()
         for device, index in sharding.addressable_devices_indices_map(x.shape).items()
     ]
     return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)

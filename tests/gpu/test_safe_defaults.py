@@ -144,6 +144,7 @@ def test_the_doctor_finds_gradients_that_only_the_scheduling_spoils(monkeypatch)
     assert len(found) == 4 and all(ok == name.endswith("off") for name, ok in found.items())
 
 
+@pytest.mark.slow
 def test_the_doctor_names_a_slow_device():
     seconds = speed.device_seconds(jax.devices()[0])
     (text,) = speed.slow_devices({"a": seconds, "b": 1.5 * seconds, "c": 1.1 * seconds})
