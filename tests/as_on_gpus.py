@@ -28,3 +28,6 @@ def as_on_gpus(monkeypatch):
 def every_test_as_on_gpus(request):
     if request.config.getoption("--as-on-gpus"):
         request.getfixturevalue("as_on_gpus")
+        # GPUs always have a limit, so each of their steps goes through the search.
+        patch = request.getfixturevalue("monkeypatch")
+        patch.setattr("dpjax._step.options.memory_of", lambda _: 1 << 33)

@@ -1,6 +1,7 @@
 """Muon, accumulation and the layouts of the state on H100s, by the timeline. It needs no GPU."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,7 +52,8 @@ def compiled(model: str, on: Cluster, optimizer: str, **options: Any) -> program
         def loss_fn(params: Any, batch: Any) -> jax.Array:
             return loss(params, batch, fused=DECODERS[model].fused)
 
-        init, step = dpjax.make_train_step(loss_fn, OPTIMIZERS[optimizer], mesh=mesh, **options)
+        as_written = {"mesh": mesh, "memory": math.inf} | options
+        init, step = dpjax.make_train_step(loss_fn, OPTIMIZERS[optimizer], **as_written)
         batch = (jax.ShapeDtypeStruct((ROWS * on.gpus, TOKENS), np.int32),) * 2
         return step.lower(jax.eval_shape(init, large_decoders.shapes(DECODERS[model])), batch)
 

@@ -24,6 +24,7 @@ from dpjax._inspect.timeline import play
 from dpjax._jaxpr.atoms import open_jaxpr
 from dpjax._jaxpr.primitives import Trait, has, inner_jaxprs
 from dpjax._memory import estimate
+from dpjax._runtime.mesh import shardings_of
 from dpjax._step import ladders
 from dpjax._step.init import as_stored_by
 from dpjax._step.options import Choice, Options
@@ -78,12 +79,13 @@ class Candidates:
         )
 
     def _state_for(self, layout: Any) -> TrainState:
-        if layout == self.given.choice.layout:
-            return self.given.state
-        shapes = jax.eval_shape(
-            functools.partial(as_stored_by, self._plan(layout)), self.given.state
-        )
-        return without_shardings(shapes)
+        """The state's shapes in a layout. With its shardings, a call can reuse their program."""
+        state, plan = without_shardings(self.given.state), self._plan(layout)
+        if layout != self.given.choice.layout:
+            state = jax.eval_shape(functools.partial(as_stored_by, plan), state)
+        function = self.built(self.given.choice._replace(layout=layout)).function
+        shardings = jax.tree.broadcast(shardings_of(function.mesh, function.specs(state)[0]), state)
+        return jax.tree.map(lambda x, own: x.update(sharding=own), state, shardings)
 
     def _traced(self, choice: Choice) -> tuple[jax.stages.Traced, Report]:
         return self.built(choice).function.trace(self.state_for(choice.layout), *self.given[1:3])

@@ -36,6 +36,8 @@ from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes
 
 _UNDERESTIMATE = 3
 """The most by which an estimate of temporary memory is taken to be too low."""
+_ONLY_COUNTERS = 1024
+"""The bytes of an optimizer's state below which `shard_optimizer` alone is not worth trying."""
 Chosen = tuple[SpmdFunction, TrainState, PyTree]
 """The function to run, and the state and the batch as it takes them."""
 
@@ -165,11 +167,9 @@ class Fitter:
         cards = (x for x in CARDS.values() if x.device_kind == device.device_kind)
         cluster = cluster or cluster_of(topology_of(mesh).link, next(cards, CARDS["H100"]), None)
         as_written = self.options.choice._replace(layout=self._layouts_from(state)[0][0])
-        given, models = (
-            Given(state, batch, extra, as_written),
-            None if self._is_on_cpus else cluster,
-        )
-        return Candidates(self.options, self._optimizer, self._for, given, models, together)
+        given = Given(state, batch, extra, as_written)
+        modelled = None if self._is_on_cpus else cluster
+        return Candidates(self.options, self._optimizer, self._for, given, modelled, together)
 
     def _key(
         self, state: TrainState, batch: Batch, extra: PyTree, together: bool, may_move: bool
@@ -206,9 +206,9 @@ class Fitter:
         if not self.options.memory:
             return candidates.given.choice
         layouts = self._layouts_from(candidates.given.state)[: None if may_move else 1]
-        if len(layouts) > 1 and not candidates.arguments(layouts[0][0])["optimizer state"] >> 10:
-            # An optimizer that keeps only counters has nothing to shard.
-            layouts = [(layouts[0][0], True), *(x for x in layouts[1:] if x[0] != (True, False))]
+        first = layouts[0][0]
+        if candidates.arguments(first)["optimizer state"] < _ONLY_COUNTERS:
+            layouts = [(first, True), *(x for x in layouts[1:] if x[0] != (True, False))]
         plans = ladders(self.options, layouts, candidates.rows)
         return fastest_that_fits(candidates, plans, self.options.memory)
 

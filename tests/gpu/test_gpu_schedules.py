@@ -279,7 +279,7 @@ def test_each_gpu_runs_an_eighth_of_muons_iterations(options):
 @pytest.mark.parametrize(("depth", "times"), [(8, 1), (4096, 8)], ids=["fits", "too large"])
 def test_sharded_weights_are_gathered_once_for_all_micro_batches_if_they_fit(depth, times):
     shapes, options = (array(depth, 2048, 2048), array(8 * 64, 2048)), {"shard_params": True}
-    module = compiled(8, in_bfloat16(scanned), *shapes, accumulate=4, **options)
+    module = compiled(8, in_bfloat16(scanned), *shapes, accumulate=4, memory="79GiB", **options)
     assert sent(module, "all-gather") == pytest.approx(times * depth * 2 * LAYER, rel=0.01)
     assert not play(module, 8, None).open_loops
 

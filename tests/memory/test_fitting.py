@@ -108,9 +108,12 @@ def test_a_step_shards_the_state_if_the_batch_needs_the_room(tmp_path):
 def test_a_moved_state_may_pass_through_the_users_jit():
     init, step = built(6 * MODEL, accumulate=1)
     same, batch = jax.jit(lambda state: state), normal(0, 1024, 128)
-    state = init(heavy())
-    for _ in range(2):
-        state, _ = step(same(state), batch)
+    state = same(init(heavy()))
+    function, state, placed = step._fitter.for_call(state, batch, None)
+    with Compilations() as compiled:
+        state, _ = function(state, placed)[0]
+    assert not compiled.count  # The search has compiled it.
+    state, _ = step(same(state), batch)
     with Compilations() as compiled:
         state, _ = step(same(state), batch)
     assert is_sharded(state.opt_state) and not compiled.count

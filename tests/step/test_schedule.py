@@ -142,6 +142,10 @@ def test_prints_and_writes_happen_once_and_in_order(capsys):
     assert printed == [f"layer {total}.0" for total in (0, 0, 1, 1, 4, 4)]
 
 
+def buckets_of(explanation):
+    return str(explanation).split("\nbucket")[1]
+
+
 def linear(w, x):
     return (w.astype(jnp.bfloat16) * x).astype(jnp.float32).sum(1)
 
@@ -154,7 +158,7 @@ def test_bfloat16_gradients_are_sent_narrow_and_added_in_float32(devices, sharde
     x[:, 0] = [256] + [1] * (mesh.size - 1)  # In bfloat16, 256 + 1 is 256.
     init, step = dpjax.make_train_step(linear, optax.sgd(1.0), mesh=mesh, shard_optimizer=sharded)
     state, batch = init(np.zeros(301)), by_hand(x, [True] * len(x), mesh)
-    assert "bfloat16" in str(step.explain(state, batch))
+    assert "bfloat16" in buckets_of(step.explain(state, batch))
     hosts = x.astype(np.float32).reshape(-1, math.gcd(mesh.size, 2), 301).sum(1)
     total = (hosts.astype(jnp.bfloat16) if len(hosts) > 1 else hosts).astype(np.float32).sum(0)
     total = total if sharded else total.astype(jnp.bfloat16).astype(np.float32)
@@ -175,7 +179,7 @@ def test_bfloat16_gradients_are_sent_narrow_and_added_in_float32(devices, sharde
 def test_a_gradient_with_more_bits_stays_in_float32(loss_fn):
     init, step = dpjax.make_train_step(loss_fn, optax.sgd(1.0), mesh=mesh_of(4))
     x = normal(0, 4, 301).astype(jnp.bfloat16)
-    assert "bfloat16" not in str(step.explain(init(np.zeros(301)), x))
+    assert "bfloat16" not in buckets_of(step.explain(init(np.zeros(301)), x))
 
 
 def test_a_float32_sum_of_bfloat16_gradients_keeps_its_last_bits():

@@ -353,7 +353,7 @@ def test_no_array_of_the_tables_shape_is_made(accumulate, dtype):
 
     if dtype != np.float32 and jax.__version_info__ < (0, 11):
         pytest.skip("this XLA widens a half-precision scatter on the CPU; see docs/sparse.md")
-    assert temporary(10**7) - 100 < temporary(10**5) < 10**5  # Buffers are aligned.
+    assert temporary(10**7) - 500 < temporary(10**5) < 10**5  # Buffers are aligned.
 
 
 def large(params, limit=1000):

@@ -134,7 +134,7 @@ def test_frozen_leaves_are_neither_sent_nor_copied():
     state, x = init({"a": normal(0, 8, 512), "base": normal(1, 512, 512)}), normal(2, 4, 8)
     assert sum(c.nbytes for c in collectives(step, state, x)) < 1.01 * 8 * 512 * 4
     assert step.lower(state, x).compile().memory_analysis().temp_size_in_bytes < 512 * 512
-    assert "frozen" in str(step.explain(state, x))
+    assert " frozen " in str(step.explain(state, x))
     # The first step must copy a buffer that the CPU has borrowed from an aligned NumPy array.
     state, _ = jax.block_until_ready(step(state, x))
     before = state.params["base"].addressable_data(0).unsafe_buffer_pointer()
