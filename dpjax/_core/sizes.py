@@ -7,6 +7,7 @@ from typing import Any
 
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?")
+_UNITS = ("GiB", 30), ("MiB", 20), ("KiB", 10)
 _LEAST = 256  # Anything less was meant as GiB, or as a share of the memory.
 
 
@@ -25,7 +26,7 @@ def check_bytes(name: str, value: Any) -> float:
 
 def readable(size: float) -> str:
     """The size in the largest unit that it fills, as "25.7 GiB"."""
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+    for unit, power in _UNITS:
         if size >= 1 << power:
             return f"{size / (1 << power):,.1f} {unit}"
     return f"{size:.0f} bytes"
@@ -33,5 +34,4 @@ def readable(size: float) -> str:
 
 def as_keyword(size: int) -> str | int:
     """The shortest exact way to pass the size, as "512MiB"."""
-    units = (("GiB", 30), ("MiB", 20), ("KiB", 10))
-    return next((f"{size >> n}{unit}" for unit, n in units if not size % (1 << n)), size)
+    return next((f"{size >> n}{unit}" for unit, n in _UNITS if not size % (1 << n)), size)

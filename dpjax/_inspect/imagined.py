@@ -21,7 +21,7 @@ QUICK_COMPILE = {
 They affect the kernels' machine code, and not the schedule. The last lets XLA accept the kernels
 that `compat.absent_cudnn` has renamed.
 """
-_MOST_GPUS = 16384
+MOST_GPUS = 16384
 
 
 def imagined_mesh(
@@ -30,10 +30,10 @@ def imagined_mesh(
     """A mesh of absent GPUs. Programs compile for it, and nothing can be put on it."""
     gpus_per_host = check_count("gpus_per_host", gpus_per_host)
     hosts = -(-check_count("gpus", gpus) // gpus_per_host)
-    if gpus > _MOST_GPUS or (hosts > 1 and gpus % gpus_per_host):
+    if gpus > MOST_GPUS or (hosts > 1 and gpus % gpus_per_host):
         raise ValueError(
             f"gpus={gpus} is not valid with gpus_per_host={gpus_per_host}. Pass at most "
-            f"{gpus_per_host}, or a multiple of that up to {_MOST_GPUS}."
+            f"{gpus_per_host}, or a multiple of that up to {MOST_GPUS}."
         )
     if not has_cuda_plugin():
         raise RuntimeError(

@@ -13,8 +13,8 @@ from jax.extend import core
 from dpjax._jaxpr.atoms import nbytes, variables
 from dpjax._jaxpr.control_flow import bodies, scan_operands
 from dpjax._jaxpr.primitives import Trait, callee, has, inner_jaxprs, is_identity
-from dpjax._jaxpr.programs import Program, flattened, needed
-from dpjax._runtime.compat import has_side_effects
+from dpjax._jaxpr.programs import Program, flattened
+from dpjax._memory.regions import pruned
 
 _FUSED = Trait.FUSIBLE | Trait.RANDOM
 
@@ -42,7 +42,7 @@ def _flat(jaxpr: Any) -> Program:
     program = flattened(
         jaxpr, lambda eqn: is_identity(eqn) or callee(eqn) is not None, keep_lines=True
     )
-    return program._replace(eqns=needed(program.eqns, program.outvars, (), has_side_effects)[0])
+    return pruned(program)
 
 
 def _at_peak(program: Program) -> list[Buffer]:

@@ -20,8 +20,9 @@ from dpjax._jaxpr.atoms import nbytes, variables
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
 from dpjax._jaxpr.interpret import bind, evaluate, read
 from dpjax._jaxpr.primitives import RULES, Rule, Trait, foreign_primitives, has, with_nested
-from dpjax._jaxpr.programs import flattened, needed
+from dpjax._jaxpr.programs import flattened
 from dpjax._jaxpr.work import multiplications
+from dpjax._memory.regions import pruned
 from dpjax._memory.tiles import TILED
 from dpjax._runtime.compat import has_side_effects, remat_params
 
@@ -61,7 +62,7 @@ class _Recomputing:
     def run(self, jaxpr: Any, args: Sequence[Any], weights: int | None = None) -> list[Any]:
         """Runs the loss, or without `weights`, the body of one of its loops or branches."""
         program = flattened(jaxpr, lambda eqn: has(eqn, Trait.PLAIN_CALL), keep_lines=True)
-        eqns = needed(program.eqns, program.outvars, (), has_side_effects)[0]
+        eqns = pruned(program).eqns
         work = list(map(multiplications, eqns))
         last_read = {v: i for i, eqn in enumerate(eqns) for v in variables(eqn.invars)}
         last_read |= dict.fromkeys(variables(program.outvars), len(eqns))

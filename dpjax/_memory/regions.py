@@ -100,7 +100,7 @@ class Finder:
     def _grown(self, roots: dict[int, Step], is_wide: Callable[[Any], bool]) -> Region:
         """The region of the `roots`, and of the other products whose wide results it meets."""
         own = self._following(roots, is_wide)
-        steps: dict[Any, Step] = {}
+        steps: list[Step] = []
         made: set[Key] = set()
         more = dict(roots)
 
@@ -115,7 +115,7 @@ class Finder:
                     more.setdefault(self.made_at[v], earlier)
                 elif earlier:
                     add(earlier)
-            steps[id(step)] = step
+            steps.append(step)
             made.update(results_of(step))
 
         for step in own.values():
@@ -124,7 +124,7 @@ class Finder:
             return self._grown(more, is_wide)
         results = (v for step in own.values() for v in step.eqn.outvars)
         outvars = [v for v in results if any(i not in own for i in self.readers[v])]
-        return Region(list(steps.values()), [step.eqn for step in own.values()], outvars)
+        return Region(steps, [step.eqn for step in own.values()], outvars)
 
     def _following(self, roots: dict[int, Step], is_wide: Callable[[Any], bool]) -> dict[int, Step]:
         """The steps, by their places, from the `roots` to the last reader of a wide tile."""

@@ -18,19 +18,19 @@ from dpjax._execute.spmd_function import Report, SpmdFunction
 from dpjax._inspect.compiled import compiled_alone, peak_bytes
 from dpjax._inspect.explain import Explanation, described
 from dpjax._inspect.hlo import collectives_of, parse
+from dpjax._inspect.imagined import MOST_GPUS
 from dpjax._inspect.kernel_time import total_flops
 from dpjax._inspect.links import Cluster
 from dpjax._inspect.timeline import play
 from dpjax._jaxpr.atoms import open_jaxpr
+from dpjax._jaxpr.interpret import without_sharding
 from dpjax._jaxpr.primitives import Trait, has, inner_jaxprs
 from dpjax._memory import estimate
 from dpjax._runtime.mesh import shardings_of
 from dpjax._step import ladders
 from dpjax._step.init import as_stored_by
 from dpjax._step.options import Choice, Options
-from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes
-
-_MOST_DEVICES = 16384
+from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes, unsharded_bytes
 
 
 class Built(NamedTuple):
@@ -192,16 +192,15 @@ class Candidates:
 
     def _advice(self, choice: Choice, kinds: dict[str, int]) -> str:
         devices, rows = self.options.mesh.size, -(-self.rows // choice.accumulate)
-        shards = self._plan(choice.layout)
-        shared = kinds["parameters"] + kinds["gradients"]
-        total = shared * (shards.topology.shards if shards.shards_params else 1)
-        total += kinds["optimizer state"] * (shards.topology.shards if shards.sharding else 1)
+        plan = self._plan(choice.layout)
+        weights = kinds["parameters"] + kinds["gradients"]
+        total = unsharded_bytes(plan, weights, kinds["optimizer state"])
 
         def needs(count: int) -> float:
             share = max(1, rows * devices / count) / rows
             return total / count + share * kinds["activations"] + kinds["inputs"]
 
-        doublings = range(shards.shards_params, (_MOST_DEVICES // devices).bit_length())
+        doublings = range(plan.shards_params, (MOST_GPUS // devices).bit_length())
         counts = (devices << n for n in doublings)
         enough = next((n for n in counts if needs(n) <= self.options.memory), None)
         pinned = sorted(self.options.keywords().keys() - self.options.unset)
@@ -241,12 +240,7 @@ class Candidates:
 
 def without_shardings(tree: PyTree) -> PyTree:
     """The shapes of arrays or tracers."""
-
-    def shape(x: Any) -> jax.ShapeDtypeStruct:
-        own = jax.typeof(x)
-        return jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type)
-
-    return jax.tree.map(shape, tree)
+    return jax.tree.map(lambda x: without_sharding(jax.typeof(x)), tree)
 
 
 def _bytes(tree: PyTree) -> int:

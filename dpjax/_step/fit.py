@@ -32,7 +32,7 @@ from dpjax._step.candidates import Built, Candidates, Given, without_shardings
 from dpjax._step.init import Init, first_state, moved
 from dpjax._step.ladders import ladders
 from dpjax._step.options import Choice, Options, StateLayout
-from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes
+from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes, unsharded_bytes
 
 _UNDERESTIMATE = 3
 """The most by which an estimate of temporary memory is taken to be too low."""
@@ -224,9 +224,7 @@ def _is_placed(state: TrainState, layout: Layout) -> bool:
 
 def _state_too_large(options: Options, plan: StepPlan, optimizer: Any, params: PyTree) -> str:
     weights, moments = state_bytes(plan, optimizer, params)
-    shards, limit = plan.topology.shards, options.memory
-    whole = (weights + gradient_bytes(plan)) * (shards if plan.shards_params else 1)
-    whole += moments * (shards if plan.sharding else 1)
+    limit, whole = options.memory, unsharded_bytes(plan, weights + gradient_bytes(plan), moments)
     # A quarter of the memory is left for activations.
     enough = max(options.mesh.size, 1 << math.ceil(math.log2(whole / (0.75 * limit))))
     return (

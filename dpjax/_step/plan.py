@@ -234,6 +234,13 @@ def gradient_bytes(plan: StepPlan) -> int:
     return _stored_bytes(plan, [leaf for leaf in plan.params.values() if leaf.table is None])
 
 
+def unsharded_bytes(plan: StepPlan, weights: int, moments: int) -> int:
+    """About what all shards hold, if a device has these bytes of weights and of optimizer state."""
+    shards = plan.topology.shards
+    whole_weights = weights * (shards if plan.shards_params else 1)
+    return whole_weights + moments * (shards if plan.sharding else 1)
+
+
 def _stored_bytes(plan: StepPlan, tree: PyTree) -> int:
     def stored(x: Any) -> int:
         is_whole = getattr(x, "placement", REPLICATED) == REPLICATED
