@@ -7,7 +7,7 @@ each shard. None marks an axis whose entries are mixed in any other way.
 Each function here serves a family of primitives. The table in `primitives.py` says which.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -217,6 +217,11 @@ def high_level(eqn: core.JaxprEqn) -> AxisLabels | None:
 
 # dpjax cannot read the inside of a kernel. So it splits one only along an axis on which JAX has
 # recorded that entries are independent.
+
+
+def growing(shapes: Sequence[Sequence[int]]) -> list[int]:
+    """The axes whose length differs between one value's `shapes` at several numbers of rows."""
+    return [d for d, lengths in enumerate(zip(*shapes, strict=True)) if len(set(lengths)) > 1]
 
 
 def only(axis: int | None, atom: Any) -> Labels:

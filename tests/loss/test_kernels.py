@@ -225,9 +225,10 @@ def test_without_rowwise_it_is_exact_under_plain_jit():
 
 
 KERNEL = with_gradient(callback(centred_features))
+PALLAS = with_gradient(pallas(centred_features))
 DECLARED = {
     "a callback": dpjax.rowwise(KERNEL),
-    "a Pallas kernel": dpjax.rowwise(with_gradient(pallas(centred_features))),
+    "a Pallas kernel": dpjax.rowwise(PALLAS),
     "other axes": lambda x: dpjax.rowwise(lambda t: KERNEL(t.T), 1, 0)(x.T),
     "pytrees and static values": lambda x: dpjax.rowwise(
         lambda tree, name, *, by: {
@@ -237,6 +238,9 @@ DECLARED = {
         ({"x": 0, "scale": None}, None),
         {"y": 0, "n": None},
     )({"x": x, "scale": jnp.arange(4.0)}, "y", by=2)["y"],
+    "under vmap, as in an ensemble": lambda x: jax.vmap(dpjax.rowwise(PALLAS))(
+        jnp.stack([x, jnp.sin(x)])
+    ).prod(0),
     "inside scan and remat": lambda x: lax.scan(
         jax.checkpoint(lambda x, _: (dpjax.rowwise(with_gradient(pallas(jnp.negative)))(x), 0)),
         x,
@@ -257,8 +261,9 @@ def test_what_rowwise_declares_is_split(name):
         lambda x: dpjax.rowwise(centred_rows, 1, 1)(x),
         lambda x: dpjax.rowwise(lambda x, keys: x @ keys.T @ keys / 9, (0, None))(x, x),
         dpjax.rowwise(lambda x: x * jax.random.normal(jax.random.key(0), x.shape)),
+        lambda x: jax.vmap(dpjax.rowwise(centred_rows, 1, 1))(jnp.stack([x, jnp.sin(x)])).prod(0),
     ],
-    ids=["a promise about features", "rows in an argument without", "a draw inside"],
+    ids=["a promise about features", "rows in an argument without", "a draw inside", "under vmap"],
 )
 def test_rowwise_promises_no_more_than_it_says(layer):
     assert_exact(loss_with(layer))

@@ -26,6 +26,10 @@ def mapped_in_batches(w, x, key):
     return lax.map(lambda args: one(*args), (x, jax.random.split(key, len(x))), batch_size=4).mean()
 
 
+def an_ensemble_mapped_in_batches(w, x, key):
+    return jax.vmap(lambda w: mapped_in_batches(w, x, key))(jnp.stack([w, w.T])).prod()
+
+
 def chunked_cross_entropy(w, x, _):
     tokens = jnp.sin(x[:, None] * jnp.arange(1, 7)[:, None])
 
@@ -55,7 +59,13 @@ def select_beside_an_axis_of_five(w, x, _):
     return (jax.vmap(one, (1, 0))(h.T, 2 * h) ** 2).mean()
 
 
-SPLIT = [mapped_in_batches, chunked_cross_entropy, three_factors, select_beside_an_axis_of_five]
+SPLIT = [
+    mapped_in_batches,
+    an_ensemble_mapped_in_batches,
+    chunked_cross_entropy,
+    three_factors,
+    select_beside_an_axis_of_five,
+]
 
 
 @pytest.mark.everywhere

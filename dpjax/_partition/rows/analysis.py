@@ -22,6 +22,7 @@ from jax.extend import core
 from dpjax._core.placement import Split
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import has_gradient
+from dpjax._jaxpr.axes import growing
 from dpjax._jaxpr.control_flow import Lattice, bodies, scan_operands, union
 from dpjax._jaxpr.linearity import Form, Forms, added
 from dpjax._jaxpr.primitives import Trait, has
@@ -321,7 +322,7 @@ def _is_check_of_rows(node: RowNode) -> bool:
     eqn = node.eqns[0]
     if not primitives.is_plain_call(eqn) or eqn.params.get("name") != primitives.EQUINOX_CHECK:
         return False
-    returns_rows = any(map(batch_axis.growing, batch_axis.result_shapes(node.eqns)))
+    returns_rows = any(map(growing, batch_axis.result_shapes(node.eqns)))
     splits = {fact.rows for fact in node.args if fact.batched}
     is_plain = len(splits) == 1 and not has_whole_batch_axis(node.args)
     return returns_rows and is_plain

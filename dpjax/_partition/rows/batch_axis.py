@@ -10,7 +10,7 @@ from jax.extend import core
 
 from dpjax._core.placement import Split
 from dpjax._jaxpr.atoms import atoms_of, is_kind, shape_of
-from dpjax._jaxpr.axes import AxisLabels
+from dpjax._jaxpr.axes import AxisLabels, growing
 from dpjax._jaxpr.primitives import Trait, axis_labels, has
 from dpjax._partition.rows.facts import Fact
 from dpjax._partition.rows.rowwise import declared_labels, declared_operands
@@ -30,11 +30,6 @@ def operand_shapes(eqns: Eqns) -> list[Shapes]:
 
 def result_shapes(eqns: Eqns) -> list[Shapes]:
     return [tuple(map(shape_of, atoms)) for atoms in zip(*(e.outvars for e in eqns), strict=True)]
-
-
-def growing(shapes: Shapes) -> list[int]:
-    """The axes whose length depends on the number of rows."""
-    return [d for d, lengths in enumerate(zip(*shapes, strict=True)) if len(set(lengths)) > 1]
 
 
 def grows_beside(shapes: Shapes, rows: Split | None) -> bool:

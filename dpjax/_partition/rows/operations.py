@@ -14,13 +14,14 @@ from dpjax._core.dtypes import is_key
 from dpjax._core.placement import Split
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import has_gradient, open_jaxpr, shape_of
+from dpjax._jaxpr.axes import growing
 from dpjax._jaxpr.control_flow import union
 from dpjax._jaxpr.linearity import Form, added, form_of, form_of_constant
 from dpjax._jaxpr.primitives import Trait, has
 from dpjax._jaxpr.source_lines import is_called_by
 from dpjax._jaxpr.work import multiplications
 from dpjax._partition.rows import batch_axis
-from dpjax._partition.rows.batch_axis import EVERY_COMPONENT, Shapes, fits, growing, grows_beside
+from dpjax._partition.rows.batch_axis import EVERY_COMPONENT, Shapes, fits, grows_beside
 from dpjax._partition.rows.counts import fit_count
 from dpjax._partition.rows.draws import is_by_index
 from dpjax._partition.rows.facts import (

@@ -11,14 +11,15 @@ from jax.extend import core
 from dpjax._core.trees import PyTree
 from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import rank_of, shape_of
-from dpjax._jaxpr.axes import AxisLabels, only
+from dpjax._jaxpr.axes import AxisLabels, Labels, growing, only
 from dpjax._jaxpr.control_flow import Dependence
 from dpjax._jaxpr.primitives import Trait, has
 
 _MARK = "dpjax_rowwise_"
 """The start of the name of the `jit` that stands for the promise in a trace.
 
-A name is all that a trace can carry. It ends in the number of arguments that have rows.
+A name is all that a trace can carry. It ends in the number of arguments that have rows, and the
+number of rows of the first.
 """
 
 
@@ -72,8 +73,8 @@ def declared(fn: Callable[..., Any], in_axes: Any, out_axes: Any, tag: str) -> C
             return tree.unflatten(move(x, own[i]) if i in own else x for i, x in enumerate(values))
 
         # Across the `jit`, rows are always along the first axis, so its name need not say where.
-        marked.__name__ = f"{_MARK}{tag}_{len(axes)}"
         rows = {i: jnp.moveaxis(jnp.asarray(leaves[i]), axis, 0) for i, axis in axes.items()}
+        marked.__name__ = f"{_MARK}{tag}_{len(rows)}_{next(map(len, rows.values()), 0)}"
         return _moved(jax.jit(marked)(rows), lambda x, axis: jnp.moveaxis(x, 0, axis))
 
     return promised
@@ -101,9 +102,14 @@ def _row_axes(name: str, prefix: Any, tree: PyTree) -> dict[int, int]:
 
 
 def declared_operands(eqn: core.JaxprEqn) -> int | None:
-    """For a call of `rowwise`, how many of the last operands have rows along their first axis."""
+    """For a call of `rowwise`, how many of the last operands have rows."""
     name = eqn.params.get("name", "") if has(eqn, Trait.PLAIN_CALL) else ""
-    return int(name.rpartition("_")[2]) if name.startswith(_MARK) else None
+    return int(name.split("_")[-2]) if name.startswith(_MARK) else None
+
+
+def promise_of(eqn: core.JaxprEqn) -> str:
+    """The name of a call of `rowwise`, without its number of rows."""
+    return eqn.params["name"].rpartition("_")[0]
 
 
 def is_opaque_call(eqn: core.JaxprEqn) -> bool:
@@ -120,9 +126,16 @@ def declared_labels(eqns: Sequence[core.JaxprEqn]) -> AxisLabels | None:
     first = len(eqn.invars) - (declared_operands(eqn) or 0)
     has_rows = [int(i >= first) for i in range(len(eqn.invars))]
     from_rows = Dependence().run(primitives.callee(eqn), has_rows)
+    is_about_the_batch = len({own.params["name"] for own in eqns}) > 1
+
+    def labels(own: int, *atoms: Any) -> Labels:
+        """A `vmap` around the call may have put its own axis before that of the rows."""
+        axes = growing(tuple(map(shape_of, atoms))) if is_about_the_batch else []
+        return only(min(axes, default=0) if own else None, atoms[0])
+
     return AxisLabels(
-        [only(0 if own else None, v) for v, own in zip(eqn.invars, has_rows, strict=True)],
-        [only(0 if own else None, v) for v, own in zip(eqn.outvars, from_rows, strict=True)],
+        list(map(labels, has_rows, *(own.invars for own in eqns))),
+        list(map(labels, from_rows, *(own.outvars for own in eqns))),
         shared=tuple(i for i, own in enumerate(from_rows) if not own),
     )
 
