@@ -7,7 +7,7 @@ The user's own checkpoints stay as they are, and so does all that must not run t
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,16 @@ from dpjax._core.topology import AXIS
 from dpjax._jaxpr.atoms import nbytes, variables
 from dpjax._jaxpr.control_flow import Reports, bodies, rebuild
 from dpjax._jaxpr.interpret import bind, evaluate, read
-from dpjax._jaxpr.primitives import RULES, Rule, Trait, foreign_primitives, has, with_nested
+from dpjax._jaxpr.primitives import (
+    RULES,
+    Rule,
+    Trait,
+    foreign_primitives,
+    has,
+    is_collective,
+    rule_of,
+    with_nested,
+)
 from dpjax._jaxpr.programs import flattened
 from dpjax._jaxpr.work import multiplications
 from dpjax._memory.regions import pruned
@@ -31,11 +40,11 @@ LEVELS = "elementwise", "wide", "all"
 _VIEWS = Trait.REARRANGES | Trait.IDENTITY
 
 
-def _is_kept(level: str, primitive: Any, *operands: Any, **params: Any) -> bool:
+def _is_kept(level: str, keeps_totals: bool, primitive: Any, *operands: Any, **params: Any) -> bool:
     """The policy for `jax.checkpoint`."""
     traits = RULES.get(primitive.name, Rule()).traits
     if traits & Trait.REDUCES and AXIS in params.get("axes", ()):
-        return True  # A sum over devices is small, and slow to repeat.
+        return keeps_totals  # A sum over devices is small, and slow to repeat.
     if level == "all":
         return False
     if primitive is lax.dot_general_p:
@@ -52,12 +61,12 @@ def _is_kept(level: str, primitive: Any, *operands: Any, **params: Any) -> bool:
 
 def run_recomputing(jaxpr: Any, args: Sequence[Any], level: str, weights: int) -> list[Any]:
     """Runs `jaxpr` with checkpoints of that `level`. Its first inputs are that many `weights`."""
-    return _Recomputing(functools.partial(_is_kept, level)).run(jaxpr, args, weights)
+    return _Recomputing(level).run(jaxpr, args, weights)
 
 
 class _Recomputing:
-    def __init__(self, policy: Callable[..., bool]) -> None:
-        self.policy = policy
+    def __init__(self, level: str) -> None:
+        self.level = level
 
     def run(self, jaxpr: Any, args: Sequence[Any], weights: int | None = None) -> list[Any]:
         """Runs the loss, or without `weights`, the body of one of its loops or branches."""
@@ -105,8 +114,13 @@ class _Recomputing:
             evaluate(eqns, own, bind)
             return read(own, results)
 
+        # A maximum or a gathered row may be compared with the value that it came from. That is
+        # computed again and may differ in its last bit, so they and what follows must be too.
+        collectives = (own for eqn in eqns for own in with_nested(eqn) if is_collective(own))
+        keeps_totals = all(rule_of(own).op == "sum" for own in collectives)
+        policy = functools.partial(_is_kept, self.level, keeps_totals)
         # Outside a loop, XLA would merge the second computation with the first.
-        return jax.checkpoint(segment, prevent_cse=is_unrolled, policy=self.policy)(*given.values())
+        return jax.checkpoint(segment, prevent_cse=is_unrolled, policy=policy)(*given.values())
 
     def _inside(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
         if eqn.primitive not in (lax.scan_p, lax.cond_p):
