@@ -57,6 +57,8 @@ class Trait(enum.IntFlag):
     """It is linear in each of two operands."""
     SELECTS = enum.auto()
     """Its first operand chooses among the others."""
+    COMPARES = enum.auto()
+    """Its result may turn on the last bit of an operand."""
 
     RANDOM = enum.auto()
     """It is elementwise on keys or bits, but for axes that it adds or removes at the end."""
@@ -112,13 +114,13 @@ _TABLE = {
     # Elementwise operations.
     """
     acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
-    cbrt ceil clamp clz convert_element_type cos cosh cospi digamma div eq eq_to erf erf_inv erfc
-    exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac is_finite le le_to
-    lgamma log log1p log2 log2p1 logistic lt lt_to max min mulhi ne nextafter not one_minus_square
-    or polygamma population_count pow reduce_precision regularized_incomplete_beta rem round rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt tan tanh tanpi
-    xor zeta
+    cbrt ceil clamp clz convert_element_type cos cosh cospi digamma div erf erf_inv erfc exp exp2
+    exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac is_finite lgamma log log1p log2
+    log2p1 logistic max min mulhi nextafter not one_minus_square or polygamma population_count pow
+    reduce_precision regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sin sinh sinpi sqrt tan tanh tanpi xor zeta
     """: Rule(axes.aligned, T.ELEMENTWISE),
+    "eq eq_to ge gt le le_to lt lt_to ne sign": Rule(axes.aligned, T.ELEMENTWISE | T.COMPARES),
     "abs integer_pow square": Rule(axes.aligned, T.ELEMENTWISE | T.WRAPS),
     "add sub": Rule(axes.aligned, T.ELEMENTWISE | T.ADDS | T.WRAPS),
     "add_jaxvals complex": Rule(axes.aligned, T.ELEMENTWISE | T.ADDS),

@@ -7,7 +7,7 @@ totals known. With in-batch negatives that is GradCache: embed all rows, find th
 embeddings, and then run each micro-batch forward and backward.
 
 A stage recomputes what it needs. Only small per-row values, such as embeddings, are *kept* from
-an earlier stage.
+an earlier stage, and the copies that `comparisons.py` asks for.
 """
 
 import dataclasses
@@ -22,11 +22,12 @@ from jax.extend import core
 
 from dpjax._collectives.totals import over_devices
 from dpjax._core.trees import PyTree
-from dpjax._jaxpr.atoms import nbytes, variables
+from dpjax._jaxpr.atoms import nbytes, rank_of, variables
 from dpjax._jaxpr.interpret import bind, interpret
 from dpjax._jaxpr.primitives import Trait, callee, equations, has, with_nested
 from dpjax._jaxpr.programs import Program, flattened, needed
 from dpjax._jaxpr.work import multiplications
+from dpjax._partition.comparisons import with_copies
 from dpjax._partition.reshard import COMBINE, neutral
 from dpjax._runtime.compat import has_side_effects
 
@@ -36,16 +37,19 @@ MOST_PASSES = 3
 _FUSED = 4  # XLA stores about one in this many of the values that a trace computes.
 
 _total_p = core.Primitive("dpjax_total")  # It is never lowered, since `in_stages` removes it.
-_total_p.def_abstract_eval(lambda term, op: term)
+_total_p.def_abstract_eval(lambda term, **_: term)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def total(term: jax.Array, op: str) -> jax.Array:
-    """`term` combined over all micro-batches of all devices. Only a sum has a gradient."""
-    return _total_p.bind(term, op=op)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def total(term: jax.Array, op: str, gathers: bool = False) -> jax.Array:
+    """`term` combined over all micro-batches of all devices. Only a sum has a gradient.
+
+    A sum `gathers` if each of its entries comes from one term, and is zero in the others.
+    """
+    return _total_p.bind(term, op=op, gathers=gathers)
 
 
-total.defvjp(lambda term, op: (total(term, op), None), lambda op, _, grad: (total(grad, op),))
+total.defvjp(lambda *args: (total(*args), None), lambda op, _, __, grad: (total(grad, op),))
 
 
 class CannotStage(Exception):
@@ -125,20 +129,23 @@ def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
     """The stages in order. The first `carried` inputs and the last results are the state."""
     allowed = MOST_PASSES * _work(program.eqns)
     marks = [eqn for eqn in program.eqns if eqn.primitive is _total_p]
-    known = {eqn.outvars[0] for eqn in marks}
-    varying = _descendants(program.eqns, program.invars)
-    # A maximum is compared with its terms to find the winner, so those must keep their last bit.
-    extremes = set(variables(eqn.invars[0] for eqn in marks if eqn.params["op"] != "sum"))
-    pinned = {v for e in program.eqns if extremes.intersection(e.outvars) for v in e.outvars}
+    known, earliest = {eqn.outvars[0] for eqn in marks}, _earliest_stages(program.eqns)
+    picking = (e.outvars[0] for e in marks if e.params["op"] != "sum" or e.params["gathers"])
+    by_rows = _descendants(program.eqns, [v for v in program.invars if rank_of(v)])
+    picks = {v: earliest[v] - 1 for v in picking}
+    eqns, copies = with_copies(program.eqns, picks, earliest, by_rows)
+    program = program._replace(eqns=eqns)
+    varying, pinned = _descendants(eqns, program.invars), _pinned(eqns, copies)
 
     stages: list[_Stage] = []
     made_by: dict[Any, _Stage] = {}
     kept: set[Any] = set()
     room = 0  # All kept values together may take as many bytes as a stage does for one micro-batch.
-    for totals in [*_by_depth(program.eqns), []]:
+    for number in range(max((earliest[v] for v in known), default=0) + 1):
+        totals = [eqn for eqn in marks if earliest[eqn.outvars[0]] == number + 1]
         given = known | (pinned & made_by.keys())
         if totals:
-            results = [eqn.invars[0] for eqn in totals]
+            results = [eqn.invars[0] for eqn in totals] + copies.get(number, [])
             if needed(program.eqns, results, known)[1].intersection(program.invars[:carried]):
                 results += program.outvars[len(program.outvars) - carried :]
             budget = max(room // micro_batches - nbytes(kept), 0)
@@ -163,17 +170,25 @@ def _plan(program: Program, carried: int, micro_batches: int) -> list[_Stage]:
     return stages
 
 
-def _by_depth(eqns: Sequence[core.JaxprEqn]) -> list[list[core.JaxprEqn]]:
-    """The totals, grouped by the longest chain of totals that leads to them."""
-    depths: dict[Any, int] = {}
-    groups: dict[int, list[core.JaxprEqn]] = {}
+def _pinned(eqns: Sequence[core.JaxprEqn], copies: dict[int, list[Any]]) -> set[Any]:
+    """The variables that only one stage may compute.
+
+    They are the copies, and what shares a barrier with the source of one, as the number of ties
+    does with an extreme.
+    """
+    pinned = {v for own in copies.values() for v in own}
+    sources = {eqn.invars[0] for eqn in eqns if pinned.intersection(eqn.outvars)}
+    barriers = (eqn for eqn in eqns if eqn.primitive is lax.optimization_barrier_p)
+    return pinned.union(*(eqn.outvars for eqn in barriers if sources.intersection(eqn.outvars)))
+
+
+def _earliest_stages(eqns: Sequence[core.JaxprEqn]) -> dict[Any, int]:
+    """For each variable, the first stage that can have it: the most totals on a path to it."""
+    earliest: dict[Any, int] = {}
     for eqn in eqns:
-        depth = max((depths.get(v, 0) for v in variables(eqn.invars)), default=0)
-        if eqn.primitive is _total_p:
-            groups.setdefault(depth, []).append(eqn)
-            depth += 1
-        depths.update(dict.fromkeys(eqn.outvars, depth))
-    return [groups[depth] for depth in sorted(groups)]
+        stage = max((earliest.get(v, 0) for v in variables(eqn.invars)), default=0)
+        earliest |= dict.fromkeys(eqn.outvars, stage + 1 if eqn.primitive is _total_p else stage)
+    return earliest
 
 
 def _descendants(eqns: Sequence[core.JaxprEqn], sources: Collection[Any]) -> set[Any]:

@@ -208,7 +208,8 @@ class AllParts:
         )
         places = jnp.where(self.own.mask, self.own.places, count)
         spaced = zeros.at[(slice(None),) * axis + (places,)].add(blocks, mode="drop")
-        return lax.collapse(stages.total(spaced, "sum"), rows.axis, axis + 2).astype(x.dtype)
+        gathered = stages.total(spaced, "sum", gathers=True)
+        return lax.collapse(gathered, rows.axis, axis + 2).astype(x.dtype)
 
     def totals(self, terms: Sequence[Term], ops: Sequence[str]) -> list[tuple[jax.Array, Any]]:
         """Each term's total, and for an extreme with a gradient, this part's share of that."""
