@@ -9,17 +9,13 @@ import jax
 
 from dpjax import host
 from dpjax._core.errors import Refusal
-from dpjax._core.sizes import readable
 from dpjax._core.state import TrainState
-from dpjax._core.trees import PyTree, listing
+from dpjax._core.trees import PyTree
 from dpjax._data.batch import Batch
 from dpjax._execute.per_device import lowered
 from dpjax._execute.spmd_function import Report, SpmdFunction
 from dpjax._inspect.compiled import compiled_alone, peak_bytes
-from dpjax._inspect.explain import Explanation, described
-from dpjax._inspect.hlo import collectives_of, parse
-from dpjax._inspect.imagined import MOST_GPUS
-from dpjax._inspect.kernel_time import total_flops
+from dpjax._inspect.hlo import parse
 from dpjax._inspect.links import Cluster
 from dpjax._inspect.timeline import play
 from dpjax._jaxpr.atoms import open_jaxpr
@@ -30,7 +26,7 @@ from dpjax._runtime.mesh import shardings_of
 from dpjax._step import ladders
 from dpjax._step.init import as_stored_by
 from dpjax._step.options import Choice, Options
-from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes, unsharded_bytes
+from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes
 
 
 class Built(NamedTuple):
@@ -50,7 +46,7 @@ class Given(NamedTuple):
 
 
 class Candidates:
-    """What `search.Plans` asks, and what the user is told. Each answer is worked out once."""
+    """What `search.Plans` asks. Each answer is worked out once."""
 
     def __init__(
         self,
@@ -73,14 +69,14 @@ class Candidates:
         self.peak = functools.cache(self._peak)
         self.temporary = functools.cache(self._temporary)
 
-    def _plan(self, layout: Any) -> StepPlan:
+    def plan(self, layout: Any) -> StepPlan:
         return self.built(self.given.choice._replace(layout=layout)).plan_for(
             self.given.state.params
         )
 
     def _state_for(self, layout: Any) -> TrainState:
         """The state's shapes in a layout. With its shardings, a call can reuse their program."""
-        state, plan = without_shardings(self.given.state), self._plan(layout)
+        state, plan = without_shardings(self.given.state), self.plan(layout)
         if layout != self.given.choice.layout:
             state = jax.eval_shape(functools.partial(as_stored_by, plan), state)
         function = self.built(self.given.choice._replace(layout=layout)).function
@@ -111,7 +107,7 @@ class Candidates:
 
     def _arguments(self, layout: Any) -> dict[str, int]:
         state, batch, extra, _ = self.given
-        params, opt_state = state_bytes(self._plan(layout), self.optimizer, state.params)
+        params, opt_state = state_bytes(self.plan(layout), self.optimizer, state.params)
         copies = 1 if self.built(self.given.choice).function.options["donate"] else 2
         inputs = _bytes(batch) // self.options.mesh.size + _bytes((extra, state.model_state))
         return {
@@ -166,76 +162,8 @@ class Candidates:
         peak = self.peak(choice)
         peak = peak if math.isfinite(peak) else self.stored(choice) + self.temporary(choice)
         left = max(0, int(peak) - self.stored(choice))
-        gradients = min(left, gradient_bytes(self._plan(choice.layout)))
+        gradients = min(left, gradient_bytes(self.plan(choice.layout)))
         return kinds | {"gradients": gradients, "activations": left - gradients}
-
-    def largest(self, choice: Choice, count: int) -> list[estimate.Buffer]:
-        return sorted(self.buffers(choice), key=lambda x: -x.nbytes)[:count]
-
-    def changes(self, choice: Choice) -> str:
-        """The keywords in which `choice` differs from the user's options, as Python."""
-        own, chosen = self.options.keywords(), self.options.choosing(choice).keywords()
-        text = ", ".join(f"{name}={x!r}" for name, x in chosen.items() if x != own[name])
-        return text.replace("'", '"')
-
-    def refusal(self, choice: Choice) -> str:
-        """Why the leanest plan does not fit, and what would."""
-        kinds, limit, devices = self.memory(choice), self.options.memory, self.options.mesh.size
-        parts = ", ".join(f"{readable(size)} of {kind}" for kind, size in kinds.items() if size)
-        buffers = ("{}, {}, at {}".format(*described(x)) for x in self.largest(choice, 3))
-        plan = f"Even with {changes}, it" if (changes := self.changes(choice)) else "It"
-        return (
-            f"this step does not fit in {readable(limit)} on each of {devices} devices. {plan} "
-            f"needs {readable(sum(kinds.values()))}: {parts}. Its largest buffers are:"
-            f"{listing(buffers)}{self._advice(choice, kinds)}"
-        )
-
-    def _advice(self, choice: Choice, kinds: dict[str, int]) -> str:
-        devices, rows = self.options.mesh.size, -(-self.rows // choice.accumulate)
-        plan = self._plan(choice.layout)
-        weights = kinds["parameters"] + kinds["gradients"]
-        total = unsharded_bytes(plan, weights, kinds["optimizer state"])
-
-        def needs(count: int) -> float:
-            share = max(1, rows * devices / count) / rows
-            return total / count + share * kinds["activations"] + kinds["inputs"]
-
-        doublings = range(plan.shards_params, (MOST_GPUS // devices).bit_length())
-        counts = (devices << n for n in doublings)
-        enough = next((n for n in counts if needs(n) <= self.options.memory), None)
-        pinned = sorted(self.options.keywords().keys() - self.options.unset)
-        more = f" dpjax may not choose {' or '.join(pinned)}, which you set." if pinned else ""
-        if enough is None:
-            return (
-                "No number of GPUs would do, since one row's activations and the inputs are too "
-                f"large. Use shorter rows, a narrower model or larger GPUs.{more}"
-            )
-        return f"With shard_params=True, about {enough} such GPUs would do.{more}"
-
-    def explanation(self, choice: Choice) -> Explanation:
-        module, limit = parse(self.compiled(choice).as_text() or ""), self.options.memory
-        timeline = play(module, self.cluster) if self.cluster else None
-        kinds, mesh = self.memory(choice), self.options.mesh
-        peak, fits = sum(kinds.values()), not limit or self.peak(choice) <= limit
-        verdict = f"A step on {mesh.size} x {mesh.devices.flat[0].device_kind}"
-        if not fits:
-            verdict += f" does not fit. {self._advice(choice, kinds)}"
-        else:
-            verdict += " fits." if limit else ", with no limit on its memory."
-        verdict += f"\nPeak memory of each device: {readable(peak)}"
-        verdict += f" of {readable(limit)}." if limit else "."
-        if changes := self.changes(choice):
-            verdict += f"\ndpjax chose {changes}." if fits else f"\nThat is with {changes}."
-        figures = fits, peak, kinds, total_flops(module), timeline.step if timeline else None
-        return Explanation(
-            *figures,
-            self.options.choosing(choice).keywords(),
-            verdict,
-            tuple(self.largest(choice, 5)),
-            self.traced(choice)[1].summary,
-            collectives_of(module),
-            timeline,
-        )
 
 
 def without_shardings(tree: PyTree) -> PyTree:

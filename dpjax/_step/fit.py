@@ -5,7 +5,6 @@ chooses the rest for each shape of batch, and moves the state to a more sharded 
 """
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,11 +27,12 @@ from dpjax._runtime import world
 from dpjax._runtime.allocator import return_freed_memory
 from dpjax._runtime.compat import is_tracing
 from dpjax._runtime.mesh import topology_of
+from dpjax._step import verdicts
 from dpjax._step.candidates import Built, Candidates, Given, without_shardings
 from dpjax._step.init import Init, first_state, moved
 from dpjax._step.ladders import ladders
 from dpjax._step.options import Choice, Options, StateLayout
-from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes, unsharded_bytes
+from dpjax._step.plan import StepPlan, gradient_bytes, state_bytes
 
 _UNDERESTIMATE = 3
 """The most by which an estimate of temporary memory is taken to be too low."""
@@ -88,7 +88,7 @@ class Fitter:
                 break
         # Shapes take no memory, and `explain` must be able to say that they do not fit.
         if limit and stored > limit and not is_tracing():
-            raise ValueError(_state_too_large(self.options, plan, self._optimizer, params))
+            raise ValueError(verdicts.state_too_large(self.options, plan, self._optimizer, params))
         self.latest = function
         return plan
 
@@ -146,7 +146,7 @@ class Fitter:
         batch = self.latest.place(batch)
         candidates = self._candidates(state, batch, extra, together=False, cluster=cluster)
         choice = self._choices.get(self._key(state, batch, extra, True, self._donate))
-        return candidates.explanation(choice or self._search(candidates, self._donate))
+        return verdicts.explanation(candidates, choice or self._search(candidates, self._donate))
 
     def _layouts_from(self, state: TrainState) -> list[tuple[StateLayout, bool]]:
         """The state's own layout, and those that it may move to."""
@@ -191,12 +191,13 @@ class Fitter:
         if together or least > limit:
             choice = self._search(candidates, may_move)
             if candidates.peak(choice) > limit:
-                raise ValueError(candidates.refusal(choice))
+                raise ValueError(verdicts.refusal(candidates, choice))
         if choice != self.options.choice and choice not in self._said and world.init().is_main:
             self._said.add(choice)
             print(
                 f"dpjax: to fit {readable(limit)} on each device, this step uses "
-                f"{candidates.changes(choice)}. Pass those to make_train_step to pin them.",
+                f"{verdicts.changes(self.options, choice)}. Pass those to make_train_step to pin "
+                "them.",
                 file=sys.stderr,
             )
         self._choices[keys[1]] = choice
@@ -219,16 +220,4 @@ def _is_placed(state: TrainState, layout: Layout) -> bool:
     return leaves.keys() == layout.shardings.keys() and all(
         isinstance(x, jax.Array) and x.sharding.is_equivalent_to(layout.shardings[path], x.ndim)
         for path, x in leaves.items()
-    )
-
-
-def _state_too_large(options: Options, plan: StepPlan, optimizer: Any, params: PyTree) -> str:
-    weights, moments = state_bytes(plan, optimizer, params)
-    limit, whole = options.memory, unsharded_bytes(plan, weights + gradient_bytes(plan), moments)
-    # A quarter of the memory is left for activations.
-    enough = max(options.mesh.size, 1 << math.ceil(math.log2(whole / (0.75 * limit))))
-    return (
-        f"the state does not fit in {readable(limit)} on each of {options.mesh.size} devices. Each "
-        f"would store {readable(weights)} of parameters and {readable(moments)} of optimizer "
-        f"state. With shard_params=True, about {enough} such GPUs would do."
     )
