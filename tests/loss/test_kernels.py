@@ -269,6 +269,17 @@ def test_rowwise_promises_no_more_than_it_says(layer):
     assert_exact(loss_with(layer))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_gradient_inside_the_loss_sums_over_rows_what_rowwise_closes_over(axis):
+    def layer(x):
+        def energy(keys):
+            return (dpjax.rowwise(lambda queries: queries + keys.sum(axis))(x) ** 2).sum()
+
+        return jnp.moveaxis(jax.grad(energy)(jnp.moveaxis(x, 0, axis)), axis, 0) / 99
+
+    assert_exact(loss_with(layer))
+
+
 def test_a_false_declaration_is_caught():
     def loss_fn(w, x):
         return jnp.sin(dpjax.rowwise(centred_rows)(x @ w)).mean()

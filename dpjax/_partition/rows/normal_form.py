@@ -26,7 +26,7 @@ from dpjax._jaxpr.interpret import bind, constants, interpret, replaying
 from dpjax._jaxpr.primitives import Trait, equations, has, is_plain_call, mixes_keys, with_nested
 from dpjax._jaxpr.programs import Program, flattened
 from dpjax._partition.rows.backward import has_backward_rule
-from dpjax._partition.rows.rowwise import declared, is_opaque_call
+from dpjax._partition.rows.rowwise import closure_of, declared, is_opaque_call
 from dpjax._runtime.compat import replacing
 
 _LARGEST_SUM = 1024  # Entries of a running sum. Each round's term is stored, so it must be small.
@@ -73,9 +73,7 @@ def _map(original: Callable[..., Any], f: Any, xs: PyTree, *, batch_size: Any = 
 
     mapped = functools.partial(original, recorded, batch_size=batch_size)
     fn = replaying(*jax.make_jaxpr(mapped, return_shape=True)(xs))
-    closures = {
-        tuple(id(x) for x in own.consts if isinstance(x, jax.core.Tracer)) for own in traces
-    }
+    closures = {tuple(map(id, closure_of(own))) for own in traces}
     checksums = set(map(_checksum, traces))
     if len(checksums) != 1 or len(closures) != 1 or any(map(_sees_its_vmap, equations(traces[0]))):
         return fn(xs)

@@ -1,6 +1,7 @@
 """The user's promise that a function treats each row by itself."""
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +14,14 @@ from dpjax._jaxpr import primitives
 from dpjax._jaxpr.atoms import rank_of, shape_of
 from dpjax._jaxpr.axes import AxisLabels, Labels, growing, only
 from dpjax._jaxpr.control_flow import Dependence
+from dpjax._jaxpr.interpret import replaying
 from dpjax._jaxpr.primitives import Trait, has
 
 _MARK = "dpjax_rowwise_"
 """The start of the name of the `jit` that stands for the promise in a trace.
 
 A name is all that a trace can carry. It ends in the number of arguments that have rows, and the
-number of rows of the first.
+number of rows of the first. The promise counts only if all traces agree on the rest.
 """
 
 
@@ -60,7 +62,7 @@ def declared(fn: Callable[..., Any], in_axes: Any, out_axes: Any, tag: str) -> C
         leaves, structure = jax.tree.flatten(args)
         axes = _row_axes("in_axes", in_axes, args)
 
-        def marked(rows: dict[int, jax.Array]) -> PyTree:
+        def on_first_axes(rows: dict[int, jax.Array]) -> PyTree:
             own = [
                 jnp.moveaxis(rows[i], 0, axes[i]) if i in rows else x for i, x in enumerate(leaves)
             ]
@@ -72,12 +74,22 @@ def declared(fn: Callable[..., Any], in_axes: Any, out_axes: Any, tag: str) -> C
             own = _row_axes("out_axes", out_axes, results)
             return tree.unflatten(move(x, own[i]) if i in own else x for i, x in enumerate(values))
 
-        # Across the `jit`, rows are always along the first axis, so its name need not say where.
+        # Rows cross the `jit` along the first axis, so its name need not say where.
         rows = {i: jnp.moveaxis(jnp.asarray(leaves[i]), axis, 0) for i, axis in axes.items()}
-        marked.__name__ = f"{_MARK}{tag}_{len(rows)}_{next(map(len, rows.values()), 0)}"
+        jaxpr, shapes = jax.make_jaxpr(on_first_axes, return_shape=True)(rows)
+        # A `grad` inside the loss makes a call of the same name that sums the cotangents of the
+        # other inputs over the rows. Those would pass for rows if they grew with the batch.
+        others = zlib.crc32(str([jnp.shape(x) for x in closure_of(jaxpr)]).encode())
+        marked = replaying(jaxpr, shapes)
+        marked.__name__ = f"{_MARK}{tag}_{others:x}_{len(rows)}_{next(map(len, rows.values()), 0)}"
         return _moved(jax.jit(marked)(rows), lambda x, axis: jnp.moveaxis(x, 0, axis))
 
     return promised
+
+
+def closure_of(jaxpr: Any) -> list[Any]:
+    """The traced values that a function has closed over."""
+    return [x for x in jaxpr.consts if isinstance(x, jax.core.Tracer)]
 
 
 def _row_axes(name: str, prefix: Any, tree: PyTree) -> dict[int, int]:
@@ -107,11 +119,6 @@ def declared_operands(eqn: core.JaxprEqn) -> int | None:
     return int(name.split("_")[-2]) if name.startswith(_MARK) else None
 
 
-def promise_of(eqn: core.JaxprEqn) -> str:
-    """The name of a call of `rowwise`, without its number of rows."""
-    return eqn.params["name"].rpartition("_")[0]
-
-
 def is_opaque_call(eqn: core.JaxprEqn) -> bool:
     """Whether the analysis knows this call by its name, so that it must not be inlined."""
     return declared_operands(eqn) is not None or eqn.params.get("name") == primitives.EQUINOX_CHECK
@@ -119,17 +126,19 @@ def is_opaque_call(eqn: core.JaxprEqn) -> bool:
 
 def declared_labels(eqns: Sequence[core.JaxprEqn]) -> AxisLabels | None:
     """The axis labels of a call of `rowwise`, which is given as it is in each trace."""
-    eqn = eqns[0]
+    eqn, names = eqns[0], {own.params["name"] for own in eqns}
+    if len({name.rpartition("_")[0] for name in names}) > 1:
+        return None
     # A draw for each row depends on the row's place in the batch, whatever was promised.
     if len(set(map(_draw_shapes, eqns))) > 1:
         return None
     first = len(eqn.invars) - (declared_operands(eqn) or 0)
     has_rows = [int(i >= first) for i in range(len(eqn.invars))]
     from_rows = Dependence().run(primitives.callee(eqn), has_rows)
-    is_about_the_batch = len({own.params["name"] for own in eqns}) > 1
+    is_about_the_batch = len(names) > 1  # The promised axis grows with the number of rows.
 
     def labels(own: int, *atoms: Any) -> Labels:
-        """A `vmap` around the call may have put its own axis before that of the rows."""
+        """One value's labels. A `vmap` around the call may have put its axis before the rows."""
         axes = growing(tuple(map(shape_of, atoms))) if is_about_the_batch else []
         return only(min(axes, default=0) if own else None, atoms[0])
 

@@ -22,7 +22,7 @@ from dpjax._jaxpr.primitives import equations
 from dpjax._jaxpr.source_lines import is_from_jax_function
 from dpjax._partition.rows.backward import has_backward_rule, trace_backward
 from dpjax._partition.rows.counts import fit_count
-from dpjax._partition.rows.rowwise import declared_operands, promise_of
+from dpjax._partition.rows.rowwise import declared_operands
 
 _SIZES = {"shape", "new_sizes", "sizes", "reps", "slice_sizes", "length", "unroll", "__axis_size"}
 _SIZES |= {"start_indices", "limit_indices"}
@@ -60,7 +60,8 @@ def changes_settings(eqns: Sequence[core.JaxprEqn]) -> bool:
 
 def _settings(eqn: core.JaxprEqn) -> dict[str, str]:
     """The equation's parameters that are plain data, as text, so that NaN equals NaN."""
-    params = eqn.params | ({} if declared_operands(eqn) is None else {"name": promise_of(eqn)})
+    # The name of a call of `rowwise` changes with the number of rows, and `rowwise.py` reads it.
+    params = eqn.params | ({} if declared_operands(eqn) is None else {"name": None})
     return {name: repr(value) for name, value in params.items() if _is_plain(value)}
 
 
