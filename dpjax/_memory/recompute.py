@@ -114,8 +114,8 @@ class _Recomputing:
             evaluate(eqns, own, bind)
             return read(own, results)
 
-        # A maximum or a gathered row may be compared with the value that it came from. That is
-        # computed again and may differ in its last bit, so they and what follows must be too.
+        # A maximum or a gathered row may be compared with the value that it came from, whose
+        # last bit may change when it is computed again. So such a segment repeats all collectives.
         collectives = (own for eqn in eqns for own in with_nested(eqn) if is_collective(own))
         keeps_totals = all(rule_of(own).op == "sum" for own in collectives)
         policy = functools.partial(_is_kept, self.level, keeps_totals)

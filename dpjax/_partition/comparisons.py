@@ -1,11 +1,10 @@
 """Making comparisons with an entry of the batch hold across stages.
 
-In `losses >= jnp.sort(losses)[k]` or `x == x.max()`, one row is compared with itself. The
+In `losses >= jnp.sort(losses)[k]` or `x / x.max() >= 1`, one row is compared with itself. The
 *threshold* comes from an earlier stage. If the other side were computed again, its last bit might
-differ, and that row be lost. So the comparison reads a copy, which the earlier stage keeps for it.
+differ, and that row land on the wrong side. So the earlier stage keeps a *copy* of that side.
 """
 
-import collections
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,8 @@ from jax import lax
 from jax.extend import core
 
 from dpjax._jaxpr.atoms import is_kind, variables
-from dpjax._jaxpr.primitives import Trait, has, holds
+from dpjax._jaxpr.control_flow import Dependence
+from dpjax._jaxpr.primitives import Trait, has, holds, with_nested
 from dpjax._jaxpr.programs import needed
 from dpjax._jaxpr.work import multiplications
 
@@ -25,7 +25,7 @@ Stages = Mapping[Any, int]
 def with_copies(
     eqns: Sequence[core.JaxprEqn], picks: Stages, earliest: Stages, by_rows: Collection[Any]
 ) -> tuple[list[core.JaxprEqn], dict[int, list[Any]]]:
-    """The equations with comparisons that read copies, and the copies that each stage must make.
+    """The equations, changed to read copies, and the copies that each stage must make.
 
     Args:
         eqns: The step of one micro-batch.
@@ -33,49 +33,97 @@ def with_copies(
         earliest: The first stage that can compute each variable.
         by_rows: The variables that are computed from the micro-batch's own rows.
     """
+    if not picks:
+        return list(eqns), {}
+    follows = _stages_followed(eqns, picks)
+    copies: dict[Any, dict[int, Any]] = {}
+    for v, thresholds in _compared(eqns, follows, by_rows):
+        stage = max(follows[threshold] for threshold in thresholds)
+        if earliest[v] <= stage and stage not in copies.get(v, ()):
+            # A value that needs more of the model than its threshold does is not its source.
+            further, _ = needed(eqns, [v], given=needed(eqns, thresholds)[1])
+            if not any(map(multiplications, further)):
+                copies.setdefault(v, {})[stage] = core.Var(v.aval)
 
-    def can_copy(v: Any, thresholds: Stages) -> bool:
-        """Whether the thresholds' stage can copy `v` without running any more of the model."""
-        if v not in by_rows or earliest[v] > max(thresholds.values()):
-            return False
-        further, _ = needed(eqns, [v], given=needed(eqns, list(thresholds))[1])
-        return is_kind(v, jnp.floating) and not any(map(multiplications, further))
+    def operand(v: Any, stage: int) -> Any:
+        """What an equation that follows `stage` reads in place of `v`.
 
-    rewritten, copies = [], collections.defaultdict[int, dict[Any, Any]](dict)
-    for eqn, thresholds in _with_thresholds(eqns, picks, by_rows):
-        if thresholds:
-            own = copies[max(thresholds.values())]
-            for v in variables(eqn.invars):
-                if v not in own and can_copy(v, thresholds):
-                    own[v] = core.Var(v.aval)
-                    copy = eqn.replace(invars=[v], outvars=[own[v]], effects=set())
-                    rewritten.append(copy.replace(primitive=lax.copy_p, params={}))
-            operands = [own.get(v, v) if isinstance(v, core.Var) else v for v in eqn.invars]
-            eqn = eqn.replace(invars=operands)
-        rewritten.append(eqn)
-    return rewritten, {stage: list(own.values()) for stage, own in copies.items()}
+        All such equations read the copy, since the gradient of `minimum(x, threshold)` compares
+        `x` with the result too.
+        """
+        made = [own for own in copies.get(v, ()) if own <= stage] if variables([v]) else []
+        return copies[v][max(made)] if made else v
 
-
-def _with_thresholds(
-    eqns: Sequence[core.JaxprEqn], picks: Stages, by_rows: Collection[Any]
-) -> Iterator[tuple[core.JaxprEqn, Stages]]:
-    """Each equation, with any thresholds that it compares and the stages that they come from."""
-    picked = dict(picks)
-    compared = {v for eqn in eqns if has(eqn, Trait.COMPARES) for v in variables(eqn.invars)}
-    rounded = set[Any]()  # What each stage may round in its own way, and so is no threshold.
+    rewritten, by_stage = [], dict[int, list[Any]]()
     for eqn in eqns:
-        given = {v: picked[v] for v in variables(eqn.invars) if v in picked}
-        if given:
-            picked |= {v: max(given.values()) for v in eqn.outvars if v not in picks}
-        if not given or not rounded.isdisjoint(variables(eqn.invars)):
-            rounded.update(v for v in eqn.outvars if v in by_rows and is_kind(v, jnp.floating))
+        stage = max((follows.get(v, -1) for v in variables(eqn.invars)), default=-1)
+        rewritten.append(eqn.replace(invars=[operand(v, stage) for v in eqn.invars]))
+        for v in eqn.outvars:
+            for own, copy in copies.get(v, {}).items():
+                wired = eqn.replace(invars=[v], outvars=[copy], effects=set())
+                rewritten.append(wired.replace(primitive=lax.copy_p, params={}))
+                by_stage.setdefault(own, []).append(copy)
+    return rewritten, by_stage
 
-        is_compared_difference = eqn.primitive is lax.sub_p and eqn.outvars[0] in compared
-        if has(eqn, Trait.COMPARES) or is_compared_difference:
-            yield eqn, {v: stage for v, stage in given.items() if v not in rounded}
-        elif given and holds(eqn, Trait.COMPARES):
-            # A per-row operand of a loop or a checkpoint may be a cotangent. Were that taken for
-            # a threshold, a layer's activations would be kept for all micro-batches.
-            yield eqn, {v: stage for v, stage in given.items() if v not in by_rows}
-        else:
-            yield eqn, {}
+
+def _stages_followed(eqns: Sequence[core.JaxprEqn], picks: Stages) -> Stages:
+    """For each variable that is computed from `picks`, the last of their stages."""
+    follows = dict(picks)
+    for eqn in eqns:
+        if stages := [follows[v] for v in variables(eqn.invars) if v in follows]:
+            follows |= {v: max(stages) for v in eqn.outvars if v not in picks}
+    return follows
+
+
+def _compared(
+    eqns: Sequence[core.JaxprEqn], follows: Stages, by_rows: Collection[Any]
+) -> Iterator[tuple[Any, list[Any]]]:
+    """Each per-row float that meets thresholds on its way to a comparison, with those."""
+    # These floats may differ between stages. `minimum(x, x.max())` is one, since it reads `x`.
+    # `maxima[labels]` is not, since it only moves an earlier stage's entries.
+    recomputed = set[Any]()
+    leads = _leading_to_comparisons(eqns)
+    for eqn in eqns:
+        is_later = any(v in follows for v in variables(eqn.invars))
+        if not is_later or not recomputed.isdisjoint(variables(eqn.invars)):
+            recomputed.update(v for v in eqn.outvars if v in by_rows and is_kind(v, jnp.floating))
+        if not is_later:
+            continue
+        for sides in _Meetings(leads).of(eqn):
+            fixed = (side for side in sides if recomputed.isdisjoint(side))
+            if thresholds := [v for side in fixed for v in side if v in follows]:
+                yield from ((v, thresholds) for side in sides for v in side if v in recomputed)
+
+
+def _leading_to_comparisons(eqns: Sequence[core.JaxprEqn]) -> set[Any]:
+    """The results of comparisons, and the floats that reach one entry by entry in their scope."""
+    leads = set[Any]()
+    for eqn in reversed([own for outer in eqns for own in with_nested(outer)]):
+        if has(eqn, Trait.COMPARES):
+            leads.update(eqn.outvars)
+        if has(eqn, Trait.FUSIBLE) and not leads.isdisjoint(eqn.outvars):
+            leads.update(v for v in variables(eqn.invars) if is_kind(v, jnp.floating))
+    return leads
+
+
+class _Meetings(Dependence):
+    """Finds the elementwise operations, in or inside an equation, whose results are compared."""
+
+    def __init__(self, leads: Collection[Any]) -> None:
+        self.leads, self.found = leads, list[list[int]]()
+
+    def of(self, eqn: core.JaxprEqn) -> list[list[list[Any]]]:
+        """For each of them and each of its sides, the operands of `eqn` that it is made from."""
+        if holds(eqn, Trait.ELEMENTWISE):
+            self.equation(eqn, [1 << i for i in range(len(eqn.invars))])
+
+        def operands(bits: int) -> list[Any]:
+            return variables(v for i, v in enumerate(eqn.invars) if bits >> i & 1)
+
+        return [list(map(operands, sides)) for sides in self.found]
+
+    def operation(self, eqn: core.JaxprEqn, args: list[int]) -> list[int]:
+        if has(eqn, Trait.ELEMENTWISE) and eqn.outvars[0] in self.leads:
+            self.found.append(args)
+        # A product is rounded anew whatever it reads, so copying a layer's input would not help.
+        return super().operation(eqn, [] if has(eqn, Trait.PRODUCT) else args)

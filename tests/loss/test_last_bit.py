@@ -70,7 +70,14 @@ def clipped_at_a_quantile(h):
 
 
 def scaled_between_extremes(h):
-    return (jnp.clip((h - h.min()) / (h.max() - h.min()), -1, 2) ** 2).mean()
+    scaled = (h - h.min()) / (h.max() - h.min())
+    return (h * (scaled > 0)).mean() + (jnp.clip(scaled, 0, 1) ** 2).mean()
+
+
+def clipped_at_a_fixed_extreme(h):
+    """An entry on a bound gets half of its gradient."""
+    largest = lax.stop_gradient(abs(h).max(0))
+    return (jnp.clip(h, -largest, largest) ** 2 + jnp.clip(h / largest, -1, 1)).mean()
 
 
 def largest_of_the_largest(h):
@@ -125,6 +132,7 @@ ENDS = [
     best_of_each_column,
     clipped_at_a_quantile,
     scaled_between_extremes,
+    clipped_at_a_fixed_extreme,
     largest_of_the_largest,
     two_rounds_of_mining,
 ]

@@ -110,6 +110,22 @@ def test_with_sharded_state(options):
     assert_close(whole, jax.tree.map(np.subtract, params, grads), 1e-4)
 
 
+@pytest.mark.slow
+def test_recomputed_layers_keep_no_activations_for_other_micro_batches():
+    def loss(w, x):
+        for layer in w:
+            x += jax.nn.relu(x @ layer)
+        z = x.max(1)
+        return cross_entropy(z[:, :32] @ z[:, 32:].T, jnp.arange(len(z))).mean()
+
+    w, x = np.zeros((6, 64, 64), np.float32), np.zeros((1024, 128, 64), np.float32)
+    init, step = dpjax.make_train_step(
+        loss, optax.sgd(1.0), mesh=mesh_of(2), accumulate=64, recompute="all"
+    )
+    memory = step.lower(init(w), x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < x.nbytes / 2 / 4  # A quarter of one layer's on a device.
+
+
 def normalised_layers(count):
     def loss(w, x, _):
         for _ in range(count):
