@@ -1,6 +1,6 @@
 """Making comparisons with an entry of the batch hold across stages.
 
-In `losses >= jnp.sort(losses)[k]` or `x / x.max() >= 1`, one row is compared with itself. The
+In `losses >= jnp.sort(losses)[k]` or `x - x.max() >= 0`, one row is compared with itself. The
 *threshold* comes from an earlier stage. If the other side were computed again, its last bit might
 differ, and that row land on the wrong side. So the earlier stage keeps a *copy* of that side.
 """

@@ -75,9 +75,12 @@ def scaled_between_extremes(h):
 
 
 def clipped_at_a_fixed_extreme(h):
-    """An entry on a bound gets half of its gradient."""
+    """An entry on a bound gets half of its gradient.
+
+    A quotient would not do here: XLA multiplies by the reciprocal, so `x / x` need not be 1.
+    """
     largest = lax.stop_gradient(abs(h).max(0))
-    return (jnp.clip(h, -largest, largest) ** 2 + jnp.clip(h / largest, -1, 1)).mean()
+    return (jnp.clip(h, -largest, largest) ** 2 + jnp.clip(2 * (abs(h) - largest), -1, 0)).mean()
 
 
 def largest_of_the_largest(h):

@@ -169,4 +169,5 @@ def test_a_per_row_metric_does_not_compile_for_every_count():
         for count in range(20, 60):
             state, metrics = step(state, dpjax.shard(mine(normal(0, count)), size=64))
             assert_close(metrics["rows"], normal(0, count))
-    assert compilations.count <= 8
+    # Eight slices, for each of which JAX before 0.12 compiles two programs, and two that all share.
+    assert compilations.count <= (8 if jax.__version_info__ >= (0, 12) else 18)

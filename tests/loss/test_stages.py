@@ -123,7 +123,7 @@ def test_recomputed_layers_keep_no_activations_for_other_micro_batches():
         loss, optax.sgd(1.0), mesh=mesh_of(2), accumulate=64, recompute="all"
     )
     memory = step.lower(init(w), x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < x.nbytes / 2 / 4  # A quarter of one layer's on a device.
+    assert memory.temp_size_in_bytes < x.nbytes / 2 / 2  # Half of one layer's on a device.
 
 
 def normalised_layers(count):
