@@ -36,6 +36,11 @@ class AxisLabels(NamedTuple):
 Axes = Callable[[core.JaxprEqn], AxisLabels | None]
 
 
+def growing(shapes: Sequence[Sequence[int]]) -> list[int]:
+    """The axes whose length differs between one value's `shapes` at several numbers of rows."""
+    return [d for d, lengths in enumerate(zip(*shapes, strict=True)) if len(set(lengths)) > 1]
+
+
 def aligned(eqn: core.JaxprEqn, mixed: Iterable[int] = ()) -> AxisLabels:
     """Labels for an operation in which axis i of every operand and result is the same axis.
 
@@ -217,11 +222,6 @@ def high_level(eqn: core.JaxprEqn) -> AxisLabels | None:
 
 # dpjax cannot read the inside of a kernel. So it splits one only along an axis on which JAX has
 # recorded that entries are independent.
-
-
-def growing(shapes: Sequence[Sequence[int]]) -> list[int]:
-    """The axes whose length differs between one value's `shapes` at several numbers of rows."""
-    return [d for d, lengths in enumerate(zip(*shapes, strict=True)) if len(set(lengths)) > 1]
 
 
 def only(axis: int | None, atom: Any) -> Labels:

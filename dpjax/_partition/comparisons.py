@@ -14,7 +14,7 @@ from jax.extend import core
 
 from dpjax._jaxpr.atoms import is_kind, variables
 from dpjax._jaxpr.control_flow import Dependence
-from dpjax._jaxpr.primitives import Trait, has, holds, with_nested
+from dpjax._jaxpr.primitives import Trait, has, with_nested
 from dpjax._jaxpr.programs import needed
 from dpjax._jaxpr.work import multiplications
 
@@ -51,7 +51,9 @@ def with_copies(
         All such equations read the copy, since the gradient of `minimum(x, threshold)` compares
         `x` with the result too.
         """
-        made = [own for own in copies.get(v, ()) if own <= stage] if variables([v]) else []
+        if isinstance(v, core.Literal):
+            return v
+        made = [own for own in copies.get(v, ()) if own <= stage]
         return copies[v][max(made)] if made else v
 
     rewritten, by_stage = [], dict[int, list[Any]]()
@@ -114,8 +116,7 @@ class _Meetings(Dependence):
 
     def of(self, eqn: core.JaxprEqn) -> list[list[list[Any]]]:
         """For each of them and each of its sides, the operands of `eqn` that it is made from."""
-        if holds(eqn, Trait.ELEMENTWISE):
-            self.equation(eqn, [1 << i for i in range(len(eqn.invars))])
+        self.equation(eqn, [1 << i for i in range(len(eqn.invars))])
 
         def operands(bits: int) -> list[Any]:
             return variables(v for i, v in enumerate(eqn.invars) if bits >> i & 1)
